@@ -1,0 +1,68 @@
+// A reducer is an identity and an associative `combine`. `combine` takes scalars or SIMD vectors.
+#pragma once
+
+#include <limits>
+#include <type_traits>
+
+#include "common/dtypes.h"
+#include "common/macros.h"
+
+namespace tfops {
+
+template <class T>
+struct Sum {
+  using Value = T;
+  // A long running sum of floats stops growing, so kernels must add it up in blocks.
+  static constexpr bool kStalls = !kIsInteger<T>;
+  static TFOPS_SHARED T identity() { return T(0); }
+  template <class V>
+  static TFOPS_SHARED V combine(V total, V term) {
+    return total + term;
+  }
+};
+
+template <class T>
+struct Prod {
+  using Value = T;
+  static constexpr bool kStalls = false;
+  static TFOPS_SHARED T identity() { return T(1); }
+  template <class V>
+  static TFOPS_SHARED V combine(V total, V term) {
+    if constexpr (kIsInteger<V>) {
+      return 1u * total * term;  // uint16 would promote to int, whose overflow is undefined
+    } else {
+      return total * term;
+    }
+  }
+};
+
+// Starts from the finite limit of the stored type, as TensorFlow does. NaN wins in any order.
+template <class Stored, bool kLargest>
+struct Extremum {
+  using Value = Accumulator<Stored>;
+  static constexpr bool kStalls = false;
+  static TFOPS_SHARED Value identity() {
+    return kLargest ? std::numeric_limits<Stored>::lowest() : std::numeric_limits<Stored>::max();
+  }
+  template <class V>
+  static TFOPS_SHARED V combine(V total, V term) {
+    V best;
+    if constexpr (kLargest) {
+      best = term > total ? term : total;
+    } else {
+      best = term < total ? term : total;
+    }
+    if constexpr (kIsInteger<Value>) {
+      return best;
+    } else {
+      return term != term ? term : best;
+    }
+  }
+};
+
+template <class Stored>
+using Min = Extremum<Stored, false>;
+template <class Stored>
+using Max = Extremum<Stored, true>;
+
+}  // namespace tfops

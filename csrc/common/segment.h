@@ -1,0 +1,55 @@
+// What a segment kernel is given, on any device.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "common/dtypes.h"
+#include "common/macros.h"
+
+namespace tfops {
+
+enum class Reduction { kSum, kMean, kSqrtN, kProd, kMin, kMax };
+
+constexpr bool is_linear(Reduction reduction) { return reduction <= Reduction::kSqrtN; }
+constexpr bool is_average(Reduction reduction) {
+  return reduction == Reduction::kMean || reduction == Reduction::kSqrtN;
+}
+constexpr bool is_extremum(Reduction reduction) { return reduction >= Reduction::kMin; }
+
+// One id per row, not yet checked against num_segments. A negative id drops its row.
+struct SegmentIds {
+  const void* data;
+  int64_t stride;
+  bool is_int64;
+  int64_t rows;
+  int64_t num_segments;
+
+  TFOPS_SHARED int64_t operator[](int64_t row) const {
+    return is_int64 ? static_cast<const int64_t*>(data)[row * stride]
+                    : static_cast<const int32_t*>(data)[row * stride];
+  }
+};
+
+// Rows of adjacent elements, `stride` elements apart.
+struct Matrix {
+  const void* data;
+  int64_t stride;
+};
+
+struct SegmentCall {
+  const char* op;  // the public name, for errors
+  Reduction reduction;
+  ScalarType dtype;
+  SegmentIds ids;
+  int64_t width;
+  // A strided input arrives as several panels of columns. Kernels pick their order of summation
+  // from the width of the whole, so strides never change a bit of the result.
+  int64_t whole_width;
+  Matrix values;            // what is reduced or spread
+  Matrix data, result;      // derivatives only: the input and output of the reduction
+  const void* empty_value;  // one element on the device, or null
+  void* out;                // contiguous
+};
+
+}  // namespace tfops

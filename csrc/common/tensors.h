@@ -1,0 +1,84 @@
+// Tensor helpers that the stable ABI lacks. Only bindings include this; kernels see pointers.
+#pragma once
+
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <string>
+#include <vector>
+
+#include "common/dtypes.h"
+
+namespace tfops {
+
+using torch::stable::Tensor;
+using Shape = torch::headeronly::IntHeaderOnlyArrayRef;
+
+inline std::string shape_text(Shape shape) {
+  std::string text = "[";
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    text += (dim ? ", " : "") + std::to_string(shape[dim]);
+  }
+  return text + "]";
+}
+
+// The shape of `tensor` with another number of rows.
+inline std::vector<int64_t> with_rows(const Tensor& tensor, int64_t rows) {
+  std::vector<int64_t> shape = tensor.sizes().vec();
+  shape[0] = rows;
+  return shape;
+}
+
+// Whether the elements of each row are adjacent. The rows themselves may be any distance apart.
+inline bool has_dense_rows(const Tensor& tensor) {
+  const Shape sizes = tensor.sizes(), strides = tensor.strides();
+  int64_t expected = 1;
+  for (size_t dim = sizes.size() - 1; dim > 0; --dim) {
+    if (sizes[dim] != 1 && strides[dim] != expected) return false;
+    expected *= sizes[dim];
+  }
+  return true;
+}
+
+inline void check_same_device(const char* op, const char* name, const Tensor& tensor,
+                              const char* other_name, const Tensor& other) {
+  if (tensor.is_cpu() != other.is_cpu() || tensor.get_device_index() != other.get_device_index()) {
+    fail(op, ": ", name, " must be on the same device as ", other_name);
+  }
+}
+
+// Checks that `tensor` has the given shape, and the dtype and device of `other`.
+inline void check_like(const char* op, const char* name, const Tensor& tensor, Shape shape,
+                       const char* other_name, const Tensor& other) {
+  check_same_device(op, name, tensor, other_name, other);
+  if (tensor.scalar_type() != other.scalar_type()) {
+    fail(op, ": ", name, " must have the dtype of ", other_name, ", ",
+         dtype_name(other.scalar_type()), ", got ", dtype_name(tensor.scalar_type()));
+  }
+  if (!tensor.sizes().equals(shape)) {
+    fail(op, ": ", name, " must have shape ", shape_text(shape), ", got ",
+         shape_text(tensor.sizes()));
+  }
+}
+
+// An uninitialised contiguous tensor on the device of `like`. This skips the dispatcher, which
+// would cost a small op a tenth of its time.
+inline Tensor allocate(const Tensor& like, Shape shape, ScalarType dtype) {
+  std::vector<int64_t> strides(shape.size());
+  uint64_t stride = 1;  // may wrap for an absurd shape, which torch then refuses
+  for (size_t dim = shape.size(); dim-- > 0;) {
+    strides[dim] = stride;
+    stride *= std::max<int64_t>(shape[dim], 1);
+  }
+  using torch::stable::detail::from, torch::stable::detail::to;
+  int32_t device_type;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device_type));
+  AtenTensorHandle handle;
+  if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), to<int32_t>(from(dtype)),
+                               device_type, like.get_device_index(), &handle) != TORCH_SUCCESS) {
+    throw std::bad_alloc();
+  }
+  return Tensor(handle);
+}
+
+}  // namespace tfops

@@ -1,0 +1,116 @@
+#include "cpu/segment/plan.h"
+
+#include <bit>
+
+namespace tfops::cpu {
+namespace {
+
+// What a thread can hope to keep in its share of the last-level cache.
+constexpr int64_t kCachedTableBytes = 6 << 20;
+// From this size, reading rows out of order is cheap enough to pay for a sort.
+constexpr int64_t kWideRowBytes = 128;
+// What visiting a row costs, however narrow it is, as bytes moved.
+constexpr int64_t kRowOverheadBytes = 24;
+constexpr int64_t kMaxBlocks = 64;
+constexpr int64_t kMaxPieces = 256;
+constexpr int64_t kSpanBytes = 128 << 10;
+
+// Cuts the segments where a sample of the ids says that the rows divide evenly.
+std::vector<Range> balance_owners(const SegmentIds& ids, int64_t owners) {
+  if (owners == 1) return {{0, ids.num_segments}};
+  std::vector<int64_t> sample;
+  const int64_t step = (ids.rows / (64 * owners)) | 1;
+  for (int64_t row = 0; row < ids.rows; row += step) {
+    if (ids[row] >= 0 && ids[row] < ids.num_segments) sample.push_back(ids[row]);
+  }
+  std::ranges::sort(sample);
+  std::vector<Range> ranges;
+  int64_t begin = 0;
+  for (int64_t owner = 1; owner < owners && !sample.empty(); ++owner) {
+    const int64_t end = sample[sample.size() * owner / owners];
+    if (end > begin) ranges.push_back({begin, end});
+    begin = end;
+  }
+  ranges.push_back({begin, ids.num_segments});
+  return ranges;
+}
+
+GroupedPlan plan_grouped(Groups groups, const SegmentIds& ids, int64_t row_bytes) {
+  GroupedPlan plan{std::move(groups), {}, 0, 1, 1};
+  const int64_t* offsets = plan.groups.offsets.get();
+  const int64_t item_bytes = row_bytes + kRowOverheadBytes;
+  const int64_t span_items = ceil_div(kSpanBytes, item_bytes);
+  const int64_t piece_rows = std::max({span_items, int64_t{32}, ids.rows / kMaxPieces});
+  const auto is_long = [&](int64_t segment) {
+    return offsets[segment + 1] - offsets[segment] > piece_rows;
+  };
+  for (int64_t first = 0, end; first < ids.num_segments; first = end) {
+    end = first + 1;
+    if (is_long(first)) {
+      for (int64_t position = offsets[first]; position < offsets[end]; position += piece_rows) {
+        const Range positions{position, std::min(position + piece_rows, offsets[end])};
+        plan.spans.push_back({{first, end}, positions, plan.pieces++});
+      }
+      continue;
+    }
+    const int64_t limit = first + offsets[first] + span_items;
+    while (end < ids.num_segments && end + offsets[end] < limit && !is_long(end)) ++end;
+    plan.spans.push_back({{first, end}, {offsets[first], offsets[end]}, -1});
+    plan.max_span_segments = std::max(plan.max_span_segments, end - first);
+  }
+  plan.workers = workers_for((ids.rows + ids.num_segments) * item_bytes);
+  return plan;
+}
+
+}  // namespace
+
+Range GroupedPlan::spans_of(int64_t worker) const {
+  // Reading a row and storing a segment cost about the same.
+  const auto cost_before = [](const Span& span) {
+    return span.segments.begin + span.positions.begin;
+  };
+  const int64_t start = cost_before(spans.front());
+  const Range cost =
+      part_of(spans.back().segments.end + spans.back().positions.end - start, worker, workers);
+  const auto first_from = [&](int64_t spent) {
+    return std::ranges::lower_bound(spans, start + spent, {}, cost_before) - spans.begin();
+  };
+  return {first_from(cost.begin), first_from(cost.end)};
+}
+
+ScatterPlan plan_scatter(const SegmentIds& ids, int64_t row_bytes) {
+  const int64_t work_bytes = ids.rows * (row_bytes + kRowOverheadBytes);
+  const int64_t table_bytes = ids.num_segments * row_bytes;
+  // Every block costs a table to clear and merge. A second one is worth much more than the rest,
+  // since it spares two threads from scanning the same ids.
+  int64_t blocks = std::min({work_bytes / (32 * table_bytes), work_bytes / (256 << 10),
+                             4 * kCachedTableBytes / table_bytes, kMaxBlocks});
+  if (work_bytes >= std::max<int64_t>(6 * table_bytes, 512 << 10) &&
+      table_bytes <= kCachedTableBytes) {
+    blocks = std::max<int64_t>(blocks, 2);
+  }
+  ScatterPlan plan;
+  plan.blocks = std::bit_floor<uint64_t>(std::max<int64_t>(blocks, 1));
+  plan.stretch = std::clamp<int64_t>(64 * ids.num_segments, 1 << 12, 1 << 22);
+  plan.workers = workers_for(work_bytes + table_bytes);
+  plan.owners = balance_owners(ids, std::max<int64_t>(plan.workers / plan.blocks, 1));
+  return plan;
+}
+
+Plan plan_reduction(const SegmentCall& call, int64_t element_bytes) {
+  const SegmentIds& ids = call.ids;
+  const int64_t row_bytes = call.whole_width * element_bytes;
+  const bool wide = row_bytes >= kWideRowBytes;
+  // The end of a segment is a mispredicted branch, which short runs of narrow rows cannot repay.
+  if (wide || ids.rows * (row_bytes + kRowOverheadBytes) / ids.num_segments >= 256) {
+    if (auto groups = group_if_sorted(ids)) return plan_grouped(std::move(*groups), ids, row_bytes);
+  }
+  const bool table_is_cheap =
+      ids.num_segments * row_bytes <= kCachedTableBytes && ids.rows >= 6 * ids.num_segments;
+  if (wide && !table_is_cheap && ids.rows <= kMaxRowsToSort) {
+    return plan_grouped(group_by_sorting(call), ids, row_bytes);
+  }
+  return plan_scatter(ids, row_bytes);
+}
+
+}  // namespace tfops::cpu

@@ -1,0 +1,54 @@
+// How a reduction walks its rows. There are two ways.
+//
+// Scatter reads the rows in memory order and updates a table with a row per segment. It wins while
+// that table stays in cache, and for rows so narrow that sorting them would cost more than the
+// misses. Threads take blocks of rows, each block with a table of its own, and the tables are
+// merged in order. Threads beyond the number of blocks share a block by owning ranges of segments.
+//
+// Grouped lists the rows of each segment, then reduces a segment in registers and stores it once.
+// Threads take spans of segments with equal numbers of rows. A long segment is cut into pieces,
+// which are merged in order.
+//
+// Blocks and pieces fix the order of floating-point operations, so they depend on the input alone.
+// Ranges and spans do not affect that order, and follow the number of threads.
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "cpu/parallel.h"
+#include "cpu/segment/groups.h"
+
+namespace tfops::cpu {
+
+struct ScatterPlan {
+  int64_t blocks;
+  int64_t stretch;  // a float sum starts afresh after this many rows, so that it cannot stall
+  int64_t workers;
+  std::vector<Range> owners;  // ranges that cover the segments
+};
+
+struct Span {
+  Range segments;
+  Range positions;
+  int64_t piece;  // -1 for whole segments, else the index of this part of one long segment
+};
+
+struct GroupedPlan {
+  Groups groups;
+  std::vector<Span> spans;
+  int64_t pieces;
+  int64_t max_span_segments;
+  int64_t workers;
+
+  // The spans that one of the workers takes.
+  Range spans_of(int64_t worker) const;
+};
+
+using Plan = std::variant<ScatterPlan, GroupedPlan>;
+
+// `element_bytes` is the size of the type that the reduction accumulates in.
+Plan plan_reduction(const SegmentCall& call, int64_t element_bytes);
+ScatterPlan plan_scatter(const SegmentIds& ids, int64_t row_bytes);
+
+}  // namespace tfops::cpu

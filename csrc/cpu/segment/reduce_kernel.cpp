@@ -1,0 +1,116 @@
+// The reductions, and the spread that is the transpose of the linear ones.
+#include "cpu/segment/kernels.h"
+#include "cpu/segment/map_rows.h"
+#include "cpu/segment/reduce_rows.h"
+
+namespace tfops::cpu::TFOPS_ISA {
+namespace {
+
+// The number of rows in each segment. A grouped plan knows it already.
+class Counts {
+ public:
+  Counts(SegmentCall call, const GroupedPlan* grouped) {
+    if (grouped) {
+      offsets_ = grouped->groups.offsets.get();
+      return;
+    }
+    static constexpr uint64_t kOne = 1;
+    counts_ = Scratch<uint64_t>(call.ids.num_segments);
+    call.width = 1;
+    reduce_rows<Sum<uint64_t>>(plan_scatter(call.ids, sizeof(uint64_t)), call,
+                               Terms(Unchanged{}, ByRow<uint64_t>(&kOne, 0)), {counts_.get(), {}});
+  }
+
+  int64_t operator[](int64_t segment) const {
+    return offsets_ ? offsets_[segment + 1] - offsets_[segment] : counts_[segment];
+  }
+
+ private:
+  const int64_t* offsets_ = nullptr;
+  Scratch<uint64_t> counts_;
+};
+
+// Writes the rows of `segments`, divided as a mean or sqrt_n does, to consecutive rows of `out`.
+template <class T>
+void divide_rows(const SegmentCall& call, const Counts& counts, Range segments, BySegment<T> rows,
+                 T* out) {
+  using Value = Accumulator<T>;
+  visit_lanes<Value>(call.width, [&]<int kLanes>() {
+    const int64_t width = known_width<Value, kLanes>(call.width);
+    for (int64_t index = 0; index < segments.size(); ++index) {
+      const Value by = divisor<Value>(call.reduction, counts[segments.begin + index]);
+      const T* row = rows.at(0, index);
+      fill_row<kLanes>(out + index * width, width, [&](int64_t column) TFOPS_INLINE_LAMBDA {
+        return load<Value, kLanes>(row + column) / by;
+      });
+    }
+  });
+}
+
+// A sink for the reductions whose result depends on the number of rows.
+template <class Value, class In, class Out>
+Sink<Value> counting_sink(const SegmentCall& call, const Counts& counts) {
+  const int64_t width = call.width;
+  if constexpr (kIsInteger<In> && !kIsInteger<Out>) {
+    return {nullptr, [&, width](Range segments, Value* totals) {
+              Out* out = static_cast<Out*>(call.out) + segments.begin * width;
+              for (int64_t segment = segments.begin; segment < segments.end; ++segment) {
+                const double by = divisor<double>(call.reduction, counts[segment]);
+                for (int64_t column = 0; column < width; ++column) {
+                  *out++ = integer_average<In>(*totals++, by);
+                }
+              }
+            }};
+  } else {
+    return into_output<Out>(call, [&, width](Range segments, Value* totals) {
+      if (call.empty_value) {
+        const Value value = *static_cast<const Out*>(call.empty_value);
+        for (int64_t index = 0; index < segments.size(); ++index) {
+          if (counts[segments.begin + index] == 0)
+            std::fill_n(totals + index * width, width, value);
+        }
+      } else if constexpr (std::is_floating_point_v<Value>) {
+        divide_rows<Value>(call, counts, segments, {totals, width}, totals);
+      }
+    });
+  }
+}
+
+}  // namespace
+
+void segment_reduce(SegmentCall call) {
+  visit_reducer(call, [&]<class Reducer, class In, class Out>() {
+    using Value = typename Reducer::Value;
+    const Plan plan = plan_reduction(call, sizeof(Value));
+    const Terms terms(Unchanged{}, ByRow<In>(call.values));
+    if (is_average(call.reduction) || call.empty_value) {
+      const Counts counts(call, std::get_if<GroupedPlan>(&plan));
+      reduce_rows<Reducer>(plan, call, terms, counting_sink<Value, In, Out>(call, counts));
+    } else if constexpr (std::is_same_v<Value, Accumulator<Out>>) {
+      reduce_rows<Reducer>(plan, call, terms, into_output<Out>(call));
+    }
+  });
+}
+
+void segment_spread(SegmentCall call) {
+  visit_linear_dtype(call, [&]<class T>() {
+    if constexpr (!kIsInteger<T>) {
+      BySegment<T> values(call.values);
+      Scratch<T> divided;
+      if (is_average(call.reduction) && call.ids.num_segments > 0) {
+        const Counts counts(call, nullptr);
+        divided = Scratch<T>(call.ids.num_segments * call.width);
+        run_ranges(call.ids.num_segments, 2 * call.width * sizeof(T), [&](Range segments) {
+          divide_rows<T>(call, counts, segments, {values.at(0, segments.begin), values.stride},
+                         divided.get() + segments.begin * call.width);
+        });
+        values = {divided.get(), call.width};
+      }
+      // Half types are copied as bits.
+      using Bits = std::conditional_t<kIsHalf<T>, uint16_t, T>;
+      map_rows<Bits>(call, Terms(Unchanged{}, BySegment<Bits>(Matrix{values.data, values.stride})));
+    }
+  });
+}
+
+}  // namespace tfops::cpu::TFOPS_ISA

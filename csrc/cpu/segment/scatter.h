@@ -1,0 +1,116 @@
+// The scatter walk of plan.h.
+#pragma once
+
+#include <atomic>
+
+#include "cpu/segment/plan.h"
+#include "cpu/segment/terms.h"
+
+namespace tfops::cpu::TFOPS_ISA {
+
+// Returns whether every id was below num_segments.
+template <class Reducer, int kLanes, class RowTerms, class Value = typename Reducer::Value>
+[[gnu::noinline]] bool scatter_batch(const IdBatch batch, const RowTerms terms,
+                                     uint64_t num_segments, int64_t width, Value* table) {
+  width = known_width<Value, kLanes>(width);
+  const BySegment<Value> totals(table, width);
+  const bool table_is_far = num_segments * width * sizeof(Value) > kNearCacheBytes;
+  bool in_range = true;
+  const auto add = [&](int64_t row, int64_t segment) TFOPS_INLINE_LAMBDA {
+    if (static_cast<uint64_t>(segment) >= num_segments) [[unlikely]] {
+      in_range &= segment < 0;
+      return;
+    }
+    Value* total = table + segment * width;
+    const auto term = terms.template of_row<Value, kLanes>(row, segment);
+    fill_row<kLanes>(total, width, [&](int64_t column) TFOPS_INLINE_LAMBDA {
+      return Reducer::combine(load<Value, kLanes>(total + column), term(column));
+    });
+  };
+
+  if (kLanes < kMaxLanes<Value> && !table_is_far && !batch.rows) {
+    for (int64_t index = 0; index < batch.count; ++index) {
+      add(batch.first_row + index, batch.segments[index]);
+    }
+    return in_range;
+  }
+  for (int64_t index = 0; index < batch.count; ++index) {
+    const int64_t ahead = std::min(index + kRowsAhead, batch.count - 1);
+    if (table_is_far) {
+      totals.template prefetch_if<Index::kSegment>(batch.segments[ahead], 0, width);
+      terms.template prefetch<Index::kSegment>(batch.segments[ahead], 0, width);
+    }
+    if constexpr (kLanes == kMaxLanes<Value>) {
+      terms.template prefetch<Index::kRow>(batch.row(ahead), 0, width);
+    }
+    add(batch.row(index), batch.segments[index]);
+  }
+  return in_range;
+}
+
+// Everything around the inner loop, which is passed as a function so that this is compiled once
+// per reducer.
+template <class Reducer, class Value = typename Reducer::Value>
+void scatter_blocks(const ScatterPlan& plan, const SegmentCall& call, const Sink<Value>& sink,
+                    const std::function<bool(IdBatch, typename Reducer::Value*)>& scatter) {
+  const SegmentIds& ids = call.ids;
+  const int64_t width = call.width, owners = plan.owners.size();
+  const int64_t block_rows = ceil_div(ids.rows, plan.blocks);
+  const int64_t stretch = Reducer::kStalls ? plan.stretch : block_rows;
+
+  // Tables are padded so that no two threads write to one pair of cache lines.
+  const int64_t table_size = ceil_div(ids.num_segments * width, 128) * 128 + 128;
+  const int64_t borrowed = sink.table ? 1 : 0;
+  const Scratch<Value> tables((plan.blocks - borrowed) * table_size);
+  const Scratch<Value> spares(block_rows > stretch ? plan.blocks * table_size : 0);
+  const auto table_of = [&](int64_t block) {
+    return block < borrowed ? sink.table : &tables[(block - borrowed) * table_size];
+  };
+
+  std::atomic<bool> too_large = false;
+  run_tasks(plan.blocks * owners, plan.workers, [&](int64_t task) {
+    const int64_t block = task / owners;
+    const Range rows = part_of(ids.rows, block, plan.blocks), owned = plan.owners[task % owners];
+    const int64_t first = owned.begin * width, count = owned.size() * width;
+    int64_t row = rows.begin;
+    do {
+      Value* table = row == rows.begin ? table_of(block) : &spares[block * table_size];
+      std::fill_n(table + first, count, Reducer::identity());
+      const int64_t stop = std::min(row + stretch, rows.end);
+      for (IdReader reader(ids, {row, stop}, owned); !reader.done();) {
+        if (!scatter(reader.next(), table)) too_large = true;
+      }
+      if (row != rows.begin) merge_into<Reducer>(table_of(block) + first, table + first, count);
+      row = stop;
+    } while (row < rows.end);
+  });
+  if (too_large) check_ids(call);
+  if (plan.blocks == 1 && !sink.finish) return;
+
+  const int64_t step = ceil_div(4096, width);  // segments whose totals stay in the nearest cache
+  run_ranges(ids.num_segments, plan.blocks * width * sizeof(Value), [&](Range mine) {
+    for (int64_t segment = mine.begin; segment < mine.end; segment += step) {
+      const Range segments{segment, std::min(segment + step, mine.end)};
+      Value* totals = table_of(0) + segment * width;
+      for (int64_t block = 1; block < plan.blocks; ++block) {
+        merge_into<Reducer>(totals, table_of(block) + segment * width, segments.size() * width);
+      }
+      if (sink.finish) sink.finish(segments, totals);
+    }
+  });
+}
+
+template <class Reducer, class RowTerms, class Value = typename Reducer::Value>
+void reduce_rows(const ScatterPlan& plan, const SegmentCall& call, const RowTerms& terms,
+                 const Sink<Value>& sink) {
+  scatter_blocks<Reducer>(plan, call, sink, [&](IdBatch batch, Value* table) {
+    bool in_range;
+    visit_lanes<Value>(call.width, [&]<int kLanes>() {
+      in_range =
+          scatter_batch<Reducer, kLanes>(batch, terms, call.ids.num_segments, call.width, table);
+    });
+    return in_range;
+  });
+}
+
+}  // namespace tfops::cpu::TFOPS_ISA

@@ -1,0 +1,1 @@
+"""Loading the native libraries, and registering ops. Nothing here is public."""

@@ -1,0 +1,85 @@
+"""Turns arguments, in the forms that people have them, into what an op's schema takes.
+
+Dynamo traces this code, and there a symbolic size passes for an `int`.
+"""
+
+import numbers
+import operator
+import reprlib
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+TensorLike = Tensor | npt.ArrayLike
+Size = int | torch.SymInt | np.integer[Any] | Tensor
+Number = int | float | np.number[Any] | Tensor
+
+INT64_MAX = 2**63 - 1
+
+
+def as_tensor(op: str, name: str, value: TensorLike, device: torch.device | None = None) -> Tensor:
+    """Puts a list, number or array on `device`. A tensor stays where it is."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, np.ndarray) and not torch.compiler.is_compiling():
+        # Torch cannot share an array that is reversed, read-only or in another byte order.
+        value = np.require(value, value.dtype.newbyteorder("="), ["C", "A", "W"])
+    try:
+        return torch.as_tensor(value, device=device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            f"{op}: {name} must be a tensor, array or list of numbers, got {reprlib.repr(value)}"
+        ) from error
+
+
+def as_indices(op: str, name: str, value: TensorLike, device: torch.device) -> Tensor:
+    """As `as_tensor`, except that an empty list counts as integers."""
+    if isinstance(value, Tensor):
+        return value
+    tensor = as_tensor(op, name, value, device)
+    return tensor.long() if tensor.numel() == 0 else tensor
+
+
+def as_size(op: str, name: str, value: Size) -> int | torch.SymInt:
+    size: Any = value
+    if type(size) is not int:
+        if isinstance(size, np.ndarray):  # which is also how Dynamo sees a NumPy integer
+            size = torch.as_tensor(size)
+        if isinstance(size, Tensor) and size.ndim == 0 and is_integer(size.dtype):
+            size = _item(op, name, size)
+        elif isinstance(size, numbers.Integral) and not isinstance(size, bool):
+            size = operator.index(size)
+        elif not isinstance(size, torch.SymInt):
+            raise TypeError(f"{op}: {name} must be an integer, got {reprlib.repr(value)}")
+    # Comparing a symbolic size would add a guard, and it fits in any case.
+    if not torch.compiler.is_compiling() and type(size) is int and abs(size) > INT64_MAX:
+        raise ValueError(f"{op}: {name} must fit in 64 bits, got {size}")
+    return size
+
+
+def as_number(op: str, name: str, value: Number | None) -> int | float | None:
+    number: Any = value
+    if isinstance(number, np.ndarray | np.generic) and number.ndim == 0:
+        number = number.item()
+    elif isinstance(number, Tensor) and number.ndim == 0 and not number.requires_grad:
+        number = _item(op, name, number)
+    if number is not None and not isinstance(number, int | float | torch.SymInt | torch.SymFloat):
+        raise TypeError(f"{op}: {name} must be a real constant, got {reprlib.repr(value)}")
+    return number
+
+
+def is_integer(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
+def _item(op: str, name: str, tensor: Tensor) -> Any:
+    try:
+        return tensor.item()
+    except RuntimeError as error:
+        raise ValueError(
+            f"{op}: {name} must have one known value, so it cannot be batched by vmap or be a "
+            f"meta tensor; got a {tensor.dtype} tensor on {tensor.device}"
+        ) from error

@@ -1,0 +1,121 @@
+"""Derivatives at the dispatcher's Autograd key. Every private torch name that we use is here.
+
+`torch.library.register_autograd` gives silent zeros in forward mode, and an `autograd.Function`
+around an op does so at second order. Torch's own ops avoid both by applying one formula to each
+transform level in turn. A single-level function, run as the op's Autograd kernel, does the same.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch._ops import OpOverload as Op
+
+__all__ = ["Op", "make_autograd_kernel"]
+
+_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+_PYTHON_KEY = torch._C.DispatchKey.Python
+# Torch has one forward level; nested jvp calls wrap tensors instead of adding levels.
+_DUAL_LEVEL = 0
+
+
+class _GradModes:
+    """Sets reverse and forward grad mode, both of which a Function turns off in its methods."""
+
+    def __init__(self, reverse: bool, forward: bool) -> None:
+        self.modes = reverse, forward
+
+    def __enter__(self) -> None:
+        previous = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+        torch._C._set_grad_enabled(self.modes[0])
+        torch._C._set_fwd_grad_enabled(self.modes[1])
+        self.modes = previous
+
+    def __exit__(self, *exception: object) -> None:
+        self.__enter__()
+
+
+def _may_need_derivative(keys: torch.DispatchKeySet, args: Sequence[Any]) -> bool:
+    if torch._C._are_functorch_transforms_active() or keys.has(_PYTHON_KEY):
+        return True
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+        return True
+    # Ask the tensors: a compiled graph enters a dual level without telling `forward_ad`.
+    for arg in args:
+        if isinstance(arg, Tensor) and (arg.dtype.is_floating_point or arg.dtype.is_complex):  # noqa: SIM102
+            if torch._unpack_dual(arg, _DUAL_LEVEL)[1] is not None:
+                return True
+    return False
+
+
+def make_autograd_kernel(
+    op: Op,
+    save: Callable[..., tuple[Any, ...]],
+    vjp: Callable[..., tuple[Tensor | None, ...]],
+    jvp: Callable[..., Any],
+) -> Callable[..., Any]:
+    """Returns a kernel, to register with its key set, for the rules that `Primitive` describes."""
+
+    def run_below_autograd(keys: torch.DispatchKeySet, args: Sequence[Any]) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.redispatch(keys & _BELOW_AUTOGRAD, *args)
+
+    # The first argument of each method carries the key set and the caller's grad modes.
+    def forward(call: tuple[torch.DispatchKeySet, _GradModes], *args: Any) -> Any:
+        keys, callers_modes = call
+        with callers_modes:  # for the transform levels below this one
+            return run_below_autograd(keys, args)
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        saved = save(output, *inputs[1:])
+        tensors = [item if isinstance(item, Tensor) else None for item in saved]
+        ctx.others = [None if isinstance(item, Tensor) else item for item in saved]
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)
+
+    def restore(ctx: Any, tensors: Sequence[Tensor | None]) -> list[Any]:
+        pairs = zip(tensors, ctx.others, strict=True)
+        return [other if tensor is None else tensor for tensor, other in pairs]
+
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad[1:]
+        given = any(grad is not None for grad in grads)
+        found = vjp(restore(ctx, ctx.saved_tensors), needs, *grads) if given else ()
+        return None, *found, *[None] * (len(needs) - len(found))
+
+    def forward_derivative(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
+        # Outer levels must see these ops, but this level must not differentiate its own rule.
+        with _GradModes(torch.is_grad_enabled(), True):
+            primals = [
+                None if tensor is None else torch._unpack_dual(tensor, _DUAL_LEVEL)[0]
+                for tensor in ctx.saved_tensors
+            ]
+            return jvp(restore(ctx, primals), *tangents)
+
+    methods: dict[str, Callable[..., Any]] = {
+        "forward": forward,
+        "setup_context": setup_context,
+        "backward": backward,
+        "jvp": forward_derivative,
+    }
+    function: Any = type(
+        op._opname.title().replace("_", ""),
+        (torch.autograd.function._SingleLevelFunction,),
+        {name: staticmethod(method) for name, method in methods.items()},
+    )
+
+    def kernel(keys: torch.DispatchKeySet, *args: Any) -> Any:
+        if not _may_need_derivative(keys, args):
+            return run_below_autograd(keys, args)
+        modes = _GradModes(torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled())
+        allowed = _functorch.get_single_level_autograd_function_allowed()
+        _functorch.set_single_level_autograd_function_allowed(True)
+        try:
+            return function.apply((keys, modes), *args)
+        finally:
+            _functorch.set_single_level_autograd_function_allowed(allowed)
+
+    return kernel

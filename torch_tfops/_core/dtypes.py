@@ -1,0 +1,23 @@
+"""The dtype rules of csrc/common/dtypes.h, for fake kernels and portable forms."""
+
+import torch
+
+FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+INTEGERS = frozenset(
+    {torch.int8, torch.int16, torch.int32, torch.int64}
+    | {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
+)
+REALS = FLOATS | INTEGERS
+NUMBERS = REALS | {torch.complex64, torch.complex128}
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that arithmetic is done in. Torch has few ops for unsigned integers."""
+    return torch.int64 if dtype in INTEGERS else torch.promote_types(dtype, torch.float32)
+
+
+def quotient(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of TensorFlow's true division."""
+    if dtype not in INTEGERS:
+        return dtype
+    return torch.float32 if dtype.itemsize <= 2 else torch.float64

@@ -1,0 +1,42 @@
+"""Loads the native libraries, which register their kernels with torch as they load."""
+
+import ctypes
+import os
+from pathlib import Path
+
+import torch  # noqa: F401  (loads the libtorch that our libraries link to)
+
+
+def _load(device: str) -> ctypes.CDLL:
+    path = Path(__file__).with_name(f"libtfops_{device}.so")
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise ImportError(
+            f"torch_tfops cannot load its {device} kernels: {error}. If this is a source "
+            "checkout, run `pip install -e .` in it, or start Python in another folder."
+        ) from error
+
+
+_cpu = _load("cpu")
+_cpu.tfops_dtypes.restype = ctypes.c_char_p
+
+DEVICES = ("cpu",)
+DTYPES: tuple[str, ...] = tuple(_cpu.tfops_dtypes().decode().rstrip(",").split(","))
+# The instruction sets that this processor runs, in the order of `Isa` in csrc/cpu/isa.h.
+ISAS: tuple[str, ...] = ("baseline", "avx2", "avx512")[: _cpu.tfops_best_isa() + 1]
+
+
+def active_isa() -> str:
+    return ISAS[_cpu.tfops_active_isa()]
+
+
+def set_isa(name: str) -> None:
+    if name.lower() not in ISAS:
+        raise ValueError(
+            f"TFOPS_ISA must be one of {', '.join(ISAS)} on this processor, got {name!r}"
+        )
+    _cpu.tfops_set_isa(ISAS.index(name.lower()))
+
+
+set_isa(os.environ.get("TFOPS_ISA") or ISAS[-1])

@@ -1,0 +1,80 @@
+"""The two ways to register an op: as a primitive, or as a composite of other ops."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+
+from torch_tfops._core import native
+from torch_tfops._core.autograd import Op, make_autograd_kernel
+
+_LIBRARY = torch.library.Library("tfops", "DEF")
+_RULES = ("fake", "portable", "save", "vjp", "jvp", "vmap")
+
+
+class Primitive:
+    """An op with kernels of its own. Defining a subclass registers it, as `Subclass.op`.
+
+    A subclass gives its `schema`, whose arguments are positional and have no defaults, and these
+    static methods. C++ registers the native kernels under the same name.
+
+    fake(*args)
+        Returns empty outputs of the right shape, dtype and strides.
+    portable(*args)
+        Computes the op with plain torch ops, on devices that have no native kernel.
+    save(output, *args)
+        Returns a tuple of what `vjp` and `jvp` need: tensors, and anything else.
+    vjp(saved, needs_grad, *grads)
+        Returns a gradient or None for each argument; trailing Nones may be left out.
+    jvp(saved, *tangents)
+        Returns the outputs' tangents, given a tangent or None for each argument.
+    vmap(info, in_dims, *args)
+        Returns the outputs and their batch dimensions, as for `torch.library.register_vmap`.
+
+    `vjp`, `jvp` and `vmap` may call any differentiable op, which gives derivatives of every order.
+    """
+
+    schema: ClassVar[str]
+    op: ClassVar[Op]
+    # False for an op that is written in Python alone, whose portable form serves every device.
+    has_native_kernels: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        if missing := [name for name in ("schema", *_RULES) if not hasattr(cls, name)]:
+            raise TypeError(f"primitive {cls.__name__} has no {', '.join(missing)}")
+        fake, portable, save, vjp, jvp, vmap = (getattr(cls, name) for name in _RULES)
+        cls.op = op = _define(cls.schema)
+        _LIBRARY.impl(op, portable, "CompositeExplicitAutograd")
+        if cls.has_native_kernels and "cuda" not in native.DEVICES:
+            _LIBRARY.impl(op, functools.partial(_portable_on_cuda, portable), "CUDA")
+        _LIBRARY.impl(op, make_autograd_kernel(op, save, vjp, jvp), "Autograd", with_keyset=True)
+        torch.library.register_fake(op, fake, lib=_LIBRARY)
+        torch.library.register_vmap(op, vmap, lib=_LIBRARY)
+
+
+def composite(schema: str, function: Callable[..., Any]) -> Op:
+    """Registers `function` as an op that takes all its rules from the ops that it calls."""
+    op = _define(schema)
+    _LIBRARY.impl(op, function, "CompositeImplicitAutograd")
+    _LIBRARY.impl(op, function, "FuncTorchBatchedDecomposition")  # or vmap would loop
+    return op
+
+
+def _define(schema: str) -> Op:
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    return getattr(torch.ops.tfops, name).default
+
+
+def _portable_on_cuda(portable: Callable[..., Any], *args: Any) -> Any:
+    _warn_no_cuda_kernels()
+    return portable(*args)
+
+
+@functools.cache
+def _warn_no_cuda_kernels() -> None:
+    warnings.warn(
+        "this build of torch_tfops has no CUDA kernels, so CUDA tensors use a slower portable form",
+        stacklevel=1,
+    )

@@ -1,0 +1,139 @@
+"""The segment primitives in plain torch ops, for devices that have no native kernel.
+
+Dropped rows go to a spare segment at the end, so no shape depends on the ids' values.
+"""
+
+import torch
+from torch import Tensor
+
+from torch_tfops._core import dtypes
+from torch_tfops.segment._checks import op_name
+from torch_tfops.segment._products import per_row, running_products
+
+_SIGN_BIT = -(2**63)
+
+
+def checked_ids(ids: Tensor, num_segments: int, reduction: str) -> Tensor:
+    ids = ids.long().contiguous()
+    too_large = ids >= num_segments
+    limit = f"ids must be less than num_segments = {num_segments}"
+    if ids.is_cuda:  # without waiting for the device
+        torch._assert_async(~too_large.any(), f"{op_name(reduction)}: segment_ids: {limit}")
+    elif too_large.any():
+        *member, position = index = too_large.nonzero()[0].tolist()
+        place = f"position {position}" + (f" of batch member {member}" if member else "")
+        raise IndexError(
+            f"{op_name(reduction)}: segment_ids has {ids[tuple(index)]} at {place}, but {limit}"
+        )
+    return ids.masked_fill(too_large, -1)
+
+
+def reduce(data: Tensor, ids: Tensor, count: int, reduction: str, fill: Tensor | None) -> Tensor:
+    slots = _slots(ids, count, reduction)
+    rows = data.to(dtypes.accumulator(data.dtype))
+    dtype = data.dtype
+    if reduction == "prod":
+        totals = _product(rows, slots, count)
+    elif reduction in ("min", "max"):
+        totals = _extremum(rows, slots, count, reduction, dtype)
+    else:
+        totals = _sum(rows, slots, count)
+    if reduction in ("mean", "sqrt_n"):
+        dtype = dtypes.quotient(dtype)
+        if data.dtype in dtypes.INTEGERS:
+            totals = (totals if data.dtype.is_signed else totals.to(torch.uint64)).to(dtype)
+        totals = _divide(totals, slots, reduction)
+    if fill is not None:
+        totals = torch.where(
+            per_row(_sizes(slots, count) == 0, totals), fill.to(rows.dtype), totals
+        )
+    return totals[:count].to(dtype).clone(memory_format=torch.contiguous_format)
+
+
+def spread(values: Tensor, ids: Tensor, reduction: str) -> Tensor:
+    slots = _slots(ids, values.shape[0], reduction)
+    table = _table(values)
+    if reduction != "sum":
+        table = _divide(table, slots, reduction)
+    return table.to(values.dtype)[slots].contiguous()
+
+
+def reduce_jvp(
+    tangent: Tensor, data: Tensor, result: Tensor, ids: Tensor, reduction: str
+) -> Tensor:
+    count = result.shape[0]
+    slots = _slots(ids, count, reduction)
+    terms = _times_jacobian(tangent, data, result, slots, reduction, conjugate=False)
+    return _sum(terms, slots, count)[:count].to(data.dtype, copy=True)
+
+
+def reduce_vjp(grad: Tensor, data: Tensor, result: Tensor, ids: Tensor, reduction: str) -> Tensor:
+    slots = _slots(ids, result.shape[0], reduction)
+    terms = _times_jacobian(_table(grad)[slots], data, result, slots, reduction, conjugate=True)
+    return terms.masked_fill(per_row(ids < 0, terms), 0).to(data.dtype).contiguous()
+
+
+def _times_jacobian(
+    values: Tensor, data: Tensor, result: Tensor, slots: Tensor, reduction: str, *, conjugate: bool
+) -> Tensor:
+    count = result.shape[0]
+    data = data.to(dtypes.accumulator(data.dtype))
+    if reduction != "prod":
+        wins = data == _table(result)[slots]
+        return torch.where(wins, values.to(data.dtype) / _sum(wins.long(), slots, count)[slots], 0)
+    is_zero = data == 0
+    nonzero = _product(data.masked_fill(is_zero, 1), slots, count)[slots]
+    other_zeros = _sum(is_zero.long(), slots, count)[slots] - is_zero.long()
+    others = torch.where(other_zeros > 0, 0, torch.where(is_zero, nonzero, nonzero / data))
+    return values * (others.conj_physical() if conjugate else others)
+
+
+def _slots(ids: Tensor, count: int, reduction: str) -> Tensor:
+    ids = checked_ids(ids, count, reduction)
+    return ids.masked_fill(ids < 0, count)
+
+
+def _table(values: Tensor) -> Tensor:
+    values = values.to(dtypes.accumulator(values.dtype))
+    return torch.cat([values, values.new_zeros(1, *values.shape[1:])])
+
+
+def _sizes(slots: Tensor, count: int) -> Tensor:
+    return _sum(torch.ones_like(slots), slots, count)
+
+
+def _divide(totals: Tensor, slots: Tensor, reduction: str) -> Tensor:
+    sizes = _sizes(slots, totals.shape[0] - 1).clamp(min=1).to(totals.dtype.to_real())
+    return totals / per_row(sizes.sqrt() if reduction == "sqrt_n" else sizes, totals)
+
+
+def _sum(rows: Tensor, slots: Tensor, count: int) -> Tensor:
+    totals = rows.new_zeros(count + 1, *rows.shape[1:])
+    block = min(max(64 * count, 2**14), 2**22)  # a long running sum of floats would stall
+    for some_rows, some_slots in zip(rows.split(block), slots.split(block), strict=True):
+        totals += torch.zeros_like(totals).index_add_(0, some_slots, some_rows)
+    return totals
+
+
+def _product(rows: Tensor, slots: Tensor, count: int) -> Tensor:
+    # scatter_reduce cannot multiply complex numbers on every device.
+    slots, order = slots.sort(stable=True)
+    running = running_products(rows[order], slots, rows.new_ones(()), torch.mul)
+    sizes = _sizes(slots, count)
+    last = torch.where(sizes > 0, sizes.cumsum(0), 0)
+    return torch.cat([rows.new_ones(1, *rows.shape[1:]), running])[last]
+
+
+def _extremum(
+    rows: Tensor, slots: Tensor, count: int, reduction: str, dtype: torch.dtype
+) -> Tensor:
+    if dtype == torch.uint64:  # flipping the top bit gives int64s in the same order
+        return _extremum(rows ^ _SIGN_BIT, slots, count, reduction, torch.int64) ^ _SIGN_BIT
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    start = limits.min if reduction == "max" else limits.max
+    totals = rows.new_full((count + 1, *rows.shape[1:]), start)
+    totals.scatter_reduce_(0, per_row(slots, rows).expand_as(rows), rows, f"a{reduction}")
+    if not dtype.is_floating_point:
+        return totals
+    # Not every device's scatter_reduce passes NaN on.
+    return totals.masked_fill(_sum(rows.isnan().long(), slots, count) > 0, torch.nan)

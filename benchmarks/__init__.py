@@ -1,0 +1,1 @@
+"""Times our ops beside their peers. Run `python -m benchmarks --help`."""

@@ -1,50 +1,13 @@
-"""The workloads of the unsorted segment reductions."""
+"""Times the unsorted segment reductions on the CPU."""
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 import torch_tfops as tfops
 from benchmarks import harness, segment_peers
-
-
-class Workload(NamedTuple):
-    reduction: str
-    rows: int
-    width: int
-    segments: int
-    ids: str = "uniform"
-    with_backward: bool = True
-
-
-CORE = [
-    Workload("sum", 500_000, 64, 50_000),
-    Workload("max", 500_000, 64, 50_000),
-    Workload("prod", 500_000, 64, 50_000),
-    Workload("mean", 500_000, 64, 50_000, "skewed"),
-    Workload("sum", 5_000_000, 1, 100_000, with_backward=False),
-    Workload("max", 500_000, 32, 16, with_backward=False),
-    Workload("sum", 10_000, 16, 2_700, "skewed", with_backward=False),
-]
-
-OTHER_SHAPES = [
-    Workload(reduction, rows, width, rows // 10, ids)
-    for width, rows in {1: 4_000_000, 3: 2_000_000, 12: 1_000_000, 75: 200_000, 300: 50_000}.items()
-    for reduction, ids in [("sum", "uniform"), ("mean", "sorted"), ("max", "skewed")]
-]
-
-
-def make_inputs(workload: Workload) -> tuple[Tensor, Tensor]:
-    torch.manual_seed(0)
-    _, rows, width, segments, kind, _ = workload
-    position = torch.rand(rows, dtype=torch.float64)
-    ids = (segments * (position**4 if kind == "skewed" else position)).long()
-    if kind == "skewed":
-        ids = torch.randperm(segments)[ids]
-    return torch.randn(rows, width).squeeze(1), ids.sort().values if kind == "sorted" else ids
+from benchmarks.segment_workloads import CORE, OTHER_SHAPES, Workload, make_inputs
 
 
 def cases(workloads: list[Workload], wanted: str) -> Iterator[harness.Case]:

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/mman.h>
-
 #include <cstdint>
 #include <memory>
 #include <new>
@@ -11,15 +9,17 @@ namespace tfops::cpu {
 constexpr int64_t kCacheLine = 64;
 
 // Faulting in 4 KB pages costs more than most kernels spend on filling them.
-inline void prefer_huge_pages(void* data, size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  if (bytes < 2 * kHugePage) return;
-  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = (start + kHugePage - 1) & -kHugePage, end = (start + bytes) & -kHugePage;
-  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
+void prefer_huge_pages(void* data, size_t bytes);
+
+struct ReleaseBlock {
+  size_t bytes;
+  void operator()(void* data) const;
+};
+using Block = std::unique_ptr<void, ReleaseBlock>;
+
+// Each calling thread keeps its last few blocks, 32 MB at most. malloc would hand them back to the
+// system, and the next call would spend up to a third of its time on page faults.
+Block acquire_block(size_t bytes);
 
 // Uninitialised, aligned working memory. Allocate it outside parallel regions: it may throw.
 template <class T>
@@ -27,31 +27,29 @@ class Scratch {
  public:
   Scratch() = default;
   explicit Scratch(int64_t count) {
-    if (count == 0) return;
     size_t bytes;
     if (__builtin_mul_overflow(count, sizeof(T), &bytes)) throw std::bad_alloc();
-    data_.reset(static_cast<T*>(::operator new(bytes, kAlignment)));
-    prefer_huge_pages(data_.get(), bytes);
+    if (bytes > 0) block_ = acquire_block(bytes);
   }
 
-  T* get() const { return data_.get(); }
+  T* get() const { return static_cast<T*>(block_.get()); }
   T& operator[](int64_t index) const { return get()[index]; }
 
  private:
-  static constexpr std::align_val_t kAlignment{kCacheLine};
-  struct Free {
-    void operator()(T* data) const { ::operator delete(data, kAlignment); }
-  };
-  std::unique_ptr<T, Free> data_;
+  Block block_;
 };
 
-// Takes an integer because the address may come from an id that has not been checked yet.
-[[gnu::always_inline]] inline void prefetch(uintptr_t address, int64_t bytes) {
-  for (int64_t offset = 0; offset < bytes - 1; offset += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + offset));
+// Fetches `count` elements. Takes an integer because the address may come from an id that has not
+// been checked yet.
+template <class T>
+[[gnu::always_inline]] inline void prefetch(uintptr_t address, int64_t count) {
+  const uintptr_t last = address + (count - 1) * sizeof(T);
+  const int64_t lines = ((count - 1) * sizeof(T) + kCacheLine - 1) / kCacheLine;
+  for (int64_t line = 0; line < lines; ++line) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line * kCacheLine));
     asm volatile("");  // GCC deletes a loop that only prefetches
   }
-  __builtin_prefetch(reinterpret_cast<const void*>(address + bytes - 1));
+  __builtin_prefetch(reinterpret_cast<const void*>(last));
 }
 
 }  // namespace tfops::cpu

@@ -23,8 +23,13 @@ constexpr Range part_of(int64_t total, int64_t index, int64_t parts) {
 // How many threads are worth waking to move this many bytes.
 int64_t workers_for(int64_t bytes);
 
-// Calls work(0) to work(tasks - 1) on up to `workers` threads. `work` must not throw.
-void run_tasks(int64_t tasks, int64_t workers, const std::function<void(int64_t)>& work);
+// Calls work(task, worker) for each task below `tasks`, on up to `workers` threads. A worker takes
+// neighbouring tasks, and then helps any that woke late or runs slowly. `work` must not throw.
+void run_tasks(int64_t tasks, int64_t workers, const std::function<void(int64_t, int64_t)>& work);
+
+inline void run_tasks(int64_t tasks, int64_t workers, const std::function<void(int64_t)>& work) {
+  run_tasks(tasks, workers, [&](int64_t task, int64_t) { work(task); });
+}
 
 // Calls `work` on parts of [0, total), where each item moves about `item_bytes`.
 void run_ranges(int64_t total, int64_t item_bytes, const std::function<void(Range)>& work);

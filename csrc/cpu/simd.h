@@ -131,34 +131,48 @@ TFOPS_INLINE void store(T* target, Vector<Accumulator<T>, kLanes> value) {
   }
 }
 
-// Calls visit.template operator()<kLanes>() with the widest vector of T that fits in `width`.
-template <class T, int kLanes = kMaxLanes<T>, class Visit>
-TFOPS_INLINE void visit_lanes(int64_t width, const Visit& visit) {
-  if constexpr (kLanes > 1) {
-    if (width < kLanes) return visit_lanes<T, kLanes / 2>(width, visit);
+// How a row is covered: by up to kVectors vectors of kLanes, or by any number if kVectors is 0.
+// The last vector overlaps the one before it instead of leaving a scalar tail.
+template <int kLaneCount, int kVectorCount>
+struct RowShape {
+  static constexpr int kLanes = kLaneCount, kVectors = kVectorCount;
+
+  // Tells the compiler what visit_row_shape knew, so that narrow rows need no loops.
+  static TFOPS_INLINE int64_t known(int64_t width) {
+    if (width < kLanes || (kVectors > 0 && width > kLanes * kVectors)) __builtin_unreachable();
+    return kVectors == 1 ? kLanes : width;
   }
-  visit.template operator()<kLanes>();
+};
+
+// Calls visit(RowShape<...>{}) for rows of `width` elements of T.
+template <class T, int kLanes = kMaxLanes<T>, class Visit>
+TFOPS_INLINE auto visit_row_shape(int64_t width, const Visit& visit) {
+  if constexpr (kLanes == kMaxLanes<T>) {
+    if (width > (kLanes == 1 ? 1 : 2 * kLanes)) return visit(RowShape<kLanes, 0>{});
+  }
+  if constexpr (kLanes == 1) {
+    return visit(RowShape<1, 1>{});
+  } else {
+    if (width < kLanes) return visit_row_shape<T, kLanes / 2>(width, visit);
+    return visit(RowShape<kLanes, 2>{});
+  }
 }
 
-// Sets row[column] = compute(column), a vector at a time, for kLanes from visit_lanes. The last
-// vector overlaps the one before it instead of leaving a scalar tail. It is computed first, so
+// Sets row[column] = compute(column), a vector at a time. The last vector is computed first, so
 // `compute` may read `row`.
-template <int kLanes, class T, class Compute>
+template <class Shape, class T, class Compute>
 TFOPS_INLINE void fill_row(T* row, int64_t width, const Compute& compute) {
-  if constexpr (kLanes == 1 && !kIsComplex<T>) {
-    store<1>(row, compute(0));
-  } else {
-    const int64_t last = width - kLanes;
-    const auto tail = compute(last);
-    if constexpr (kLanes == kMaxLanes<Accumulator<T>>) {
-      for (int64_t column = 0; column < last; column += kLanes) {
-        store<kLanes>(row + column, compute(column));
-      }
-    } else if (last > 0) {
-      store<kLanes>(row, compute(0));
-    }
-    store<kLanes>(row + last, tail);
+  const int64_t last = width - Shape::kLanes;
+  const auto tail = compute(last);
+  if constexpr (Shape::kVectors == 0) {
+    int64_t column = 0;
+    do {
+      store<Shape::kLanes>(row + column, compute(column));
+    } while ((column += Shape::kLanes) < last);
+  } else if (last > 0) {
+    store<Shape::kLanes>(row, compute(0));
   }
+  store<Shape::kLanes>(row + last, tail);
 }
 
 // Sets out[i] = function(inputs[i]...) for i below `count`. `out` may be one of the inputs.

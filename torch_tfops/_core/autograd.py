@@ -12,11 +12,18 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch._ops import OpOverload as Op
+from torch.nn import Parameter
+from torch.overrides import has_torch_function
 
-__all__ = ["Op", "make_autograd_kernel"]
+from torch_tfops._core.dtypes import INTEGERS
 
-_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
-_PYTHON_KEY = torch._C.DispatchKey.Python
+__all__ = ["Op", "make_autograd_kernel", "make_caller"]
+
+_KEYS_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+_BelowAutograd = torch._C._AutoDispatchBelowAutograd
+_are_transforms_active = torch._C._are_functorch_transforms_active
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_unpack_dual = torch._unpack_dual
 # Torch has one forward level; nested jvp calls wrap tensors instead of adding levels.
 _DUAL_LEVEL = 0
 
@@ -37,17 +44,33 @@ class _GradModes:
         self.__enter__()
 
 
-def _may_need_derivative(keys: torch.DispatchKeySet, args: Sequence[Any]) -> bool:
-    if torch._C._are_functorch_transforms_active() or keys.has(_PYTHON_KEY):
-        return True
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-        return True
-    # Ask the tensors: a compiled graph enters a dual level without telling `forward_ad`.
+def _is_plain_call(args: Sequence[Any]) -> bool:
+    """Whether these are ordinary tensors, which nothing traces, transforms or differentiates."""
+    if _are_transforms_active() or _count_dispatch_modes():
+        return False
     for arg in args:
-        if isinstance(arg, Tensor) and (arg.dtype.is_floating_point or arg.dtype.is_complex):  # noqa: SIM102
-            if torch._unpack_dual(arg, _DUAL_LEVEL)[1] is not None:
-                return True
-    return False
+        if type(arg) is Tensor or type(arg) is Parameter:
+            if arg.requires_grad and torch.is_grad_enabled():
+                return False
+            # Ask the tensor: a compiled graph enters a dual level without telling `forward_ad`.
+            if arg.dtype not in INTEGERS and _unpack_dual(arg, _DUAL_LEVEL)[1] is not None:
+                return False
+        elif isinstance(arg, Tensor):
+            return False
+    return True
+
+
+def make_caller(op: Op) -> Callable[..., Any]:
+    """Returns a function that calls `op`, but skips its Python Autograd kernel if it can."""
+    run = op._op
+
+    def call(*args: Any) -> Any:
+        if not _is_plain_call(args) or has_torch_function(args):
+            return op(*args)
+        with _BelowAutograd():
+            return run(*args)
+
+    return call
 
 
 def make_autograd_kernel(
@@ -59,8 +82,8 @@ def make_autograd_kernel(
     """Returns a kernel, to register with its key set, for the rules that `Primitive` describes."""
 
     def run_below_autograd(keys: torch.DispatchKeySet, args: Sequence[Any]) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return op.redispatch(keys & _BELOW_AUTOGRAD, *args)
+        with _BelowAutograd():
+            return op.redispatch(keys & _KEYS_BELOW_AUTOGRAD, *args)
 
     # The first argument of each method carries the key set and the caller's grad modes.
     def forward(call: tuple[torch.DispatchKeySet, _GradModes], *args: Any) -> Any:
@@ -90,7 +113,7 @@ def make_autograd_kernel(
         # Outer levels must see these ops, but this level must not differentiate its own rule.
         with _GradModes(torch.is_grad_enabled(), True):
             primals = [
-                None if tensor is None else torch._unpack_dual(tensor, _DUAL_LEVEL)[0]
+                None if tensor is None else _unpack_dual(tensor, _DUAL_LEVEL)[0]
                 for tensor in ctx.saved_tensors
             ]
             return jvp(restore(ctx, primals), *tangents)
@@ -108,7 +131,7 @@ def make_autograd_kernel(
     )
 
     def kernel(keys: torch.DispatchKeySet, *args: Any) -> Any:
-        if not _may_need_derivative(keys, args):
+        if _is_plain_call(args):
             return run_below_autograd(keys, args)
         modes = _GradModes(torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled())
         allowed = _functorch.get_single_level_autograd_function_allowed()

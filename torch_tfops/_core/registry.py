@@ -8,14 +8,14 @@ from typing import Any, ClassVar
 import torch
 
 from torch_tfops._core import native
-from torch_tfops._core.autograd import Op, make_autograd_kernel
+from torch_tfops._core.autograd import Op, make_autograd_kernel, make_caller
 
 _LIBRARY = torch.library.Library("tfops", "DEF")
 _RULES = ("fake", "portable", "save", "vjp", "jvp", "vmap")
 
 
 class Primitive:
-    """An op with kernels of its own. Defining a subclass registers it, as `Subclass.op`.
+    """An op with kernels of its own. Defining a subclass registers it; `Subclass.op` calls it.
 
     A subclass gives its `schema`, whose arguments are positional and have no defaults, and these
     static methods. C++ registers the native kernels under the same name.
@@ -37,7 +37,7 @@ class Primitive:
     """
 
     schema: ClassVar[str]
-    op: ClassVar[Op]
+    op: ClassVar[Callable[..., Any]]
     # False for an op that is written in Python alone, whose portable form serves every device.
     has_native_kernels: ClassVar[bool] = True
 
@@ -45,7 +45,8 @@ class Primitive:
         if missing := [name for name in ("schema", *_RULES) if not hasattr(cls, name)]:
             raise TypeError(f"primitive {cls.__name__} has no {', '.join(missing)}")
         fake, portable, save, vjp, jvp, vmap = (getattr(cls, name) for name in _RULES)
-        cls.op = op = _define(cls.schema)
+        op = _define(cls.schema)
+        cls.op = make_caller(op)
         _LIBRARY.impl(op, portable, "CompositeExplicitAutograd")
         if cls.has_native_kernels and "cuda" not in native.DEVICES:
             _LIBRARY.impl(op, functools.partial(_portable_on_cuda, portable), "CUDA")
@@ -54,12 +55,21 @@ class Primitive:
         torch.library.register_vmap(op, vmap, lib=_LIBRARY)
 
 
-def composite(schema: str, function: Callable[..., Any]) -> Op:
-    """Registers `function` as an op that takes all its rules from the ops that it calls."""
+def composite(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Registers `function` as an op that takes all its rules from the ops that it calls.
+
+    Returns a function that calls the op. It skips the dispatcher, which would only hand the
+    arguments back to `function`, unless something wants to see the op by name.
+    """
     op = _define(schema)
     _LIBRARY.impl(op, function, "CompositeImplicitAutograd")
     _LIBRARY.impl(op, function, "FuncTorchBatchedDecomposition")  # or vmap would loop
-    return op
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_observed = torch.compiler.is_compiling() or torch.overrides.has_torch_function(args)
+        return (op if is_observed else function)(*args, **kwargs)
+
+    return call
 
 
 def _define(schema: str) -> Op:

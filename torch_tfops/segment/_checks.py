@@ -55,7 +55,7 @@ def _is_prefix(prefix: tuple[int, ...], shape: tuple[int, ...]) -> bool:
 
 
 def fill_for(reduction: str, data: Tensor, empty_value: float) -> Tensor:
-    """Returns `empty_value` as a scalar like `data`, unless that would change it beyond rounding."""
+    """Returns `empty_value` as a scalar like `data`, which may round it but not change it."""
     if isinstance(empty_value, int | float | complex):  # and not symbolic
         if not _fits(empty_value, data.dtype):
             raise ValueError(

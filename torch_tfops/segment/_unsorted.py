@@ -1,6 +1,7 @@
 """The unsorted segment reductions: Python functions, and the torch ops that they call."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch_tfops._core.arguments import (
     as_size,
     as_tensor,
 )
-from torch_tfops._core.registry import Op, composite
+from torch_tfops._core.registry import composite
 from torch_tfops.segment import _checks
 from torch_tfops.segment._primitives import Reduce
 
@@ -133,7 +134,7 @@ def _normalize(
 
 
 def _extremum(
-    op: Op,
+    op: Callable[..., Tensor],
     name: str,
     data: TensorLike,
     segment_ids: TensorLike,
@@ -170,7 +171,7 @@ def _widen_ids(ids: Tensor) -> Tensor:
     return wide.masked_fill(wide < 0, 2**63 - 1) if ids.dtype == torch.uint64 else wide
 
 
-def _define(reduction: str, options: str = "") -> Op:
+def _define(reduction: str, options: str = "") -> Callable[..., Tensor]:
     arguments = f"Tensor data, Tensor segment_ids, SymInt num_segments{options}"
     schema = f"unsorted_segment_{reduction}({arguments}) -> Tensor"
     return composite(schema, functools.partial(_reduce, reduction))

@@ -12,11 +12,13 @@ constexpr int64_t kRunRows = 256;
 
 // Reduces a span in tiles of kVectors vectors. Vectors that would pass the end of a tile are moved
 // back to overlap their neighbours.
-template <class Reducer, int kLanes, int kVectors, class RowTerms,
+template <class Reducer, class Shape, int kVectors, class RowTerms,
           class Value = typename Reducer::Value>
 [[gnu::noinline]] void reduce_span(const Groups& groups, const Span span, int64_t last_position,
-                                   const RowTerms terms, int64_t width, Value* totals) {
-  width = known_width<Value, kLanes>(width);
+                                   const RowTerms& shared_terms, int64_t width, Value* totals) {
+  constexpr int kLanes = Shape::kLanes;
+  const RowTerms terms = shared_terms;
+  width = Shape::known(width);
   const int64_t* offsets = groups.offsets.get();
   const uint32_t* order = groups.order.get();
   const auto row_at = [order](int64_t position) TFOPS_INLINE_LAMBDA -> int64_t {
@@ -33,7 +35,7 @@ template <class Reducer, int kLanes, int kVectors, class RowTerms,
     }
     for (int64_t position = run.begin; position < run.end; ++position) {
       if constexpr (kLanes == kMaxLanes<Value>) {
-        const int64_t ahead = row_at(std::min(position + kRowsAhead, last_position));
+        const int64_t ahead = row_at(std::min(position + kRowsAhead<Shape>, last_position));
         terms.template prefetch<Index::kRow>(ahead, tile.begin, tile.size());
       }
       const auto term = terms.template of_row<Value, kLanes>(row_at(position), segment);
@@ -79,19 +81,13 @@ void reduce_spans(const GroupedPlan& plan, int64_t width, const Sink<Value>& sin
   const int64_t buffer_size = plan.max_span_segments * width;
   const Scratch<Value> buffers(sink.table ? 0 : plan.workers * buffer_size);
 
-  run_tasks(plan.workers, plan.workers, [&](int64_t worker) {
-    const Range mine = plan.spans_of(worker);
-    for (int64_t index = mine.begin; index < mine.end; ++index) {
-      const Span& span = plan.spans[index];
-      if (span.piece >= 0) {
-        reduce(span, &pieces[span.piece * width]);
-        continue;
-      }
-      Value* totals =
-          sink.table ? sink.table + span.segments.begin * width : &buffers[worker * buffer_size];
-      reduce(span, totals);
-      if (sink.finish) sink.finish(span.segments, totals);
-    }
+  run_tasks(plan.spans.size(), plan.workers, [&](int64_t index, int64_t worker) {
+    const Span& span = plan.spans[index];
+    if (span.piece >= 0) return reduce(span, &pieces[span.piece * width]);
+    Value* totals =
+        sink.table ? sink.table + span.segments.begin * width : &buffers[worker * buffer_size];
+    reduce(span, totals);
+    if (sink.finish) sink.finish(span.segments, totals);
   });
 
   const int64_t* offsets = plan.groups.offsets.get();
@@ -116,16 +112,18 @@ void reduce_rows(const GroupedPlan& plan, const SegmentCall& call, const RowTerm
                  const Sink<Value>& sink) {
   const int64_t width = call.width, last_position = plan.spans.back().positions.end - 1;
   reduce_spans<Reducer>(plan, width, sink, [&](Span span, Value* totals) {
-    visit_lanes<Value>(width, [&]<int kLanes>() {
+    visit_row_shape<Value>(width, [&]<class Shape>(Shape) {
       const auto reduce = [&]<int kVectors>() {
-        reduce_span<Reducer, kLanes, kVectors>(plan.groups, span, last_position, terms, width,
-                                               totals);
+        reduce_span<Reducer, Shape, kVectors>(plan.groups, span, last_position, terms, width,
+                                              totals);
       };
-      if constexpr (kLanes == kMaxLanes<Value>) {
-        if (width > 4 * kLanes) return reduce.template operator()<8>();
-        if (width > 2 * kLanes) return reduce.template operator()<4>();
+      if constexpr (Shape::kVectors != 0) {
+        reduce.template operator()<Shape::kVectors>();
+      } else if (width <= 4 * Shape::kLanes) {
+        reduce.template operator()<4>();
+      } else {
+        reduce.template operator()<8>();
       }
-      reduce.template operator()<kLanes == 1 && !kIsComplex<Value> ? 1 : 2>();
     });
   });
 }

@@ -1,7 +1,10 @@
 #include "cpu/segment/groups.h"
 
 #include <atomic>
+#include <bit>
+#include <numeric>
 #include <utility>
+#include <vector>
 
 #include "cpu/segment/ids.h"
 
@@ -17,20 +20,44 @@ bool looks_sorted(const SegmentIds& ids) {
   return true;
 }
 
-// Writes the offsets of the segments in (after, last], which must start within `rows`.
+// Writes the offsets of the segments in (after, last], which must all start within `rows`.
 bool find_starts(const SegmentIds& ids, Range rows, int64_t after, int64_t last, int64_t* offsets) {
+  // Each row marks the end of its segment, since a branch at each new segment would mispredict.
+  std::fill(offsets + after + 1, offsets + last + 1, rows.begin);
   int64_t previous = after;
   for (IdReader reader(ids, rows); !reader.done();) {
     const IdBatch batch = reader.next();
     for (int64_t index = 0; index < batch.count; ++index) {
       const int64_t id = batch.segments[index];
-      if (id == previous) [[likely]]
-        continue;
-      if (id < previous || id > last) return false;
-      while (previous < id) offsets[++previous] = batch.first_row + index;
+      if (id < previous || id > last) [[unlikely]]
+        return false;
+      if (id != last) offsets[id + 1] = batch.first_row + index + 1;
+      previous = id;
     }
   }
+  int64_t start = 0;  // an empty segment has no mark yet
+  for (int64_t segment = after + 1; segment <= last; ++segment) {
+    offsets[segment] = start = std::max(start, offsets[segment]);
+  }
   return true;
+}
+
+struct Entry {
+  uint32_t row;
+  uint32_t segment;  // within its bucket
+};
+
+// Sorts one bucket, whose entries fill `positions`, and writes the offsets of its segments.
+void sort_bucket(const Entry* entries, Range positions, Range segments, const Groups& groups) {
+  int64_t* offsets = &groups.offsets[segments.begin];
+  uint32_t* order = groups.order.get();
+  std::fill_n(offsets, segments.size(), 0);
+  for (int64_t at = positions.begin; at < positions.end; ++at) ++offsets[entries[at].segment];
+  std::inclusive_scan(offsets, offsets + segments.size(), offsets, std::plus(), positions.begin);
+  // Filling each segment from its end leaves its offset at its start.
+  for (int64_t at = positions.end; at-- > positions.begin;) {
+    order[--offsets[entries[at].segment]] = entries[at].row;
+  }
 }
 
 }  // namespace
@@ -60,43 +87,58 @@ std::optional<Groups> group_if_sorted(const SegmentIds& ids) {
   return Groups{std::move(offsets), {}};
 }
 
+// Rows are first dealt into buckets of neighbouring segments, and then one thread sorts each
+// bucket. Both steps stay in cache, and threads never write to the same lines.
 Groups group_by_sorting(const SegmentCall& call) {
+  constexpr int kBucketBits = 7;
+  constexpr int64_t kBuckets = 1 << kBucketBits;
   const SegmentIds ids = call.ids;
   const uint64_t segments = ids.num_segments;
-  // Each worker has a counter per segment, and adding those up is serial.
-  const int64_t workers = std::min<int64_t>(workers_for(ids.rows * 16), 1 + ids.rows / segments);
-  const Scratch<uint32_t> cursors(workers * segments);
+  const int shift = std::max<int>(std::bit_width(segments - 1) - kBucketBits, 0);
+  const int64_t workers = workers_for(ids.rows * 64);
+  std::vector<std::array<uint32_t, kBuckets>> cursors(workers);
 
   std::atomic<bool> too_large = false;
   run_tasks(workers, workers, [&](int64_t worker) {
-    uint32_t* counts = &cursors[worker * segments];
-    std::fill_n(counts, segments, 0);
-    for_each_id(ids, part_of(ids.rows, worker, workers), [=, &too_large](int64_t, int64_t id) {
+    std::array<uint32_t, kBuckets> counts{};
+    for_each_id(ids, part_of(ids.rows, worker, workers), [&, segments, shift](int64_t, int64_t id) {
       if (static_cast<uint64_t>(id) < segments) [[likely]] {
-        ++counts[id];
+        ++counts[id >> shift];
       } else if (id >= 0) {
-        too_large.store(true, std::memory_order_relaxed);
+        too_large = true;
       }
     });
+    cursors[worker] = counts;
   });
   if (too_large) check_ids(call);
 
-  Groups groups{Scratch<int64_t>(segments + 1), Scratch<uint32_t>(ids.rows)};
-  uint32_t position = 0;
-  for (uint64_t segment = 0; segment < segments; ++segment) {
-    groups.offsets[segment] = position;
-    for (int64_t worker = 0; worker < workers; ++worker) {
-      position += std::exchange(cursors[worker * segments + segment], position);
-    }
+  std::array<int64_t, kBuckets + 1> starts{};
+  uint32_t total = 0;
+  for (int64_t bucket = 0; bucket < kBuckets; ++bucket) {
+    for (auto& cursor : cursors) total += std::exchange(cursor[bucket], total);
+    starts[bucket + 1] = total;
   }
-  groups.offsets[segments] = position;
 
+  const Scratch<Entry> entries(total);
   run_tasks(workers, workers, [&](int64_t worker) {
-    uint32_t* next = &cursors[worker * segments];
-    uint32_t* order = groups.order.get();
-    for_each_id(ids, part_of(ids.rows, worker, workers), [=](int64_t row, int64_t id) {
-      if (id >= 0) order[next[id]++] = row;
-    });
+    auto next = cursors[worker];
+    const int64_t mask = (int64_t{1} << shift) - 1;
+    for_each_id(ids, part_of(ids.rows, worker, workers),
+                [&next, shift, mask, entries = entries.get()](int64_t row, int64_t id) {
+                  if (id < 0) return;
+                  Entry* entry = entries + next[id >> shift]++;
+                  // There are more buckets than streams that the processor can follow.
+                  prefetch<Entry>(reinterpret_cast<uintptr_t>(entry) + 2 * kCacheLine, 1);
+                  *entry = {uint32_t(row), uint32_t(id & mask)};
+                });
+  });
+
+  Groups groups{Scratch<int64_t>(segments + 1), Scratch<uint32_t>(total)};
+  groups.offsets[segments] = total;
+  const int64_t buckets = ((segments - 1) >> shift) + 1;
+  run_tasks(buckets, workers, [&](int64_t bucket) {
+    const Range owned{bucket << shift, std::min((bucket + 1) << shift, ids.num_segments)};
+    sort_bucket(entries.get(), {starts[bucket], starts[bucket + 1]}, owned, groups);
   });
   return groups;
 }

@@ -13,8 +13,10 @@ struct Groups {
   Scratch<uint32_t> order;   // the row at each position; null if that is the position itself
 };
 
-// `order` is 32-bit because that halves the cache misses of the sort.
-constexpr int64_t kMaxRowsToSort = UINT32_MAX;
+// The sort works in 32 bits, which halves its cache misses.
+inline bool can_sort(const SegmentIds& ids) {
+  return ids.rows <= UINT32_MAX && ids.num_segments <= UINT32_MAX;
+}
 
 // Gives up at the first id that is out of order or too large.
 std::optional<Groups> group_if_sorted(const SegmentIds& ids);

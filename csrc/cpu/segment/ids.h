@@ -41,7 +41,7 @@ class IdReader {
 
 // Calls visit(row, id) for each of `rows`, in order.
 template <class Visit>
-void for_each_id(const SegmentIds& ids, Range rows, const Visit& visit) {
+void for_each_id(const SegmentIds& ids, Range rows, const Visit visit) {
   for (IdReader reader(ids, rows); !reader.done();) {
     const IdBatch batch = reader.next();
     for (int64_t index = 0; index < batch.count; ++index) {

@@ -5,8 +5,8 @@
 namespace tfops::cpu {
 namespace {
 
-// What a thread can hope to keep in its share of the last-level cache.
-constexpr int64_t kCachedTableBytes = 6 << 20;
+// What a thread can hope to keep in the last-level cache.
+constexpr int64_t kCachedTableBytes = 16 << 20;
 // From this size, reading rows out of order is cheap enough to pay for a sort.
 constexpr int64_t kWideRowBytes = 128;
 // What visiting a row costs, however narrow it is, as bytes moved.
@@ -64,28 +64,14 @@ GroupedPlan plan_grouped(Groups groups, const SegmentIds& ids, int64_t row_bytes
 
 }  // namespace
 
-Range GroupedPlan::spans_of(int64_t worker) const {
-  // Reading a row and storing a segment cost about the same.
-  const auto cost_before = [](const Span& span) {
-    return span.segments.begin + span.positions.begin;
-  };
-  const int64_t start = cost_before(spans.front());
-  const Range cost =
-      part_of(spans.back().segments.end + spans.back().positions.end - start, worker, workers);
-  const auto first_from = [&](int64_t spent) {
-    return std::ranges::lower_bound(spans, start + spent, {}, cost_before) - spans.begin();
-  };
-  return {first_from(cost.begin), first_from(cost.end)};
-}
-
 ScatterPlan plan_scatter(const SegmentIds& ids, int64_t row_bytes) {
   const int64_t work_bytes = ids.rows * (row_bytes + kRowOverheadBytes);
   const int64_t table_bytes = ids.num_segments * row_bytes;
   // Every block costs a table to clear and merge. A second one is worth much more than the rest,
   // since it spares two threads from scanning the same ids.
-  int64_t blocks = std::min({work_bytes / (32 * table_bytes), work_bytes / (256 << 10),
-                             4 * kCachedTableBytes / table_bytes, kMaxBlocks});
-  if (work_bytes >= std::max<int64_t>(6 * table_bytes, 512 << 10) &&
+  int64_t blocks = std::min({work_bytes / (32 * table_bytes), work_bytes / (1 << 20),
+                             2 * kCachedTableBytes / table_bytes, kMaxBlocks});
+  if (work_bytes >= std::max<int64_t>(6 * table_bytes, 2 << 20) &&
       table_bytes <= kCachedTableBytes) {
     blocks = std::max<int64_t>(blocks, 2);
   }
@@ -102,12 +88,16 @@ Plan plan_reduction(const SegmentCall& call, int64_t element_bytes) {
   const int64_t row_bytes = call.whole_width * element_bytes;
   const bool wide = row_bytes >= kWideRowBytes;
   // The end of a segment is a mispredicted branch, which short runs of narrow rows cannot repay.
-  if (wide || ids.rows * (row_bytes + kRowOverheadBytes) / ids.num_segments >= 256) {
+  // Averages repay it sooner, because grouping also counts the rows.
+  const int64_t elements_per_segment = ids.rows * call.whole_width / ids.num_segments;
+  if (wide || elements_per_segment >= (is_average(call.reduction) ? 6 : 12)) {
     if (auto groups = group_if_sorted(ids)) return plan_grouped(std::move(*groups), ids, row_bytes);
   }
+  // A sort costs the same for any width, so the wider the rows, the sooner it beats a table.
   const bool table_is_cheap =
-      ids.num_segments * row_bytes <= kCachedTableBytes && ids.rows >= 6 * ids.num_segments;
-  if (wide && !table_is_cheap && ids.rows <= kMaxRowsToSort) {
+      ids.rows >= 6 * ids.num_segments &&
+      ids.num_segments * row_bytes <= kCachedTableBytes * kWideRowBytes / row_bytes;
+  if (wide && !table_is_cheap && can_sort(ids)) {
     return plan_grouped(group_by_sorting(call), ids, row_bytes);
   }
   return plan_scatter(ids, row_bytes);

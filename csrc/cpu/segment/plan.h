@@ -6,8 +6,8 @@
 // merged in order. Threads beyond the number of blocks share a block by owning ranges of segments.
 //
 // Grouped lists the rows of each segment, then reduces a segment in registers and stores it once.
-// Threads take spans of segments with equal numbers of rows. A long segment is cut into pieces,
-// which are merged in order.
+// Threads take spans of segments with about equal numbers of rows. A long segment is cut into
+// pieces, which are merged in order.
 //
 // Blocks and pieces fix the order of floating-point operations, so they depend on the input alone.
 // Ranges and spans do not affect that order, and follow the number of threads.
@@ -40,9 +40,6 @@ struct GroupedPlan {
   int64_t pieces;
   int64_t max_span_segments;
   int64_t workers;
-
-  // The spans that one of the workers takes.
-  Range spans_of(int64_t worker) const;
 };
 
 using Plan = std::variant<ScatterPlan, GroupedPlan>;

@@ -6,12 +6,12 @@
 namespace tfops::cpu::TFOPS_ISA {
 namespace {
 
-// The number of rows in each segment. A grouped plan knows it already.
+// The number of rows in each segment, which `groups` knows already if it is given.
 class Counts {
  public:
-  Counts(SegmentCall call, const GroupedPlan* grouped) {
-    if (grouped) {
-      offsets_ = grouped->groups.offsets.get();
+  Counts(SegmentCall call, const Groups* groups) {
+    if (groups) {
+      offsets_ = groups->offsets.get();
       return;
     }
     static constexpr uint64_t kOne = 1;
@@ -35,13 +35,13 @@ template <class T>
 void divide_rows(const SegmentCall& call, const Counts& counts, Range segments, BySegment<T> rows,
                  T* out) {
   using Value = Accumulator<T>;
-  visit_lanes<Value>(call.width, [&]<int kLanes>() {
-    const int64_t width = known_width<Value, kLanes>(call.width);
+  visit_row_shape<Value>(call.width, [&]<class Shape>(Shape) {
+    const int64_t width = Shape::known(call.width);
     for (int64_t index = 0; index < segments.size(); ++index) {
       const Value by = divisor<Value>(call.reduction, counts[segments.begin + index]);
       const T* row = rows.at(0, index);
-      fill_row<kLanes>(out + index * width, width, [&](int64_t column) TFOPS_INLINE_LAMBDA {
-        return load<Value, kLanes>(row + column) / by;
+      fill_row<Shape>(out + index * width, width, [&](int64_t column) TFOPS_INLINE_LAMBDA {
+        return load<Value, Shape::kLanes>(row + column) / by;
       });
     }
   });
@@ -84,7 +84,8 @@ void segment_reduce(SegmentCall call) {
     const Plan plan = plan_reduction(call, sizeof(Value));
     const Terms terms(Unchanged{}, ByRow<In>(call.values));
     if (is_average(call.reduction) || call.empty_value) {
-      const Counts counts(call, std::get_if<GroupedPlan>(&plan));
+      const GroupedPlan* grouped = std::get_if<GroupedPlan>(&plan);
+      const Counts counts(call, grouped ? &grouped->groups : nullptr);
       reduce_rows<Reducer>(plan, call, terms, counting_sink<Value, In, Out>(call, counts));
     } else if constexpr (std::is_same_v<Value, Accumulator<Out>>) {
       reduce_rows<Reducer>(plan, call, terms, into_output<Out>(call));
@@ -98,7 +99,8 @@ void segment_spread(SegmentCall call) {
       BySegment<T> values(call.values);
       Scratch<T> divided;
       if (is_average(call.reduction) && call.ids.num_segments > 0) {
-        const Counts counts(call, nullptr);
+        const std::optional<Groups> groups = group_if_sorted(call.ids);
+        const Counts counts(call, groups ? &*groups : nullptr);
         divided = Scratch<T>(call.ids.num_segments * call.width);
         run_ranges(call.ids.num_segments, 2 * call.width * sizeof(T), [&](Range segments) {
           divide_rows<T>(call, counts, segments, {values.at(0, segments.begin), values.stride},

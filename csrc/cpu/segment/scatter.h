@@ -9,12 +9,13 @@
 namespace tfops::cpu::TFOPS_ISA {
 
 // Returns whether every id was below num_segments.
-template <class Reducer, int kLanes, class RowTerms, class Value = typename Reducer::Value>
-[[gnu::noinline]] bool scatter_batch(const IdBatch batch, const RowTerms terms,
+template <class Reducer, class Shape, class RowTerms, class Value = typename Reducer::Value>
+[[gnu::noinline]] bool scatter_batch(const IdBatch& ids, const RowTerms& shared_terms,
                                      uint64_t num_segments, int64_t width, Value* table) {
-  width = known_width<Value, kLanes>(width);
-  const BySegment<Value> totals(table, width);
-  const bool table_is_far = num_segments * width * sizeof(Value) > kNearCacheBytes;
+  constexpr int kLanes = Shape::kLanes;
+  const IdBatch batch = ids;
+  const RowTerms terms = shared_terms;
+  width = Shape::known(width);
   bool in_range = true;
   const auto add = [&](int64_t row, int64_t segment) TFOPS_INLINE_LAMBDA {
     if (static_cast<uint64_t>(segment) >= num_segments) [[unlikely]] {
@@ -23,28 +24,48 @@ template <class Reducer, int kLanes, class RowTerms, class Value = typename Redu
     }
     Value* total = table + segment * width;
     const auto term = terms.template of_row<Value, kLanes>(row, segment);
-    fill_row<kLanes>(total, width, [&](int64_t column) TFOPS_INLINE_LAMBDA {
+    fill_row<Shape>(total, width, [&](int64_t column) TFOPS_INLINE_LAMBDA {
       return Reducer::combine(load<Value, kLanes>(total + column), term(column));
     });
   };
+  const auto fetch_segment = [&](int64_t segment) TFOPS_INLINE_LAMBDA {
+    BySegment<Value>(table, width).template prefetch_if<Index::kSegment>(segment, 0, width);
+    terms.template prefetch<Index::kSegment>(segment, 0, width);
+  };
 
-  if (kLanes < kMaxLanes<Value> && !table_is_far && !batch.rows) {
-    for (int64_t index = 0; index < batch.count; ++index) {
-      add(batch.first_row + index, batch.segments[index]);
+  constexpr int64_t kAhead = kRowsAhead<Shape>;
+  const bool table_is_far = num_segments * width * sizeof(Value) > kNearCacheBytes;
+  int64_t index = 0;
+  if (batch.rows) {
+    for (; index < batch.count - kAhead; ++index) {
+      fetch_segment(batch.segments[index + kAhead]);
+      if (kLanes > 2) terms.template prefetch<Index::kRow>(batch.rows[index + kAhead], 0, width);
+      add(batch.rows[index], batch.segments[index]);
     }
+    for (; index < batch.count; ++index) add(batch.rows[index], batch.segments[index]);
     return in_range;
   }
-  for (int64_t index = 0; index < batch.count; ++index) {
-    const int64_t ahead = std::min(index + kRowsAhead, batch.count - 1);
-    if (table_is_far) {
-      totals.template prefetch_if<Index::kSegment>(batch.segments[ahead], 0, width);
-      terms.template prefetch<Index::kSegment>(batch.segments[ahead], 0, width);
+  if constexpr (Shape::kVectors == 1) {
+    // Single elements go by so fast that the loop itself and the stream of ids set the pace.
+    constexpr int64_t kStep = kCacheLine / sizeof(int64_t), kStreamAhead = 256;
+    for (; index < batch.count - kAhead - kStep; index += kStep) {
+      prefetch<int64_t>(
+          reinterpret_cast<uintptr_t>(batch.segments + index) + kStreamAhead * sizeof(int64_t), 1);
+      terms.template prefetch<Index::kRow>(batch.first_row + index + 2 * kStreamAhead, 0, 1);
+      TFOPS_UNROLL for (int64_t step = 0; step < kStep; ++step) {
+        if (table_is_far) fetch_segment(batch.segments[index + step + kAhead]);
+        add(batch.first_row + index + step, batch.segments[index + step]);
+      }
     }
-    if constexpr (kLanes == kMaxLanes<Value>) {
-      terms.template prefetch<Index::kRow>(batch.row(ahead), 0, width);
+  } else if (table_is_far || Shape::kVectors == 0) {
+    for (; index < batch.count - kAhead; ++index) {
+      if (table_is_far) fetch_segment(batch.segments[index + kAhead]);
+      if (kLanes > 4)
+        terms.template prefetch<Index::kRow>(batch.first_row + index + kAhead, 0, width);
+      add(batch.first_row + index, batch.segments[index]);
     }
-    add(batch.row(index), batch.segments[index]);
   }
+  for (; index < batch.count; ++index) add(batch.first_row + index, batch.segments[index]);
   return in_range;
 }
 
@@ -104,12 +125,9 @@ template <class Reducer, class RowTerms, class Value = typename Reducer::Value>
 void reduce_rows(const ScatterPlan& plan, const SegmentCall& call, const RowTerms& terms,
                  const Sink<Value>& sink) {
   scatter_blocks<Reducer>(plan, call, sink, [&](IdBatch batch, Value* table) {
-    bool in_range;
-    visit_lanes<Value>(call.width, [&]<int kLanes>() {
-      in_range =
-          scatter_batch<Reducer, kLanes>(batch, terms, call.ids.num_segments, call.width, table);
+    return visit_row_shape<Value>(call.width, [&]<class Shape>(Shape) {
+      return scatter_batch<Reducer, Shape>(batch, terms, call.ids.num_segments, call.width, table);
     });
-    return in_range;
   });
 }
 

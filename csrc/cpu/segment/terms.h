@@ -29,7 +29,7 @@ struct Operand {
   TFOPS_INLINE void prefetch_if(uint64_t index, int64_t column, int64_t count) const {
     if constexpr (kWanted == kIndex) {
       const uint64_t offset = (index * stride + column) * sizeof(T);
-      prefetch(reinterpret_cast<uintptr_t>(data) + offset, count * sizeof(T));
+      prefetch<T>(reinterpret_cast<uintptr_t>(data) + offset, count);
     }
   }
 };
@@ -39,7 +39,7 @@ using ByRow = Operand<T, Index::kRow>;
 template <class T>
 using BySegment = Operand<T, Index::kSegment>;
 
-// Walks take Terms by value: stores cannot alias a local copy, so it stays in registers.
+// Inner loops work on a local copy, which no store can alias, so that it stays in registers.
 template <class Formula, class... Operands>
 class Terms {
  public:
@@ -87,19 +87,12 @@ void merge_into(Value* totals, const Value* more, int64_t count) {
 }
 
 // How many rows ahead to prefetch, to cover the latency of memory.
-constexpr int64_t kRowsAhead = 16;
+template <class Shape>
+constexpr int64_t kRowsAhead = Shape::kVectors == 0 ? 16
+                               : Shape::kLanes > 2  ? 32
+                                                    : 64;
 
 // Tables beyond this size are worth prefetching from.
-constexpr int64_t kNearCacheBytes = 512 << 10;
-
-// Tells the compiler the width that visit_lanes implies, so that narrow rows need no loops.
-template <class Value, int kLanes>
-TFOPS_INLINE int64_t known_width(int64_t width) {
-  if constexpr (kLanes < kMaxLanes<Value>) {
-    if (kLanes == 1) return 1;
-    if (width < kLanes || width >= 2 * kLanes) __builtin_unreachable();
-  }
-  return width;
-}
+constexpr uint64_t kNearCacheBytes = 512 << 10;
 
 }  // namespace tfops::cpu::TFOPS_ISA

@@ -36,6 +36,30 @@ class SegmentBindings {
   };
   using Operands = std::vector<Operand>;
 
+  // A contiguous tensor that panel after panel reuses; fresh ones would fragment the heap.
+  class Buffer {
+   public:
+    Tensor like(const Tensor& other) {
+      if (!tensor_ || !tensor_->sizes().equals(other.sizes())) {
+        tensor_.reset();
+        tensor_ = Device::allocate(other, other.sizes(), other.scalar_type());
+      }
+      return *tensor_;
+    }
+
+    void make_rows_dense(Tensor& tensor) {
+      if (has_dense_rows(tensor)) return;
+      Tensor copy = like(tensor);
+      tensor = torch::stable::copy_(copy, tensor);
+    }
+
+   private:
+    std::optional<Tensor> tensor_;
+  };
+  struct Buffers {
+    Buffer operands[3], out;
+  };
+
   static Tensor reduce(Tensor data, Tensor ids, int64_t num_segments, std::string reduction,
                        std::optional<Tensor> empty_value) {
     SegmentCall call = describe(reduction, "data", data, ids);
@@ -156,9 +180,10 @@ class SegmentBindings {
         call.whole_width = out.numel() / out_rows;
         // Copying a matrix with a row per segment is cheap, and gradients often arrive expanded.
         for (Operand& operand : operands) {
-          if (operand.tensor.size(0) < call.ids.rows) make_rows_dense(operand.tensor);
+          if (operand.tensor.size(0) < call.ids.rows) Buffer().make_rows_dense(operand.tensor);
         }
-        run_in_panels(kernel, call, std::move(operands), out);
+        Buffers buffers;
+        run_in_panels(kernel, call, std::move(operands), out, buffers);
       }
       return out;
     } catch (const std::bad_alloc&) {
@@ -168,15 +193,10 @@ class SegmentBindings {
     }
   }
 
-  static void make_rows_dense(Tensor& tensor) {
-    if (has_dense_rows(tensor)) return;
-    Tensor copy = Device::allocate(tensor, tensor.sizes(), tensor.scalar_type());
-    tensor = torch::stable::copy_(copy, tensor);
-  }
-
   // Kernels need dense rows. Columns are independent, so a large input with other strides is
   // halved until a panel of its columns is dense already or cheap to copy.
-  static void run_in_panels(Kernel kernel, SegmentCall call, Operands operands, Tensor out) {
+  static void run_in_panels(Kernel kernel, SegmentCall call, Operands operands, Tensor out,
+                            Buffers& buffers) {
     constexpr int64_t kPanelWidth = 16, kPanelElements = 1 << 22;
     call.width = out.numel() / out.size(0);
     const auto strided = std::ranges::find_if_not(operands, has_dense_rows, &Operand::tensor);
@@ -190,16 +210,17 @@ class SegmentBindings {
           operand.tensor = torch::stable::narrow(operand.tensor, dim, start, end - start);
         }
         run_in_panels(kernel, call, std::move(panel),
-                      torch::stable::narrow(out, dim, start, end - start));
+                      torch::stable::narrow(out, dim, start, end - start), buffers);
       }
       return;
     }
+    Buffer* buffer = buffers.operands;
     for (Operand& operand : operands) {
-      make_rows_dense(operand.tensor);
+      (buffer++)->make_rows_dense(operand.tensor);
       call.*operand.matrix = {operand.tensor.const_data_ptr(), operand.tensor.stride(0)};
     }
     const bool in_place = out.is_contiguous();
-    const Tensor target = in_place ? out : Device::allocate(out, out.sizes(), out.scalar_type());
+    const Tensor target = in_place ? out : buffers.out.like(out);
     call.out = target.mutable_data_ptr();
     kernel(call);
     if (!in_place) torch::stable::copy_(out, target);

@@ -19,6 +19,10 @@ Number = int | float | np.number[Any] | Tensor
 
 INT64_MAX = 2**63 - 1
 
+# Tuples, because Dynamo cannot trace a union of these types.
+_NUMPY_VALUES = (np.ndarray, np.generic)
+_REAL_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+
 
 def as_tensor(op: str, name: str, value: TensorLike, device: torch.device | None = None) -> Tensor:
     """Puts a list, number or array on `device`. A tensor stays where it is."""
@@ -62,12 +66,14 @@ def as_size(op: str, name: str, value: Size) -> int | torch.SymInt:
 
 def as_number(op: str, name: str, value: Number | None) -> int | float | None:
     number: Any = value
-    if isinstance(number, np.ndarray | np.generic) and number.ndim == 0:
+    if isinstance(number, _NUMPY_VALUES) and number.ndim == 0:
         number = number.item()
     elif isinstance(number, Tensor) and number.ndim == 0 and not number.requires_grad:
         number = _item(op, name, number)
-    if number is not None and not isinstance(number, int | float | torch.SymInt | torch.SymFloat):
+    if number is not None and not isinstance(number, _REAL_NUMBERS):
         raise TypeError(f"{op}: {name} must be a real constant, got {reprlib.repr(value)}")
+    if not torch.compiler.is_compiling() and type(number) is int and not -(2**63) <= number < 2**64:
+        raise ValueError(f"{op}: {name} must fit in 64 bits, got {number}")
     return number
 
 

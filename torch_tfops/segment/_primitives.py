@@ -165,7 +165,7 @@ class ReduceVjp(Primitive):
         by_grad = ReduceJvp.op(direction, *saved[1:]) if needs_grad[0] else None
         if reduction != "prod" or not needs_grad[1]:
             return (by_grad,)
-        return by_grad, _product_curvature(grad.conj(), data, direction, ids)
+        return by_grad, _product_curvature(grad, data, direction, ids)
 
     @staticmethod
     def jvp(saved: list[Any], d_grad: Tensor | None, d_data: Tensor | None, *_: Any) -> Tensor:

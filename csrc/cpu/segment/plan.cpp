@@ -40,7 +40,8 @@ GroupedPlan plan_grouped(Groups groups, const SegmentIds& ids, int64_t row_bytes
   const int64_t* offsets = plan.groups.offsets.get();
   const int64_t item_bytes = row_bytes + kRowOverheadBytes;
   const int64_t span_items = ceil_div(kSpanBytes, item_bytes);
-  const int64_t piece_rows = std::max({span_items, int64_t{32}, ids.rows / kMaxPieces});
+  const int64_t piece_rows =
+      std::bit_ceil<uint64_t>(std::max({span_items, int64_t{32}, ids.rows / kMaxPieces}));
   const auto is_long = [&](int64_t segment) {
     return offsets[segment + 1] - offsets[segment] > piece_rows;
   };

@@ -37,12 +37,12 @@ template <class Reducer, class Shape, class RowTerms, class Value = typename Red
   const bool table_is_far = num_segments * width * sizeof(Value) > kNearCacheBytes;
   int64_t index = 0;
   if (batch.rows) {
-    for (; index < batch.count - kAhead; ++index) {
-      fetch_segment(batch.segments[index + kAhead]);
-      if (kLanes > 2) terms.template prefetch<Index::kRow>(batch.rows[index + kAhead], 0, width);
+    for (; index < batch.count; ++index) {
+      const int64_t ahead = std::min(index + kAhead, batch.count - 1);
+      fetch_segment(batch.segments[ahead]);
+      if (kLanes > 2) terms.template prefetch<Index::kRow>(batch.rows[ahead], 0, width);
       add(batch.rows[index], batch.segments[index]);
     }
-    for (; index < batch.count; ++index) add(batch.rows[index], batch.segments[index]);
     return in_range;
   }
   if constexpr (Shape::kVectors == 1) {
@@ -52,7 +52,8 @@ template <class Reducer, class Shape, class RowTerms, class Value = typename Red
       prefetch<int64_t>(
           reinterpret_cast<uintptr_t>(batch.segments + index) + kStreamAhead * sizeof(int64_t), 1);
       terms.template prefetch<Index::kRow>(batch.first_row + index + 2 * kStreamAhead, 0, 1);
-      TFOPS_UNROLL for (int64_t step = 0; step < kStep; ++step) {
+#pragma GCC unroll 2
+      for (int64_t step = 0; step < kStep; ++step) {
         if (table_is_far) fetch_segment(batch.segments[index + step + kAhead]);
         add(batch.first_row + index + step, batch.segments[index + step]);
       }

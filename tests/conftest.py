@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+from torch_tfops._core import native
+
+from instruction_sets import using_isa
+
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+
+# An op with no vmap rule must fail, and not pass by looping.
+torch._C._functorch._set_vmap_fallback_enabled(False)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[*native.ISAS, *DEVICES[1:]])
+def kernel_device(request):
+    """A device for each build of the kernels: the CPU once per instruction set, and CUDA."""
+    if request.param in native.ISAS:
+        with using_isa(request.param):
+            yield "cpu"
+    else:
+        yield request.param
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

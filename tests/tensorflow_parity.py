@@ -1,0 +1,54 @@
+"""Runs one call in both libraries, and compares values, dtypes and gradients."""
+
+import numpy as np
+import tensorflow as tf
+import torch
+from torch.testing import assert_close
+
+from op_table import is_differentiable, requiring_grad
+
+HALVES = (torch.float16, torch.bfloat16)
+
+
+def to_tensorflow(arg, widen=False):
+    if not isinstance(arg, torch.Tensor):
+        return arg
+    if arg.dtype not in HALVES:
+        return tf.constant(arg.detach().numpy())
+    wide = tf.constant(arg.detach().float().numpy())
+    return wide if widen else tf.cast(wide, str(arg.dtype).removeprefix("torch."))
+
+
+def to_torch(tensor):
+    dtype = getattr(torch, tensor.dtype.name)
+    tensor = tf.convert_to_tensor(tensor)
+    array = np.array(tf.cast(tensor, tf.float32) if dtype in HALVES else tensor)
+    return torch.from_numpy(array).to(dtype)
+
+
+def assert_matches_tensorflow(ours, theirs, args, gradients=True):
+    args = requiring_grad(args)
+    out = ours(*args)
+    direct = to_torch(theirs(*map(to_tensorflow, args)))
+    assert (out.dtype, out.shape) == (direct.dtype, direct.shape)
+    if not out.requires_grad:
+        assert_close(out, direct)
+        return
+
+    # TensorFlow rounds half types at every step and we round once, so ask it in float32.
+    tf_args = [to_tensorflow(arg, widen=True) for arg in args]
+    sources = [tf_arg for tf_arg, arg in zip(tf_args, args, strict=True) if is_differentiable(arg)]
+    with tf.GradientTape() as tape:
+        tape.watch(sources)
+        tf_out = theirs(*tf_args)
+    wide = to_torch(tf_out)
+    is_limit = wide.abs() == torch.finfo(wide.dtype).max  # which depends on the dtype
+    assert_close(out, torch.where(is_limit, direct, wide.to(out.dtype)), equal_nan=True)
+
+    # TensorFlow does not conjugate every complex gradient; finite differences check those.
+    if gradients and not out.is_complex():
+        upstream = torch.randn_like(out)
+        expected = tape.gradient(tf_out, sources, to_tensorflow(upstream, widen=True))
+        found = torch.autograd.grad(out, list(filter(is_differentiable, args)), upstream)
+        for our_grad, their_grad in zip(found, expected, strict=True):
+            assert_close(our_grad, to_torch(their_grad).to(our_grad.dtype), equal_nan=True)

@@ -1,0 +1,92 @@
+"""Every op's derivatives, in every mode, against finite differences."""
+
+import itertools
+
+import pytest
+import torch
+from torch.autograd import forward_ad, gradcheck
+from torch.autograd.gradcheck import gradgradcheck
+from torch.func import grad, hessian, jacfwd, jacrev, jvp
+from torch.testing import assert_close
+
+from op_table import bind_constants, each_op, each_op_and_dtype, requiring_grad
+
+in_double_precision = each_op_and_dtype(lambda _, dtype: dtype in (torch.float64, torch.complex128))
+
+
+def scalar_loss(info, device):
+    function, (x, *others) = bind_constants(info.function, info.sample(device=device))
+    # The clamp removes the huge values of empty segments; the sine makes every order nonzero.
+    return lambda x: function(x, *others).clamp(-1e3, 1e3).sin().sum(), x
+
+
+def central_differences(function, x, step=1e-6):
+    steps = step * torch.eye(x.numel(), dtype=x.dtype, device=x.device).reshape(-1, *x.shape)
+    slopes = torch.stack([(function(x + h) - function(x - h)) / (2 * step) for h in steps], dim=-1)
+    return slopes.reshape(*slopes.shape[:-1], *x.shape)
+
+
+@in_double_precision
+def test_first_and_second_order(info, dtype, device):
+    for args in info.samples(dtype, device):
+        function, inputs = bind_constants(info.function, requiring_grad(args))
+        assert gradcheck(function, inputs, check_forward_ad=True)
+        assert gradgradcheck(function, inputs, check_fwd_over_rev=True)
+
+
+@in_double_precision
+def test_derivatives_of_the_forward_derivative(info, dtype, device):
+    function, inputs = bind_constants(info.function, info.sample(dtype, device))
+    count = len(inputs)
+    both = requiring_grad([*inputs, *map(torch.randn_like, inputs)])
+    assert gradcheck(lambda *args: jvp(function, args[:count], args[count:])[1], both)
+
+
+@each_op
+@pytest.mark.parametrize("order", [1, 2, 3])
+def test_every_nesting_of_jacrev_and_jacfwd(info, order, device):
+    loss, x = scalar_loss(info, device)
+    lower = loss
+    for _ in range(order - 1):
+        lower = jacrev(lower)
+    expected = central_differences(lower, x)
+    assert expected.abs().max() > 0.01
+    for transforms in itertools.product([jacrev, jacfwd], repeat=order):
+        derivative = loss
+        for transform in transforms:
+            derivative = transform(derivative)
+        assert_close(derivative(x), expected, rtol=1e-6, atol=1e-6)
+
+
+@each_op
+def test_hessian(info, device):
+    loss, x = scalar_loss(info, device)
+    assert_close(hessian(loss)(x), central_differences(grad(loss), x), rtol=1e-6, atol=1e-6)
+
+
+@each_op
+def test_no_grad_inside_a_transform_stops_the_gradient(info, device):
+    loss, x = scalar_loss(info, device)
+
+    def scaled(x):
+        with torch.no_grad():
+            constant = loss(x)
+        return constant * x.square().sum()
+
+    assert_close(grad(scaled)(x), 2 * loss(x) * x)
+    assert_close(grad(lambda x: grad(scaled)(x).sum())(x), 2 * loss(x).expand_as(x))
+
+
+@each_op
+def test_dual_tensors_under_no_grad(info, device):
+    loss, x = scalar_loss(info, device)
+    tangent = torch.randn_like(x)
+    with torch.no_grad(), forward_ad.dual_level():
+        found = forward_ad.unpack_dual(loss(forward_ad.make_dual(x, tangent))).tangent
+    assert_close(found, (central_differences(loss, x) * tangent).sum())
+
+
+@each_op
+def test_the_torch_op_has_the_same_derivatives(info, device):
+    function, inputs = bind_constants(info.op, requiring_grad(info.sample(device=device)))
+    assert gradcheck(function, inputs, check_forward_ad=True)

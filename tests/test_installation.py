@@ -1,0 +1,82 @@
+"""What a user sees after installing: the report, the switches and the built packages."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import torch_tfops
+from torch_tfops._core import native
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*args, cwd=None, **environment):
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(
+        command, cwd=cwd, env={**os.environ, **environment}, capture_output=True, text=True
+    )
+
+
+def succeed(*args, **options):
+    result = python(*args, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def report(**options):
+    lines = succeed("-m", "torch_tfops", **options).splitlines()
+    return {name: value.strip() for name, value in (line.split(":", 1) for line in lines)}
+
+
+def test_the_report_and_the_best_instruction_set():
+    facts = report(TFOPS_ISA="")
+    assert facts["torch_tfops"] == torch_tfops.__version__
+    assert facts["torch"] == torch.__version__
+    assert facts["instruction set"].split()[0] == native.ISAS[-1]
+    assert "float32" in facts["dtypes"]
+    assert facts["native kernels"].startswith("cpu")
+
+
+def test_forcing_an_instruction_set():
+    assert report(TFOPS_ISA="Baseline")["instruction set"].startswith("baseline")
+    error = python("-m", "torch_tfops", TFOPS_ISA="mmx").stderr
+    assert "TFOPS_ISA must be one of baseline" in error
+    assert "'mmx'" in error
+
+
+def test_a_missing_library_is_an_error(tmp_path):
+    package = Path(torch_tfops.__file__).parent
+    shutil.copytree(package, tmp_path / "torch_tfops", ignore=shutil.ignore_patterns("*.so"))
+    error = python("-c", "import torch_tfops", cwd=tmp_path).stderr
+    assert "ImportError: torch_tfops cannot load its cpu kernels" in error
+
+
+def test_an_unknown_dtype_stops_the_build(tmp_path):
+    command = "setup.py", "build_ext", "-b", tmp_path, "-t", tmp_path
+    result = python(*command, cwd=ROOT, TFOPS_DTYPES="float32,float33")
+    assert result.returncode != 0
+    assert "TFOPS_DTYPES has float33" in result.stderr
+
+
+def test_a_small_build_from_the_sdist_runs_outside_the_checkout(tmp_path):
+    succeed("setup.py", "egg_info", "-e", tmp_path, "sdist", "-d", tmp_path, cwd=ROOT)
+    (sdist,) = tmp_path.glob("*.tar.gz")
+    site = tmp_path / "site"
+    options = "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--target", site
+    succeed("-m", "pip", "install", *options, sdist, TFOPS_DTYPES="Int64, uint8", TFOPS_CUDA="0")
+
+    assert report(cwd=site)["dtypes"] == "int64, uint8"
+    assert (site / "torch_tfops/py.typed").exists()
+    program = (
+        "import torch_tfops as tfops\n"
+        "print(tfops.unsorted_segment_mean([2, 9, 5], [0, 1, 0], 2).tolist())\n"
+        "tfops.unsorted_segment_sum([2.0], [0], 1)"
+    )
+    result = python("-c", program, cwd=site)
+    assert result.stdout == "[3.5, 9.0]\n"
+    assert "no float32 kernels" in result.stderr
+    assert "TFOPS_DTYPES" in result.stderr

@@ -1,0 +1,19 @@
+"""Every op's samples against real TensorFlow, in every dtype that both have."""
+
+import operator
+
+import pytest
+
+from op_table import each_op_and_dtype
+
+pytest.importorskip("tensorflow")
+
+import tensorflow as tf
+
+from tensorflow_parity import assert_matches_tensorflow
+
+
+@each_op_and_dtype(lambda info, dtype: dtype not in info.not_in_tensorflow)
+def test_values_dtypes_and_gradients(info, dtype):
+    for args in info.samples(dtype, "cpu"):
+        assert_matches_tensorflow(info.function, operator.attrgetter(info.tensorflow)(tf), args)

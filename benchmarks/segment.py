@@ -29,14 +29,17 @@ def cases(workloads: list[Workload], wanted: str) -> Iterator[harness.Case]:
 
 
 def report_overhead_and_growth(rounds: int) -> None:
-    def seconds(workload: Workload) -> float:
+    def seconds(workload: Workload, **options: float) -> float:
         reduce = getattr(tfops, f"unsorted_segment_{workload.reduction}")
-        call = functools.partial(reduce, *make_inputs(workload), workload.segments)
+        call = functools.partial(reduce, *make_inputs(workload), workload.segments, **options)
         return harness.race({harness.OURS: call}, rounds)[harness.OURS]
 
     print("\n### Overhead and growth\n")
-    for reduction in ("sum", "mean", "max"):
-        print(f"- {reduction} 8x4 into 3: {seconds(Workload(reduction, 8, 4, 3)) * 1e6:.1f} µs")
+    for reduction, options in ("sum", {}), ("mean", {}), ("max", {}), ("max", {"empty_value": 0}):
+        microseconds = 1e6 * seconds(Workload(reduction, 8, 4, 3), **options)
+        print(
+            f"- {reduction} 8x4 into 3{', with empty_value' * len(options)}: {microseconds:.1f} µs"
+        )
     for small in CORE[0], CORE[4], CORE[5]:
         for grown in small.segments, 10 * small.segments:
             large = small._replace(rows=10 * small.rows, segments=grown)

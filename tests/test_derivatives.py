@@ -59,6 +59,17 @@ def test_every_nesting_of_jacrev_and_jacfwd(info, order, device):
 
 
 @each_op
+def test_vectorized_autograd_functional(info, device):
+    loss, x = scalar_loss(info, device)
+    expected = central_differences(loss, x)
+    for strategy in "reverse-mode", "forward-mode":
+        found = torch.autograd.functional.jacobian(loss, x, vectorize=True, strategy=strategy)
+        assert_close(found, expected, rtol=1e-6, atol=1e-6)
+    found = torch.autograd.functional.hessian(loss, x, vectorize=True)
+    assert_close(found, central_differences(grad(loss), x), rtol=1e-6, atol=1e-6)
+
+
+@each_op
 def test_hessian(info, device):
     loss, x = scalar_loss(info, device)
     assert_close(hessian(loss)(x), central_differences(grad(loss), x), rtol=1e-6, atol=1e-6)

@@ -150,6 +150,18 @@ def test_an_empty_value_that_an_integer_cannot_hold(value):
         tfops.unsorted_segment_min(torch.ones(1, dtype=torch.int8), [0], 2, empty_value=value)
 
 
+def test_a_symbolic_empty_value_is_checked_too():
+    @torch.compile(fullgraph=True, dynamic=True, backend="aot_eager")
+    def smallest(data, value):
+        return tfops.unsorted_segment_min(data, [0], 2, empty_value=value)
+
+    data = torch.ones(1, dtype=torch.int8)
+    assert smallest(data, 5).tolist() == [1, 5]
+    for value in 300, 2.5:
+        with pytest.raises(Exception, match=r"empty_value must fit in torch\.int8"):
+            smallest(data, value)
+
+
 @each_reduction
 def test_ids_are_checked_even_when_the_output_is_empty(reduction):
     for data, count in (torch.ones(2, 0), 1), (torch.ones(2, 3), 0):

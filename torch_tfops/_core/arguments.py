@@ -64,14 +64,15 @@ def as_size(op: str, name: str, value: Size) -> int | torch.SymInt:
     return size
 
 
-def as_number(op: str, name: str, value: Number | None) -> int | float | None:
+def as_number(op: str, name: str, value: Number) -> Any:
     number: Any = value
-    if isinstance(number, _NUMPY_VALUES) and number.ndim == 0:
-        number = number.item()
-    elif isinstance(number, Tensor) and number.ndim == 0 and not number.requires_grad:
-        number = _item(op, name, number)
-    if number is not None and not isinstance(number, _REAL_NUMBERS):
-        raise TypeError(f"{op}: {name} must be a real constant, got {reprlib.repr(value)}")
+    if not isinstance(number, _REAL_NUMBERS):
+        if isinstance(number, _NUMPY_VALUES) and number.ndim == 0:
+            number = number.item()
+        elif isinstance(number, Tensor) and number.ndim == 0 and not number.requires_grad:
+            number = _item(op, name, number)
+        if not isinstance(number, _REAL_NUMBERS):
+            raise TypeError(f"{op}: {name} must be a real constant, got {reprlib.repr(value)}")
     if not torch.compiler.is_compiling() and type(number) is int and not -(2**63) <= number < 2**64:
         raise ValueError(f"{op}: {name} must fit in 64 bits, got {number}")
     return number

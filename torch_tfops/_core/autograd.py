@@ -24,6 +24,9 @@ _BelowAutograd = torch._C._AutoDispatchBelowAutograd
 _are_transforms_active = torch._C._are_functorch_transforms_active
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _unpack_dual = torch._unpack_dual
+# As made by `is_grads_batched=True` and `jacobian(vectorize=True)`.
+_is_legacy_batched = _functorch.is_legacy_batchedtensor
+_PLAIN_TYPES = (Tensor, Parameter)
 # Torch has one forward level; nested jvp calls wrap tensors instead of adding levels.
 _DUAL_LEVEL = 0
 
@@ -44,28 +47,39 @@ class _GradModes:
         self.__enter__()
 
 
-def _is_plain_call(args: Sequence[Any]) -> bool:
+def _tensor_positions(op: Op) -> list[int]:
+    types = [str(argument.type) for argument in op._schema.arguments]
+    if any("List" in name and "Tensor" in name for name in types):
+        raise TypeError(f"{op}: a Function does not differentiate lists of tensors")
+    return [position for position, name in enumerate(types) if "Tensor" in name]
+
+
+def _is_plain_call(args: Sequence[Any], tensor_positions: list[int]) -> bool:
     """Whether these are ordinary tensors, which nothing traces, transforms or differentiates."""
     if _are_transforms_active() or _count_dispatch_modes():
         return False
-    for arg in args:
-        if type(arg) is Tensor or type(arg) is Parameter:
-            if arg.requires_grad and torch.is_grad_enabled():
-                return False
-            # Ask the tensor: a compiled graph enters a dual level without telling `forward_ad`.
-            if arg.dtype not in INTEGERS and _unpack_dual(arg, _DUAL_LEVEL)[1] is not None:
-                return False
-        elif isinstance(arg, Tensor):
+    for position in tensor_positions:
+        tensor = args[position]
+        if tensor is None:
+            continue
+        if type(tensor) not in _PLAIN_TYPES or _is_legacy_batched(tensor):
+            return False
+        if tensor.dtype in INTEGERS:
+            continue
+        if tensor.requires_grad and torch.is_grad_enabled():
+            return False
+        # Ask the tensor: a compiled graph enters a dual level without telling `forward_ad`.
+        if _unpack_dual(tensor, _DUAL_LEVEL)[1] is not None:
             return False
     return True
 
 
 def make_caller(op: Op) -> Callable[..., Any]:
     """Returns a function that calls `op`, but skips its Python Autograd kernel if it can."""
-    run = op._op
+    run, tensor_positions = op._op, _tensor_positions(op)
 
     def call(*args: Any) -> Any:
-        if not _is_plain_call(args) or has_torch_function(args):
+        if has_torch_function(args) or not _is_plain_call(args, tensor_positions):
             return op(*args)
         with _BelowAutograd():
             return run(*args)
@@ -80,6 +94,8 @@ def make_autograd_kernel(
     jvp: Callable[..., Any],
 ) -> Callable[..., Any]:
     """Returns a kernel, to register with its key set, for the rules that `Primitive` describes."""
+
+    tensor_positions = _tensor_positions(op)
 
     def run_below_autograd(keys: torch.DispatchKeySet, args: Sequence[Any]) -> Any:
         with _BelowAutograd():
@@ -131,7 +147,7 @@ def make_autograd_kernel(
     )
 
     def kernel(keys: torch.DispatchKeySet, *args: Any) -> Any:
-        if _is_plain_call(args):
+        if _is_plain_call(args, tensor_positions):
             return run_below_autograd(keys, args)
         modes = _GradModes(torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled())
         allowed = _functorch.get_single_level_autograd_function_allowed()

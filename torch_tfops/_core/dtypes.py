@@ -10,6 +10,12 @@ INTEGERS = frozenset(
 REALS = FLOATS | INTEGERS
 NUMBERS = REALS | {torch.complex64, torch.complex128}
 
+# The lowest and highest finite values.
+LIMITS: dict[torch.dtype, tuple[float, float]] = {
+    **{dtype: (torch.finfo(dtype).min, torch.finfo(dtype).max) for dtype in FLOATS},
+    **{dtype: (torch.iinfo(dtype).min, torch.iinfo(dtype).max) for dtype in INTEGERS},
+}
+
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """The dtype that arithmetic is done in. Torch has few ops for unsigned integers."""

@@ -9,6 +9,7 @@ from torch_tfops._core import dtypes
 from torch_tfops._core.arguments import INT64_MAX
 
 _TAKE_COMPLEX = ("sum", "mean", "prod")
+_PLAIN_NUMBERS = (int, float, complex)
 
 
 def op_name(reduction: str) -> str:
@@ -47,29 +48,33 @@ def _is_prefix(prefix: tuple[int, ...], shape: tuple[int, ...]) -> bool:
         return False
     for size, other in zip(prefix, shape, strict=False):
         equal = size == other
-        if equal is False:
-            return False
-        if equal is not True:  # symbolic, and perhaps known only when the graph runs
+        if type(equal) is torch.SymBool:  # perhaps known only when the graph runs
             torch._check(equal, lambda: f"segment_ids' shape {prefix} is not a prefix of {shape}")
+        elif not equal:
+            return False
     return True
 
 
 def fill_for(reduction: str, data: Tensor, empty_value: float) -> Tensor:
     """Returns `empty_value` as a scalar like `data`, which may round it but not change it."""
-    if isinstance(empty_value, int | float | complex):  # and not symbolic
-        if not _fits(empty_value, data.dtype):
+    dtype = data.dtype
+    if type(empty_value) is torch.SymInt and dtype in dtypes.INTEGERS:
+        lowest, highest = dtypes.LIMITS[dtype]
+        for fits in lowest <= empty_value, empty_value <= min(highest, INT64_MAX):
+            torch._check(fits, lambda: f"{op_name(reduction)}: empty_value must fit in {dtype}")
+    elif isinstance(empty_value, _PLAIN_NUMBERS) or dtype in dtypes.INTEGERS:
+        if not _fits(empty_value, dtype):
             raise ValueError(
-                f"{op_name(reduction)}: empty_value must fit in {data.dtype}, got {empty_value}"
+                f"{op_name(reduction)}: empty_value must fit in {dtype}, got {empty_value}"
             )
-        empty_value = float(empty_value) if data.is_floating_point() else int(empty_value)
-    return torch.full((), empty_value, dtype=data.dtype, device=data.device)
+        empty_value = float(empty_value) if dtype.is_floating_point else int(empty_value)
+    return torch.full((), empty_value, dtype=dtype, device=data.device)
 
 
 def _fits(value: complex, dtype: torch.dtype) -> bool:
-    if not isinstance(value, int | float):
+    if isinstance(value, complex):
         return False
-    if not math.isfinite(value):
-        return dtype.is_floating_point
+    lowest, highest = dtypes.LIMITS[dtype]
     if dtype.is_floating_point:
-        return abs(value) <= torch.finfo(dtype).max
-    return value == int(value) and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
+        return lowest <= value <= highest or not math.isfinite(value)
+    return lowest <= value <= highest and value == int(value)

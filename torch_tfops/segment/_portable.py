@@ -129,8 +129,8 @@ def _extremum(
 ) -> Tensor:
     if dtype == torch.uint64:  # flipping the top bit gives int64s in the same order
         return _extremum(rows ^ _SIGN_BIT, slots, count, reduction, torch.int64) ^ _SIGN_BIT
-    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-    start = limits.min if reduction == "max" else limits.max
+    lowest, highest = dtypes.LIMITS[dtype]
+    start = lowest if reduction == "max" else highest
     totals = rows.new_full((count + 1, *rows.shape[1:]), start)
     totals.scatter_reduce_(0, per_row(slots, rows).expand_as(rows), rows, f"a{reduction}")
     if not dtype.is_floating_point:

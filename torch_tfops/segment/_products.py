@@ -46,7 +46,7 @@ def running_products(rows: Tensor, ids: Tensor, one: Tensor, multiply: Multiply)
     odd = running_products(pairs, odd_ids, one, multiply)
     later = (count - 1) // 2
     even = multiply(_carried(odd[:later], odd_ids[:later], even_ids[1:], one), even[1:])
-    middle = torch.stack([odd[:later], even], dim=1).flatten(0, 1)
+    middle = torch.stack([odd[:later], even], dim=1).reshape(2 * later, *rows.shape[1:])
     return torch.cat([rows[:1], middle, odd[later:]])
 
 

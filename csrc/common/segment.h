@@ -41,6 +41,7 @@ struct SegmentCall {
   const char* op;  // the public name, for errors
   Reduction reduction;
   ScalarType dtype;
+  int32_t device_index;
   SegmentIds ids;
   int64_t width;
   // A strided input arrives as several panels of columns. Kernels pick their order of summation

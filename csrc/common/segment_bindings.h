@@ -120,6 +120,7 @@ class SegmentBindings {
     call.op = found->data();
     call.reduction = static_cast<Reduction>(found - kOps.begin());
     call.dtype = tensor.scalar_type();
+    call.device_index = tensor.get_device_index();
     visit_dtype(call.dtype, call.op, [&]<class T>() {
       if (kIsComplex<T> && is_extremum(call.reduction)) {
         fail(call.op, ": ", name, " must be real, got ", dtype_name(call.dtype));

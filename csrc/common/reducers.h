@@ -46,6 +46,16 @@ struct Extremum {
   }
   template <class V>
   static TFOPS_SHARED V combine(V total, V term) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (std::is_same_v<V, float>) {  // one instruction in place of four
+      if constexpr (kLargest) {
+        asm("max.NaN.f32 %0, %0, %1;" : "+f"(total) : "f"(term));
+      } else {
+        asm("min.NaN.f32 %0, %0, %1;" : "+f"(total) : "f"(term));
+      }
+      return total;
+    }
+#endif
     V best;
     if constexpr (kLargest) {
       best = term > total ? term : total;

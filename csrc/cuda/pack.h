@@ -5,7 +5,6 @@
 #include <cstring>
 
 #include "common/dtypes.h"
-#include "cuda/queue.h"
 
 namespace tfops::cuda {
 
@@ -33,9 +32,16 @@ __device__ __forceinline__ Pack<T, kSize> load(const T* address) {
   return *reinterpret_cast<const Pack<T, kSize>*>(address);
 }
 
+// The compiler splits some plain assignments into a store for each element, but never __stwb.
 template <int kSize, class T>
 __device__ __forceinline__ void store(T* address, const Pack<T, kSize>& pack) {
-  *reinterpret_cast<Pack<T, kSize>*>(address) = pack;
+  if constexpr (kSize > 1 && (sizeof(pack) == 8 || sizeof(pack) == 16)) {
+    std::conditional_t<sizeof(pack) == 8, uint2, uint4> bits;
+    memcpy(&bits, &pack, sizeof(pack));
+    __stwb(reinterpret_cast<decltype(bits)*>(address), bits);
+  } else {
+    *reinterpret_cast<Pack<T, kSize>*>(address) = pack;
+  }
 }
 
 // Calls visit.template operator()<kSize>() with the largest size for which fits(size) holds, to
@@ -50,17 +56,6 @@ void visit_pack_size(const Fits& fits, const Visit& visit) {
     if (fits(4)) return visit.template operator()<4>();
   }
   visit.template operator()<1>();
-}
-
-// The `value` of the lane whose index differs by the bits of `mask`. The whole warp must call this.
-template <class T>
-__device__ __forceinline__ T shuffle_xor(T value, int mask) {
-  uint32_t words[ceil_div(sizeof(T), sizeof(uint32_t))] = {};
-  memcpy(words, &value, sizeof(T));
-#pragma unroll
-  for (uint32_t& word : words) word = __shfl_xor_sync(~0u, word, mask);
-  memcpy(static_cast<void*>(&value), words, sizeof(T));
-  return value;
 }
 
 }  // namespace tfops::cuda

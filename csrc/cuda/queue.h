@@ -10,16 +10,9 @@
 
 namespace tfops::cuda {
 
-constexpr int kWarpSize = 32;
 constexpr int kBlockSize = 256;
 
-__host__ __device__ constexpr int64_t ceil_div(int64_t count, int64_t size) {
-  return (count + size - 1) / size;
-}
-
-__device__ __forceinline__ int64_t thread_index() {
-  return int64_t{blockIdx.x} * kBlockSize + threadIdx.x;
-}
+constexpr int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 // Makes a device current while it lives. No method waits for the device.
 class Queue {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/segment.h"
+#include "cuda/pack.h"
 #include "cuda/queue.h"
 
 namespace tfops::cuda {
@@ -16,17 +17,17 @@ struct Indices {
     return static_cast<const uint32_t*>(data)[index];
   }
 
-  // Replaces each index by its element, or leaves it if there is no data.
+  // The elements at `first` plus each of `steps`. With no data, each element is its own index.
   template <int kCount>
-  __device__ __forceinline__ void look_up(int64_t (&indices)[kCount]) const {
-    if (!data) return;
-    if (is_64_bit) {
-#pragma unroll
-      for (int64_t& index : indices) index = static_cast<const uint64_t*>(data)[index];
-    } else {
-#pragma unroll
-      for (int64_t& index : indices) index = static_cast<const uint32_t*>(data)[index];
-    }
+  __device__ __forceinline__ Pack<int64_t, kCount> look_up(int64_t first,
+                                                           const int (&steps)[kCount]) const {
+    const auto read = [&](const auto* elements) {
+      return make_pack<int64_t, kCount>(
+          [&](int index) { return (elements + first)[steps[index]]; });
+    };
+    if (!data) return make_pack<int64_t, kCount>([&](int index) { return first + steps[index]; });
+    return is_64_bit ? read(static_cast<const uint64_t*>(data))
+                     : read(static_cast<const uint32_t*>(data));
   }
 };
 

@@ -4,7 +4,7 @@
 #include <torch/headeronly/macros/Macros.h>
 
 #include "common/segment.h"
-#include "cuda/queue.h"
+#include "cuda/threads.h"
 
 namespace tfops::cuda {
 

@@ -8,7 +8,7 @@
 namespace tfops::cuda {
 
 template <int kSize, int kBatch, class RowTerms, class Out>
-__global__ void __launch_bounds__(kBlockSize)
+__global__ void __launch_bounds__(kBlockSize, 2)
     map_rows_kernel(const SegmentIds ids, const Groups groups, int64_t width, const RowTerms terms,
                     Out* out) {
   const uint64_t packs = width / kSize, team = thread_index() / packs;
@@ -18,20 +18,19 @@ __global__ void __launch_bounds__(kBlockSize)
   if (first >= ids.rows) return;
 
   // Loads that are not wanted go to a valid place: a branch would keep the loads apart.
-  int64_t rows[kBatch], segments[kBatch];
+  int steps[kBatch];
 #pragma unroll
   for (int step = 0; step < kBatch; ++step) {
-    const int64_t position = first + step * kWarpSize;
-    rows[step] = segments[step] = position < ids.rows ? position : first;
+    steps[step] = first + step * kWarpSize < ids.rows ? step * kWarpSize : 0;
   }
+  const Pack<int64_t, kBatch> rows = groups.rows.look_up(first, steps);
+  Pack<int64_t, kBatch> segments;
   if (groups.rows.data) {
-    groups.rows.look_up(rows);
-    groups.segments.look_up(segments);
+    segments = groups.segments.look_up(first, steps);
   } else {
-#pragma unroll
-    for (int step = 0; step < kBatch; ++step) segments[step] = ids[rows[step]];
-#pragma unroll
-    for (int64_t& segment : segments) segment = checked_segment(segment, ids.num_segments);
+    const auto unchecked = make_pack<int64_t, kBatch>([&](int step) { return ids[rows[step]]; });
+    segments = make_pack<int64_t, kBatch>(
+        [&](int step) { return checked_segment(unchecked[step], ids.num_segments); });
   }
   typename RowTerms::template Fetched<kSize> fetched[kBatch];
 #pragma unroll

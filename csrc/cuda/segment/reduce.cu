@@ -17,17 +17,20 @@ struct IntoResult {
   template <int kSize>
   __device__ __forceinline__ void operator()(const Pack<Value, kSize>& totals, Place,
                                              int64_t offset, int64_t row_count) const {
-    store(out + offset,
-          make_pack<Out, kSize>([&](int index) { return finish(totals[index], row_count); }));
-  }
-
-  __device__ __forceinline__ Out finish(Value total, int64_t row_count) const {
+    const auto write = [&](const auto& finish) {
+      store(out + offset, make_pack<Out, kSize>([&](int index) { return finish(totals[index]); }));
+    };
     if constexpr (!std::is_same_v<In, Out>) {
-      return integer_average<In>(total, divisor<double>(reduction, row_count));
+      const double by = divisor<double>(reduction, row_count);
+      write([&](Value total) { return integer_average<In>(total, by); });
     } else if constexpr (std::is_same_v<Reducer, Sum<Value>> && !kIsInteger<Value>) {
-      return reduction == Reduction::kSum ? total : total / divisor<Value>(reduction, row_count);
+      if (reduction == Reduction::kSum) return write(Unchanged{});
+      const Value by = divisor<Value>(reduction, row_count);
+      write([&](Value total) { return total / by; });
+    } else if (empty_value && row_count == 0) {
+      write([&](Value) { return *empty_value; });
     } else {
-      return empty_value && row_count == 0 ? *empty_value : Out(total);
+      write(Unchanged{});
     }
   }
 };
@@ -44,7 +47,8 @@ void reduce(SegmentCall call) {
 }  // namespace
 
 void segment_reduce(SegmentCall call) {
-  visit_reducer(call, [&]<class Reducer, class In, class Out>() { reduce<Reducer, In, Out>(call); });
+  visit_reducer(call,
+                [&]<class Reducer, class In, class Out>() { reduce<Reducer, In, Out>(call); });
 }
 
 }  // namespace tfops::cuda

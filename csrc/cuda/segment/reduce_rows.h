@@ -13,6 +13,7 @@
 
 #include "cuda/segment/groups.h"
 #include "cuda/segment/terms.h"
+#include "cuda/threads.h"
 
 namespace tfops::cuda {
 
@@ -23,54 +24,38 @@ constexpr int kFanOut = 1 << kFanOutBits;
 struct Pass {
   Groups groups;
   int64_t rows, num_segments, width;
-  void* nodes;         // the totals of level 1, then those of level 2, and so on
+  void* nodes;  // the totals of level 1, then those of level 2, and so on
   int finished_levels;
-  void* new_nodes;     // where the next level goes, or null in the last pass
-  int row_lane_bits;   // log2 of the threads that share a pack of columns
+  void* new_nodes;    // where the next level goes, or null in the last pass
+  int row_lane_bits;  // log2 of the threads that share a pack of columns
 };
 
-// The nodes of one level that a range has at its two ends, outside any whole node of the next.
-class Fringe {
- public:
-  // Leaves [begin, end) as the rest of the range, in nodes of the next level.
-  __device__ __forceinline__ Fringe(int64_t& begin, int64_t& end, bool is_top) : first_(begin) {
-    const int64_t inner_begin = (begin + kFanOut - 1) >> kFanOutBits;
-    const int64_t inner_end = end >> kFanOutBits;
-    const int64_t inner = is_top || inner_end < inner_begin ? 0 : inner_end - inner_begin;
-    head_ = inner_begin * kFanOut - begin;
-    gap_ = inner * kFanOut;
-    size_ = end - begin - gap_;
-    begin = inner_begin;
-    end = inner_begin + inner;
-  }
-
-  __device__ __forceinline__ int size() const { return size_; }
-  __device__ __forceinline__ int64_t operator[](int index) const {
-    return first_ + index + (index < head_ ? 0 : gap_);
-  }
-
- private:
-  int64_t first_, gap_;
-  int head_, size_;
+// Nodes of one level, or sorted positions.
+struct Range {
+  int64_t begin, end;
 };
 
-// Combines the terms of a lane's share of `fringe` into `totals`. `rows` maps the fringe to rows,
-// unless it is null.
+// A thread's place among those that share a pack of columns.
+struct Lane {
+  int index, count;
+};
+
+// Combines a lane's share of the terms in `range` into `totals`. `rows` maps positions to rows.
 template <class Reducer, int kBatch, int kSize, class RowTerms>
 __device__ __forceinline__ void accumulate(Pack<typename Reducer::Value, kSize>& totals,
-                                           const RowTerms& terms, Fringe fringe, Indices rows,
-                                           Place place, int lane, int lanes) {
+                                           const RowTerms& terms, Indices rows, Range range,
+                                           Place place, Lane lane) {
   using Value = typename Reducer::Value;
+  const int size = range.end - range.begin;
 #pragma unroll 1
-  for (int start = lane; start < fringe.size(); start += kBatch * lanes) {
-    // Past the end, a lane loads its first row again: a branch would keep the loads apart.
-    int64_t batch[kBatch];
+  for (int start = lane.index; start < size; start += kBatch * lane.count) {
+    // Past the end, a lane loads the last row again: a branch would keep the loads apart.
+    int steps[kBatch];
 #pragma unroll
     for (int step = 0; step < kBatch; ++step) {
-      const int index = start + step * lanes;
-      batch[step] = fringe[index < fringe.size() ? index : start];
+      steps[step] = std::min(start + step * lane.count, size - 1);
     }
-    rows.look_up(batch);
+    const Pack<int64_t, kBatch> batch = rows.look_up(range.begin, steps);
     typename RowTerms::template Fetched<kSize> fetched[kBatch];
 #pragma unroll
     for (int step = 0; step < kBatch; ++step) {
@@ -78,7 +63,7 @@ __device__ __forceinline__ void accumulate(Pack<typename Reducer::Value, kSize>&
     }
 #pragma unroll
     for (int step = 0; step < kBatch; ++step) {
-      const bool is_inside = start + step * lanes < fringe.size();
+      const bool is_inside = start + step * lane.count < size;
 #pragma unroll
       for (int index = 0; index < kSize; ++index) {
         const Value term = RowTerms::template evaluate<kSize>(fetched[step], index);
@@ -89,57 +74,78 @@ __device__ __forceinline__ void accumulate(Pack<typename Reducer::Value, kSize>&
   }
 }
 
+// Visits the ends of `range` that fill no node of the next level, and returns the nodes between.
+template <class Visit>
+__device__ __forceinline__ Range climb(Range range, bool is_top, const Visit& visit) {
+  const Range inner{(range.begin + kFanOut - 1) >> kFanOutBits, range.end >> kFanOutBits};
+  const bool has_inner = !is_top && inner.begin < inner.end;
+  Range part{range.begin, has_inner ? inner.begin * kFanOut : range.end};
+#pragma unroll 1  // so that `visit` is compiled once
+  for (int parts = 1 + has_inner; parts > 0; --parts) {
+    visit(part);
+    part = {inner.end * kFanOut, range.end};
+  }
+  return has_inner ? inner : Range{};
+}
+
+// Left to itself, the compiler saves registers by waiting for one load before it starts the next.
+template <class Reducer, class RowTerms>
+constexpr int kBlocksPerProcessor =
+    sizeof(typename Reducer::Value) == 4 && RowTerms::kOperands <= 2 ? 4 : 2;
+
 template <class Reducer, int kSize, class RowTerms, class Sink>
-__global__ void __launch_bounds__(kBlockSize)
+__global__ void __launch_bounds__(kBlockSize, kBlocksPerProcessor<Reducer, RowTerms>)
     reduce_rows_kernel(const Pass pass, const RowTerms terms, const Sink sink) {
   using Value = typename Reducer::Value;
-  const int lanes = 1 << pass.row_lane_bits, lane = threadIdx.x & (lanes - 1);
+  const int lanes = 1 << pass.row_lane_bits;
+  const Lane lane{static_cast<int>(threadIdx.x) & (lanes - 1), lanes};
   const uint64_t packs = pass.width / kSize, slot = thread_index() >> pass.row_lane_bits;
   const int64_t team = slot / packs;
   Place place{0, team, static_cast<int64_t>(slot % packs) * kSize};
 
   // A thread with nothing to do keeps an empty range, because shuffles need the whole warp.
-  int64_t begin = 0, end = 0;
+  Range range{};
   bool has_output = false;
   if (pass.new_nodes) {
     const int bits = (pass.finished_levels + 1) * kFanOutBits;
     if (team < pass.rows >> bits) {
-      const int64_t first = team << bits, last = ((team + 1) << bits) - 1;
-      place.segment = pass.groups.segments[first];
-      has_output = place.segment == pass.groups.segments[last] && place.segment < pass.num_segments;
-      if (has_output) begin = first, end = last + 1;
+      const Range node{team << bits, (team + 1) << bits};
+      place.segment = pass.groups.segments[node.begin];
+      const bool is_whole = place.segment == pass.groups.segments[node.end - 1];
+      has_output = is_whole && place.segment < pass.num_segments;
+      if (has_output) range = node;
     }
   } else if (team < pass.num_segments) {
     has_output = true;
-    begin = pass.groups.offsets[team];
-    end = pass.groups.offsets[team + 1];
+    range = {pass.groups.offsets[team], pass.groups.offsets[team + 1]};
   }
-  const int64_t row_count = end - begin;
+  const int64_t row_count = range.end - range.begin;
 
   auto totals = make_pack<Value, kSize>([](int) { return Reducer::identity(); });
-  constexpr int kBatch = kSize == 1 && RowTerms::kOperands == 1 && sizeof(Value) <= 4 ? 8 : 4;
-  const Fringe leaves(begin, end, pass.finished_levels == 0);
-  accumulate<Reducer, kBatch>(totals, terms, leaves, pass.groups.rows, place, lane, lanes);
-
+  range = climb(range, pass.finished_levels == 0, [&](Range part) {
+    constexpr int kBatch = kSize == 1 && RowTerms::kOperands == 1 && sizeof(Value) <= 4 ? 8 : 4;
+    accumulate<Reducer, kBatch>(totals, terms, pass.groups.rows, part, place, lane);
+  });
   const Value* nodes = static_cast<const Value*>(pass.nodes);
 #pragma unroll 1
-  for (int level = 1; begin < end; ++level) {
-    const Fringe fringe(begin, end, level == pass.finished_levels);
-    const Terms<Unchanged, ByRow<Value>> node_terms(ByRow<Value>{{nodes, pass.width}});
-    constexpr int kNodeBatch = sizeof(totals) > kAccessBytes ? 2 : 4;
-    accumulate<Reducer, kNodeBatch>(totals, node_terms, fringe, {}, place, lane, lanes);
+  for (int level = 1; range.begin < range.end; ++level) {
+    range = climb(range, level == pass.finished_levels, [&](Range part) {
+      constexpr int kBatch = sizeof(totals) > kAccessBytes ? 2 : 4;
+      const Terms<Unchanged, ByRow<Value>> node_terms(ByRow<Value>{{nodes, pass.width}});
+      accumulate<Reducer, kBatch>(totals, node_terms, Indices{}, part, place, lane);
+    });
     nodes += (pass.rows >> level * kFanOutBits) * pass.width;
   }
 
 #pragma unroll 1
-  for (int distance = 1; distance < lanes; distance *= 2) {
+  for (int distance = 1; distance < lane.count; distance *= 2) {
 #pragma unroll
     for (int index = 0; index < kSize; ++index) {
       totals[index] = Reducer::combine(totals[index], shuffle_xor(totals[index], distance));
     }
   }
 
-  if (!has_output || lane != 0) return;
+  if (!has_output || lane.index != 0) return;
   const int64_t offset = team * pass.width + place.column;
   if (pass.new_nodes) {
     store(static_cast<Value*>(pass.new_nodes) + offset, totals);

@@ -60,7 +60,8 @@ struct Terms<Formula, First, Others...> {
   First first;
   Rest rest;
 
-  __host__ __device__ explicit Terms(First first, Others... others) : first(first), rest(others...) {}
+  __host__ __device__ explicit Terms(First first, Others... others)
+      : first(first), rest(others...) {}
 
   template <int kSize>
   __device__ __forceinline__ Fetched<kSize> fetch(Place place) const {

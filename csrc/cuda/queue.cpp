@@ -1,5 +1,5 @@
-#include "common/errors.h"
 #include "cuda/queue.h"
+#include "common/errors.h"
 
 namespace tfops::cuda {
 
@@ -44,7 +44,8 @@ void Queue::Release::operator()(void* memory) const {
 
 cudaLaunchConfig_t Queue::configure(int64_t threads) const {
   const int64_t blocks = ceil_div(threads, kBlockSize);
-  if (blocks > INT32_MAX) fail<std::runtime_error>(op_, ": ", blocks, " blocks exceed CUDA's limit");
+  if (blocks > INT32_MAX)
+    fail<std::runtime_error>(op_, ": ", blocks, " blocks exceed CUDA's limit");
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(blocks);
   config.blockDim = dim3(kBlockSize);

@@ -1,0 +1,27 @@
+// What a kernel knows of its own thread and its neighbours.
+#pragma once
+
+#include <cstring>
+
+#include "cuda/queue.h"
+
+namespace tfops::cuda {
+
+constexpr int kWarpSize = 32;
+
+__device__ __forceinline__ int64_t thread_index() {
+  return int64_t{blockIdx.x} * kBlockSize + threadIdx.x;
+}
+
+// The `value` of the lane whose index differs by the bits of `mask`. The whole warp must call this.
+template <class T>
+__device__ __forceinline__ T shuffle_xor(T value, int mask) {
+  uint32_t words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (uint32_t& word : words) word = __shfl_xor_sync(~0u, word, mask);
+  memcpy(static_cast<void*>(&value), words, sizeof(T));
+  return value;
+}
+
+}  // namespace tfops::cuda

@@ -1,14 +1,18 @@
 """Builds the native libraries with ninja. They use torch's stable ABI and no Python API.
 
-TFOPS_DTYPES    comma-separated dtypes to build kernels for (default: all)
-CXX, CXXFLAGS   the compiler, and more flags for it; LDFLAGS for the linker
-MAX_JOBS        how many compilers run at once
+TFOPS_DTYPES          comma-separated dtypes to build kernels for (default: all)
+TFOPS_CUDA            0 leaves the CUDA kernels out, 1 insists on them (default: if possible)
+TORCH_CUDA_ARCH_LIST  the GPUs to build for, as torch reads it
+CUDA_HOME             the CUDA toolkit, if it is not the one on PATH or in /usr/local/cuda
+CXX, CXXFLAGS         the compiler of the CPU library, and more flags; LDFLAGS for its linker
+MAX_JOBS              how many compilers run at once
 """
 
 import importlib.util
 import os
 import re
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -33,6 +37,15 @@ CXX_FLAGS = [
     "-fno-math-errno",
     "-fno-strict-aliasing",  # vectors are stored through pointers to their elements
     "-ffp-contract=off",  # every instruction set rounds alike
+]
+
+# Code for 8.0 also runs on 8.6 and 8.9, and the driver compiles the PTX for anything newer.
+DEFAULT_GPUS = "7.5 8.0 9.0+PTX"
+
+NVCC_FLAGS = [
+    *("-std=c++20", "-O2", "-Xcompiler=-fPIC,-fvisibility=hidden", "-DUSE_CUDA"),
+    "--expt-relaxed-constexpr",  # kernels call torch's complex operators and std::numeric_limits
+    "--fmad=false",  # kernels for aligned and unaligned rows round alike
 ]
 
 
@@ -79,9 +92,9 @@ class NinjaFile:
         self.lines += [f"  depfile = {output}.d", "  deps = gcc"]
         self.objects.append(output)
 
-    def link(self, output: str, libraries: list[str]) -> None:
-        flags = [f"-L{torch_folder() / 'lib'}", *shlex.split(os.environ.get("LDFLAGS", ""))]
-        command = [*shlex.split(CXX), "-shared", *self.objects, *flags, *libraries, "-o", output]
+    def link(self, output: str, linker: list[str], flags: list[str]) -> None:
+        torch_cpu = [f"-L{torch_folder() / 'lib'}", "-ltorch_cpu"]
+        command = [*linker, "-shared", *self.objects, *torch_cpu, *flags, "-o", output]
         self._add(output, self.objects, command)
 
     def run(self, folder: Path) -> None:
@@ -101,21 +114,90 @@ def cpu_library(output: str) -> NinjaFile:
             pattern = "*.cpp" if name == "baseline" else "*_kernel.cpp"
             for source in sorted((SOURCES / "cpu").rglob(pattern)):
                 ninja.compile(source, name, [*command, *flags, f"-DTFOPS_ISA={name}"])
-    ninja.link(output, ["-ltorch_cpu"])
+    ninja.link(output, compiler, shlex.split(os.environ.get("LDFLAGS", "")))
     return ninja
 
 
-LIBRARIES = {"torch_tfops._core.libtfops_cpu": cpu_library}
+def find_nvcc() -> str | None:
+    if home := os.environ.get("CUDA_HOME"):
+        return shutil.which(f"{home}/bin/nvcc")
+    return shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+
+
+def why_no_cuda() -> str | None:
+    """What keeps the CUDA library from being built. A GPU is not needed."""
+    if not (torch_folder() / "lib/libtorch_cuda.so").exists():
+        return "torch is not a CUDA build"
+    if (nvcc := find_nvcc()) is None:
+        return "nvcc was not found; set CUDA_HOME"
+    version = subprocess.check_output([nvcc, "--version"], text=True)
+    if re.search(r"release (\d|1[01])\.", version):
+        return f"{nvcc} is older than CUDA 12, and has no C++20"
+    return None
+
+
+def wants_cuda() -> bool:
+    switch = os.environ.get("TFOPS_CUDA", "")
+    if switch not in ("", "0", "1"):
+        raise SystemExit(f"TFOPS_CUDA must be 0 or 1, got {switch!r}")
+    if switch == "0":
+        return False
+    reason = why_no_cuda()
+    if reason and switch == "1":
+        raise SystemExit(f"TFOPS_CUDA is 1, but {reason}")
+    return reason is None
+
+
+def gpu_flags() -> list[str]:
+    from torch.utils.cpp_extension import _get_cuda_arch_flags
+
+    # Without a list, torch would ask the GPUs that it can see.
+    os.environ["TORCH_CUDA_ARCH_LIST"] = os.environ.get("TORCH_CUDA_ARCH_LIST") or DEFAULT_GPUS
+    return _get_cuda_arch_flags()
+
+
+def cuda_sources() -> list[Path]:
+    return sorted(path for path in (SOURCES / "cuda").rglob("*") if path.suffix in (".cu", ".cpp"))
+
+
+def nvcc_command() -> list[str]:
+    # nvcc would split an option's value at its commas.
+    flags = [flag.replace(",", r"\,") for flag in shared_flags()]
+    return [str(find_nvcc()), *NVCC_FLAGS, *gpu_flags(), *flags]
+
+
+def cuda_library(output: str) -> NinjaFile:
+    command = nvcc_command()
+    ninja = NinjaFile()
+    for source in cuda_sources():
+        ninja.compile(source, "nvcc", command)
+    # nvcc links its own runtime statically, so it need not be the version that torch has.
+    ninja.link(output, command[:1], ["-ltorch_cuda", "-Xlinker=--exclude-libs=ALL"])
+    return ninja
+
+
+CPU, CUDA = "torch_tfops._core.libtfops_cpu", "torch_tfops._core.libtfops_cuda"
+LIBRARIES = {CPU: cpu_library, CUDA: cuda_library}
 
 
 class BuildWithNinja(build_ext):
+    def run(self) -> None:
+        # An earlier build's library must not outlive a build that leaves it out.
+        for name in LIBRARIES.keys() - {ext.name for ext in self.extensions}:
+            Path(self.get_ext_fullpath(name)).unlink(missing_ok=True)
+        super().run()
+
     def get_ext_filename(self, fullname: str) -> str:
         return fullname.replace(".", "/") + ".so"
 
     def build_extension(self, ext: Extension) -> None:
         target = Path(self.get_ext_fullpath(ext.name))
         folder = Path(self.build_temp, target.stem)
-        LIBRARIES[ext.name](target.name).run(folder)
+        try:
+            LIBRARIES[ext.name](target.name).run(folder)
+        except subprocess.CalledProcessError as error:
+            advice = "; TFOPS_CUDA=0 builds the package without it" if ext.name == CUDA else ""
+            raise SystemExit(f"torch_tfops: cannot build {target.name}{advice}") from error
         target.parent.mkdir(parents=True, exist_ok=True)
         target.unlink(missing_ok=True)  # a running process may have the old file mapped
         self.copy_file(str(folder / target.name), str(target))
@@ -127,7 +209,8 @@ class WheelForAnyPython(bdist_wheel):
 
 
 if __name__ == "__main__":
+    names = [CPU, CUDA] if wants_cuda() else [CPU]
     setup(
-        ext_modules=[Extension(name, sources=[]) for name in LIBRARIES],
+        ext_modules=[Extension(name, sources=[]) for name in names],
         cmdclass={"build_ext": BuildWithNinja, "bdist_wheel": WheelForAnyPython},
     )

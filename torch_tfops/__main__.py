@@ -19,6 +19,7 @@ def _main() -> None:
         "threads": torch.get_num_threads(),
         "dtypes": ", ".join(native.DTYPES),
         "native kernels": f"{', '.join(native.DEVICES)} (other devices use the portable form)",
+        "built with CUDA": "yes" if native.BUILT_WITH_CUDA else "no",
     }
     for name, value in facts.items():
         print(f"{name + ':':<17}{value}")

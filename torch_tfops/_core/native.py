@@ -4,13 +4,16 @@ import ctypes
 import os
 from pathlib import Path
 
-import torch  # noqa: F401  (loads the libtorch that our libraries link to)
+import torch  # also loads the libtorch that our libraries link to
+
+
+def _path(device: str) -> Path:
+    return Path(__file__).with_name(f"libtfops_{device}.so")
 
 
 def _load(device: str) -> ctypes.CDLL:
-    path = Path(__file__).with_name(f"libtfops_{device}.so")
     try:
-        return ctypes.CDLL(str(path))
+        return ctypes.CDLL(str(_path(device)))
     except OSError as error:
         raise ImportError(
             f"torch_tfops cannot load its {device} kernels: {error}. If this is a source "
@@ -21,7 +24,13 @@ def _load(device: str) -> ctypes.CDLL:
 _cpu = _load("cpu")
 _cpu.tfops_dtypes.restype = ctypes.c_char_p
 
-DEVICES = ("cpu",)
+BUILT_WITH_CUDA = _path("cuda").exists()
+DEVICES: tuple[str, ...] = ("cpu",)
+# The CUDA library links to libtorch_cuda, which other builds of torch lack.
+if BUILT_WITH_CUDA and torch.version.cuda is not None:
+    _load("cuda")
+    DEVICES += ("cuda",)
+
 DTYPES: tuple[str, ...] = tuple(_cpu.tfops_dtypes().decode().rstrip(",").split(","))
 # The instruction sets that this processor runs, in the order of `Isa` in csrc/cpu/isa.h.
 ISAS: tuple[str, ...] = ("baseline", "avx2", "avx512")[: _cpu.tfops_best_isa() + 1]

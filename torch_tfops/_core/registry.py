@@ -85,6 +85,9 @@ def _portable_on_cuda(portable: Callable[..., Any], *args: Any) -> Any:
 @functools.cache
 def _warn_no_cuda_kernels() -> None:
     warnings.warn(
-        "this build of torch_tfops has no CUDA kernels, so CUDA tensors use a slower portable form",
+        "torch_tfops has no CUDA kernels here, so CUDA tensors use a slower portable form whose "
+        "sums may differ from run to run. To get the kernels, put nvcc (CUDA 12 or later) on PATH "
+        "and run `TFOPS_CUDA=1 pip install --no-build-isolation --force-reinstall --no-deps .` in "
+        "the source folder, with a CUDA build of torch installed.",
         stacklevel=1,
     )

@@ -1,0 +1,13 @@
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def build_script():
+    """setup.py as a module, so that tests compile what a real build does, with its flags."""
+    spec = importlib.util.spec_from_file_location("setup", Path(__file__).parents[2] / "setup.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

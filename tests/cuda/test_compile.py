@@ -1,0 +1,29 @@
+"""Compiles csrc/cuda with nvcc, which needs neither a GPU nor a CUDA build of torch."""
+
+import os
+import re
+
+import pytest
+
+REPORT = re.compile(
+    r"Compiling entry function '(\w+)' for '(\w+)'\n.*\n"
+    r" *(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads"
+)
+
+
+def test_no_kernel_spills_registers(build_script, monkeypatch, tmp_path, capfd):
+    if build_script.find_nvcc() is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs nvcc")
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0 9.0")
+    command = [*build_script.nvcc_command(), "-Xptxas=-v", "-Werror=all-warnings"]
+    ninja = build_script.NinjaFile()
+    for source in build_script.cuda_sources():
+        ninja.compile(source, "nvcc", command)
+    ninja.run(tmp_path)
+
+    log = capfd.readouterr().out
+    kernels = REPORT.findall(log)
+    assert len(kernels) == log.count("Compiling entry function")
+    assert {arch for name, arch, *_ in kernels if "tfops" in name} == {"sm_80", "sm_90"}
+    # A stack frame means an array in local memory, which is as slow as a spill.
+    assert [kernel for kernel in kernels if kernel[2:] != ("0", "0", "0")] == []

@@ -1,0 +1,111 @@
+"""Builds csrc/cuda for the host, with sanitizers, and runs test_kernels.py on it."""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import filelock
+import pytest
+
+HERE = Path(__file__).parent
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# The emulator's stand-ins for torch's CUDA functions must win over real ones.
+LINK_FLAGS = [*SANITIZERS, "-Wl,-Bsymbolic"]
+
+
+class Emulator:
+    def __init__(self, build_script):
+        self.script = build_script
+        self.folder = HERE.parents[1] / "build/emulator"
+        self.library = self.folder / "libemulator.so"
+        self.compiler = shlex.split(build_script.CXX)
+        self.command = [
+            *self.compiler,
+            *("-std=c++20", "-Og", "-g1", "-fPIC", "-fvisibility=hidden", "-DUSE_CUDA"),
+            *("-fno-strict-aliasing", "-ffp-contract=off", *SANITIZERS),
+            *(f"-I{HERE / 'emulator'}", "-include", "cuda_runtime.h", "-xc++"),
+            *build_script.shared_flags(),
+        ]
+        ninja = build_script.NinjaFile()
+        for source in build_script.cuda_sources():
+            ninja.compile(source, "host", self.command)
+        ninja.link(self.library.name, self.compiler, LINK_FLAGS)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(self.folder / "lock"):  # pytest's workers share the build
+            ninja.run(self.folder)
+        self.objects = dict(zip(build_script.cuda_sources(), ninja.objects, strict=True))
+
+    def with_fault(self, name, before, after, folder):
+        """A library in which the first `before` of one source file has become `after`."""
+        source = self.script.SOURCES / name
+        text = source.read_text()
+        assert before in text
+        faulty = folder / source.name
+        faulty.write_text(text.replace(before, after, 1))
+        subprocess.run([*self.command, "-c", faulty, "-o", folder / "faulty.o"], check=True)
+        ninja = self.script.NinjaFile()
+        others = (path for key, path in self.objects.items() if key != source)
+        ninja.objects = ["faulty.o", *(str(self.folder / path) for path in others)]
+        ninja.link("libfaulty.so", self.compiler, LINK_FLAGS)
+        ninja.run(folder)
+        return folder / "libfaulty.so"
+
+    def run_tests(self, library, *options):
+        runtimes = [
+            subprocess.check_output([*self.compiler, f"-print-file-name={name}"], text=True).strip()
+            for name in ("libasan.so", "libstdc++.so")
+        ]
+        environment = {
+            **os.environ,
+            "TFOPS_EMULATOR": str(library),
+            "LD_PRELOAD": " ".join(runtimes),
+            # Fresh memory is filled with ones: NaN as a float, and out of bounds as an index.
+            "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:protect_shadow_gap=0:"
+            "malloc_fill_byte=255:max_malloc_fill_size=16777216:malloc_context_size=2",
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+            "OMP_NUM_THREADS": "1",
+        }
+        command = [sys.executable, "-m", "pytest", HERE / "test_kernels.py", "-q", "--noconftest"]
+        command += ["--capture=sys", "-p", "no:cacheprovider", *options]
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.run(command, env=environment, check=False, **output)
+
+
+@pytest.fixture(scope="session")
+def emulator(build_script):
+    return Emulator(build_script)
+
+
+def test_kernels_match_the_cpu(emulator):
+    run = emulator.run_tests(emulator.library)
+    assert run.returncode == 0, run.stdout
+    assert "skipped" not in run.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after", "test", "symptom"),
+    [
+        pytest.param(
+            "cuda/segment/groups.cu",
+            "if (row >= ids.rows) return;",
+            "if (row > ids.rows) return;",
+            "test_awkward_widths",
+            "AddressSanitizer: heap-buffer-overflow",
+            id="off by one",
+        ),
+        pytest.param(
+            "cuda/segment/ids.cu",
+            "__syncthreads();",
+            "",
+            "test_counts_of_segments_that_share_a_slot",
+            "Tensor-likes are not equal",
+            id="missing barrier",
+        ),
+    ],
+)
+def test_a_planted_fault_is_caught(emulator, tmp_path, name, before, after, test, symptom):
+    run = emulator.run_tests(emulator.with_fault(name, before, after, tmp_path), "-x", "-k", test)
+    assert run.returncode != 0
+    assert symptom in run.stdout

@@ -1,0 +1,293 @@
+"""The CUDA kernels against the CPU kernels: on a GPU, or in the emulator of test_emulator.py."""
+
+import ctypes
+import math
+import os
+
+import pytest
+import torch
+
+from torch_tfops._core import native
+
+EMULATOR = ctypes.CDLL(path) if (path := os.environ.get("TFOPS_EMULATOR")) else None
+if not EMULATOR and not (torch.cuda.is_available() and "cuda" in native.DEVICES):
+    pytest.skip("needs a GPU; test_emulator.py runs these on the host", allow_module_level=True)
+
+pytestmark = pytest.mark.kernel
+emulator_only = pytest.mark.skipif(not EMULATOR, reason="needs the emulator's controls")
+
+REDUCE = torch.ops.tfops._segment_reduce.default
+SPREAD = torch.ops.tfops._segment_spread.default
+JVP = torch.ops.tfops._segment_reduce_jvp.default
+VJP = torch.ops.tfops._segment_reduce_vjp.default
+LINEAR = ("sum", "mean", "sqrt_n")
+REDUCTIONS = (*LINEAR, "prod", "min", "max")
+# One of each kind of derivative.
+KINDS = ("mean", "prod", "max")
+
+
+def control(name):
+    return ctypes.c_int64.in_dll(EMULATOR, f"emulator_{name}")
+
+
+@pytest.fixture(autouse=True)
+def _clean_state():
+    torch.manual_seed(0)
+    names = ("runs_backwards", "largest_32_bit_index", "calls_until_error") if EMULATOR else ()
+    saved = {name: control(name).value for name in names}
+    yield
+    for name, value in saved.items():
+        control(name).value = value
+    if EMULATOR:
+        assert take_failed_assertions() == 0
+
+
+def take_failed_assertions():
+    failed = control("failed_assertions")
+    count, failed.value = failed.value, 0
+    return count
+
+
+def run_cuda(op, *args):
+    if EMULATOR:
+        return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), *args)
+    return op(*(to_gpu(arg) if isinstance(arg, torch.Tensor) else arg for arg in args)).cpu()
+
+
+def to_gpu(tensor):
+    """Keeps the strides and the alignment."""
+    storage = tensor.untyped_storage().cuda()
+    empty = tensor.new_empty(0, device="cuda")
+    return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def exact_data(shape, dtype, reduction="sum"):
+    """Values whose reduction does not round, so that any order gives the CPU's result exactly."""
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return (torch.randint(-(2**63), 2**63 - 1, shape) | (reduction == "prod")).to(dtype)
+    if reduction == "prod":
+        values = torch.randint(2, shape) * 2.0 - 1
+        values *= 2.0 ** (torch.randint(-1, 2, shape) * (torch.rand(shape) < 20 / (shape[0] + 1)))
+        if dtype.is_complex:
+            values = torch.where(torch.rand(shape) < 0.5, values, values * 1j)
+        return values.to(dtype)
+    values = torch.randint(-100, 100, (*shape, 2)).double()
+    return (torch.view_as_complex(values) if dtype.is_complex else values[..., 0]).to(dtype).clone()
+
+
+def calls(data, ids, count, reduction):
+    """The reduction and its derivatives, as ops and their arguments."""
+    forward = (data, ids, count, reduction, None)
+    yield REDUCE, forward
+    if data.is_floating_point() or data.is_complex():
+        grad = exact_data((count, *data.shape[1:]), data.dtype)
+        if reduction in LINEAR:
+            yield SPREAD, (grad, ids, reduction)
+        else:
+            point = (data, REDUCE(*forward), ids, reduction)
+            yield VJP, (grad, *point)
+            yield JVP, (exact_data(data.shape, data.dtype), *point)
+
+
+def check(data, ids, count, reduction):
+    for op, args in calls(data, ids, count, reduction):
+        assert_same(run_cuda(op, *args), op(*args))
+
+
+def ids_with_lengths(lengths, dropped=0):
+    ids = torch.arange(-1, len(lengths)).repeat_interleave(torch.tensor([dropped, *lengths]))
+    return ids[torch.randperm(len(ids))]
+
+
+def mixed_ids():
+    """Seven segments: empty, short, and long enough for nodes of the tree."""
+    return ids_with_lengths([3, 0, 200, 1, 9, 70, 0], dropped=5)
+
+
+@pytest.mark.parametrize("name", native.DTYPES)
+@pytest.mark.parametrize("width", [1, 2, 3, 12, 16])
+def test_every_dtype_and_pack_size(name, width):
+    dtype, ids = getattr(torch, name), mixed_ids()
+    for reduction in REDUCTIONS[:4] if dtype.is_complex else REDUCTIONS:
+        check(exact_data((len(ids), width), dtype, reduction), ids, 7, reduction)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 2, 31, 33, 63, 64, 65, 127, 128, 129, 255, 257, 513])
+@pytest.mark.parametrize("count", [1, 2, 255, 256, 257])
+def test_awkward_numbers_of_rows_and_segments(rows, count):
+    ids = torch.randint(-(count > 1), count, (rows,))
+    for reduction, width in zip(KINDS, (1, 3, 4), strict=True):
+        check(exact_data((rows, width), torch.float32, reduction), ids, count, reduction)
+
+
+@pytest.mark.parametrize("width", [5, 8, 31, 32, 33, 64, 75, 132, 257, 1028])
+@pytest.mark.parametrize("reduction", KINDS)
+def test_awkward_widths(width, reduction):
+    ids = mixed_ids()
+    check(exact_data((len(ids), width), torch.float32, reduction), ids, 7, reduction)
+
+
+@pytest.mark.parametrize("width", [1, 36])
+@pytest.mark.parametrize(
+    "lengths",
+    [
+        [63, 1, 64, 65, 63, 128, 1, 126, 1, 129],
+        [1, 4094, 1, 4096, 4097],
+        [4095, 4098, 62, 2],
+        [8191],
+        [8192],
+        [65, 0, 12300, 7],
+    ],
+    ids=str,
+)
+def test_segments_that_end_beside_a_node(lengths, width):
+    ids = ids_with_lengths(lengths, dropped=130 * (len(lengths) > 1))
+    for reduction in KINDS:
+        data = exact_data((len(ids), width), torch.float32, reduction)
+        check(data, ids, len(lengths), reduction)
+
+
+def test_three_levels_of_nodes():
+    ids = ids_with_lengths([4000, 2 * 64**3 + 4200, 5], dropped=3)
+    args = (exact_data((len(ids),), torch.int32), ids, 3, "sum", None)
+    assert_same(run_cuda(REDUCE, *args), REDUCE(*args))
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize(
+    ("rows", "width", "count"), [(70, 3, 0), (70, 0, 4), (70, 3, 4), (0, 3, 0)]
+)
+def test_nothing_to_reduce(rows, width, count, reduction):
+    check(torch.full((rows, width), math.nan), torch.full((rows,), -2), count, reduction)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_zeros_infinities_and_nans(dtype, reduction):
+    ids = torch.cat([torch.randint(-1, 60, (200,)), torch.full((150,), 60)])
+    values = torch.tensor([0, -0.0, math.inf, -math.inf, math.nan, *[1, -1] * 6], dtype=dtype)
+    check(values[torch.randint(len(values), (len(ids), 8))], ids, 61, reduction)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=str)
+def test_products_with_zeros_in_long_segments(dtype):
+    data = exact_data((300, 4), dtype, "prod")
+    data[70, 1] = data[70, 2] = data[299, 2] = data[100, 3] = data[101, 3] = 0
+    check(data, torch.zeros(300, dtype=torch.int32), 1, "prod")
+
+
+@pytest.mark.parametrize("reduction", ["min", "max"])
+@pytest.mark.parametrize(("dtype", "value"), [(torch.int64, 2**62 + 1), (torch.float16, -0.5)])
+def test_empty_value(dtype, value, reduction):
+    ids = mixed_ids()
+    args = (exact_data((len(ids), 8), dtype), ids, 7, reduction, torch.tensor(value, dtype=dtype))
+    assert_same(run_cuda(REDUCE, *args), REDUCE(*args))
+
+
+@pytest.mark.parametrize("backwards", [False, True] if EMULATOR else [False])
+def test_counts_of_segments_that_share_a_slot(backwards):
+    if backwards:
+        control("runs_backwards").value = 1
+    ids = torch.randint(-1, 40, (9000,)) + 1024 * torch.randint(3, (9000,))
+    args = (torch.ones(3000), ids, "mean")
+    assert_same(run_cuda(SPREAD, *args), SPREAD(*args))
+
+
+def relaid(tensor, layout):
+    """The same values, with other strides or alignment."""
+    if layout == "offset":
+        return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
+    if layout == "transposed":
+        return tensor.t().contiguous().t()
+    wider = torch.cat([tensor, tensor.new_zeros(len(tensor), 1 if layout == "padded" else 8)], 1)
+    return wider[:, :-1] if layout == "padded" else wider[:, :-8]
+
+
+@pytest.mark.parametrize("layout", ["offset", "transposed", "padded", "padded and aligned"])
+@pytest.mark.parametrize("width", [1, 8])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64], ids=str)
+def test_layout_changes_no_bit(dtype, width, layout):
+    ids = mixed_ids()
+    other_ids = torch.stack([ids, -ids], 1).int()[:, 0]
+    for reduction in KINDS[:2] if dtype.is_complex else KINDS:
+        data = 1 + torch.randn(len(ids), width, dtype=dtype) / 8
+        for op, args in calls(data, ids, 7, reduction):
+            expected = run_cuda(op, *args)
+            torch.testing.assert_close(expected, op(*args), rtol=rounding(dtype), atol=1e-2)
+            for index, arg in enumerate(args):
+                if isinstance(arg, torch.Tensor):
+                    other = other_ids if arg is ids else relaid(arg, layout)
+                    assert_same(run_cuda(op, *args[:index], other, *args[index + 1 :]), expected)
+
+
+def rounding(dtype):
+    return 2**-7 if dtype == torch.bfloat16 else 1e-4
+
+
+@pytest.mark.parametrize("width", [1, 20])
+def test_results_repeat_in_any_order_of_threads(width):
+    ids = ids_with_lengths([5, 8200, 300, 0, 40], dropped=9)
+    for reduction in KINDS:
+        for op, args in calls(1 + torch.randn(len(ids), width) / 64, ids, 5, reduction):
+            first = run_cuda(op, *args)
+            if EMULATOR:
+                control("runs_backwards").value ^= 1
+            assert_same(run_cuda(op, *args), first)
+
+
+def test_long_sums_do_not_stall():
+    data = torch.ones(20_000, 32)
+    data[0] = 2**24
+    total = run_cuda(REDUCE, data, torch.zeros(20_000, dtype=torch.int64), 1, "sum", None)
+    # Only the ones in the first row's own node can be lost.
+    assert (total >= 2**24 + 20_000 - 64).all()
+
+
+def test_spread_of_a_table_larger_than_the_cache():
+    ids = torch.randint(-1, 50, (333,))
+    check(exact_data((333, 68), torch.float32), ids, 50, "mean")
+
+
+@emulator_only
+@pytest.mark.parametrize("width", [1, 20])
+@pytest.mark.parametrize("reduction", KINDS)
+def test_64_bit_indices(width, reduction):
+    control("largest_32_bit_index").value = 0
+    ids = mixed_ids()
+    check(exact_data((len(ids), width), torch.float32, reduction), ids, 7, reduction)
+
+
+@emulator_only
+@pytest.mark.parametrize("bad", ["num_segments", 2**32, 2**63 - 1])
+@pytest.mark.parametrize(("width", "count"), [(0, 7), (1, 7), (20, 7), (3, 0)])
+@pytest.mark.parametrize("reduction", ["sum", *KINDS])
+def test_a_bad_id_asserts_and_touches_nothing(bad, width, count, reduction):
+    ids = torch.randint(-1, count, (150,))
+    ids[-1] = -1
+    for op, args in list(
+        calls(exact_data((150, width), torch.float32, "prod"), ids, count, reduction)
+    ):
+        ids[-1] = -1
+        expected = op(*args)
+        ids[-1] = count if bad == "num_segments" else bad
+        assert_same(run_cuda(op, *args), expected)
+        assert take_failed_assertions() > 0
+
+
+@emulator_only
+@pytest.mark.parametrize("reduction", KINDS)
+def test_every_launch_is_checked(reduction):
+    ids, countdown = mixed_ids(), control("calls_until_error")
+    for op, args in calls(torch.ones(len(ids), 4), ids, 7, reduction):
+        countdown.value = -1
+        run_cuda(op, *args)
+        launches = -1 - countdown.value
+        assert launches > 1
+        for launch in range(launches):
+            countdown.value = launch
+            with pytest.raises(RuntimeError, match=f"unsorted_segment_{reduction}: CUDA error"):
+                run_cuda(op, *args)

@@ -1,10 +1,10 @@
 """Times the unsorted segment reductions on a GPU, beside torch's own spellings."""
 
-import argparse
 import contextlib
 import statistics
 import time
 import warnings
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -37,15 +37,16 @@ def deterministic_mode() -> Iterator[None]:
         torch.use_deterministic_algorithms(False)
 
 
-def waited_for(call: Callable[[], object]) -> Callable[[], object]:
-    return lambda: (call(), torch.get_device_module(torch.get_default_device()).synchronize())
+def waited_for(call: Contender, device: str) -> Callable[[], object]:
+    synchronize = torch.get_device_module(device).synchronize
+    return lambda: (call(), synchronize())
 
 
-def median_seconds(contenders: dict[str, Contender], rounds: int) -> dict[str, float]:
+def median_seconds(contenders: dict[str, Contender], options: Namespace) -> dict[str, float]:
     """Leaves out the peers that torch's deterministic mode refuses."""
     once, quick = {}, {}
     for name, contender in contenders.items():
-        call = waited_for(contender)
+        call = waited_for(contender, options.device)
         try:
             call()
         except RuntimeError as error:
@@ -57,7 +58,7 @@ def median_seconds(contenders: dict[str, Contender], rounds: int) -> dict[str, f
         once[name] = time.perf_counter() - start
         if once[name] < SLOW_SECONDS:
             quick[name] = call
-    return once | race(quick, rounds)
+    return once | race(quick, options.rounds)
 
 
 def check_agreement(
@@ -68,16 +69,17 @@ def check_agreement(
     peers = torch_contenders(workload.reduction, data.float(), ids, workload.segments, wide_grad)
     for result, expected in zip(ours(), peers["scatter_reduce_"](), strict=True):
         scale = expected.flatten()[:100_000].abs().median().item()
-        if not torch.allclose(result.float(), expected, rtol=1e-2, atol=1e-2 * scale + 1e-6):
+        if not torch.allclose(result.float(), expected, rtol=1e-2, atol=1e-2 * scale):
             raise AssertionError(f"{name}: torch disagrees with {OURS}")
 
 
 def measure(
-    name: str, workload: Workload, dtype: torch.dtype, backward: bool, rounds: int
+    name: str, workload: Workload, dtype: torch.dtype, backward: bool, options: Namespace
 ) -> Result:
-    data, ids = make_inputs(workload)
-    data = data.to(dtype)
-    grad = torch.randn(workload.segments, *data.shape[1:], dtype=dtype)
+    with torch.device(options.device):
+        data, ids = make_inputs(workload)
+        data = data.to(dtype)
+        grad = torch.randn(workload.segments, *data.shape[1:], dtype=dtype)
     moved = data.nbytes + ids.nbytes + grad.nbytes
     if backward:  # a nonlinear reduction also reads its input and result again
         moved += moved + (data.nbytes + grad.nbytes) * (workload.reduction in ("max", "prod"))
@@ -85,13 +87,13 @@ def measure(
     contenders = torch_contenders(workload.reduction, data, ids, workload.segments, upstream)
     check_agreement(name, contenders[OURS], workload, data, ids, upstream)
 
-    source = torch.empty(moved // 16, dtype=torch.int64)  # copying it moves as many bytes
+    source = ids.new_zeros(moved // 16)  # copying it moves as many bytes
     target = torch.empty_like(source)
-    times = median_seconds({**contenders, "copy": lambda: [target.copy_(source)]}, rounds)
+    times = median_seconds({**contenders, "copy": lambda: [target.copy_(source)]}, options)
     ours, copy = times.pop(OURS), times.pop("copy")
     peer = min(times, key=times.__getitem__)
     with deterministic_mode():
-        steady = median_seconds({key: contenders[key] for key in times}, rounds)
+        steady = median_seconds({key: contenders[key] for key in times}, options)
     steady_ratio = min(steady.values()) / ours if steady else None
     print(
         f"| {name} | {ours * 1e3:.3g} | {peer} | {times[peer] / ours:.2f} "
@@ -102,7 +104,7 @@ def measure(
     return Result(times[peer] / ours, steady_ratio, copy / ours, is_wide)
 
 
-def report(workloads: list[Workload], dtype: torch.dtype, options: argparse.Namespace) -> None:
+def report(workloads: list[Workload], dtype: torch.dtype, options: Namespace) -> None:
     print(f"\n### {dtype}\n")
     print("| case | ours, ms | fastest peer | ratio | ratio to deterministic | share of copy |")
     print("|---|--:|---|--:|--:|--:|")
@@ -113,7 +115,7 @@ def report(workloads: list[Workload], dtype: torch.dtype, options: argparse.Name
         for backward in (False, True) if with_backward else (False,):
             name = f"{reduction} {rows}x{width} into {segments}, {kind}" + ", backward" * backward
             if options.k in name:
-                results.append(measure(name, workload, dtype, backward, options.rounds))
+                results.append(measure(name, workload, dtype, backward, options))
     print()
     for what, target, values in [
         ("the fastest peer", 1.5, [result.ratio for result in results]),
@@ -126,7 +128,7 @@ def report(workloads: list[Workload], dtype: torch.dtype, options: argparse.Name
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = ArgumentParser(description=__doc__)
     parser.add_argument("-k", default="", metavar="TEXT", help="only cases whose name has TEXT")
     parser.add_argument("--other-shapes", action="store_true", help="in place of the core ones")
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
@@ -140,7 +142,6 @@ def main() -> None:
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
 
     warnings.filterwarnings("ignore", "index_reduce")
-    torch.set_default_device(options.device)
     for name in options.dtypes:
         report(OTHER_SHAPES if options.other_shapes else CORE, getattr(torch, name), options)
 

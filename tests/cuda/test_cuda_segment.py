@@ -1,4 +1,4 @@
-"""The CUDA kernels against the CPU kernels: on a GPU, or in the emulator of test_emulator.py."""
+"""The CUDA kernels against the CPU kernels: on a GPU, or run by test_cuda_emulator.py."""
 
 import ctypes
 import math
@@ -11,7 +11,9 @@ from torch_tfops._core import native
 
 EMULATOR = ctypes.CDLL(path) if (path := os.environ.get("TFOPS_EMULATOR")) else None
 if not EMULATOR and not (torch.cuda.is_available() and "cuda" in native.DEVICES):
-    pytest.skip("needs a GPU; test_emulator.py runs these on the host", allow_module_level=True)
+    pytest.skip(
+        "needs a GPU; test_cuda_emulator.py runs these on the host", allow_module_level=True
+    )
 
 pytestmark = pytest.mark.kernel
 emulator_only = pytest.mark.skipif(not EMULATOR, reason="needs the emulator's controls")

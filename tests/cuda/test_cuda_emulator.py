@@ -1,4 +1,4 @@
-"""Builds csrc/cuda for the host, with sanitizers, and runs test_kernels.py on it."""
+"""Builds csrc/cuda for the host, with sanitizers, and runs test_cuda_segment.py on it."""
 
 import os
 import shlex
@@ -67,7 +67,14 @@ class Emulator:
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "OMP_NUM_THREADS": "1",
         }
-        command = [sys.executable, "-m", "pytest", HERE / "test_kernels.py", "-q", "--noconftest"]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            HERE / "test_cuda_segment.py",
+            "-q",
+            "--noconftest",
+        ]
         command += ["--capture=sys", "-p", "no:cacheprovider", *options]
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.run(command, env=environment, check=False, **output)

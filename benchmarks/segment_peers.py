@@ -7,7 +7,7 @@ import tensorflow as tf
 from torch import Tensor
 
 from benchmarks.harness import Contender
-from benchmarks.segment_torch_peers import FLOAT32_MAX, torch_contenders
+from benchmarks.segment_torch_peers import torch_contenders
 
 tf.get_logger().setLevel("ERROR")  # it takes each new case for retracing
 
@@ -52,7 +52,8 @@ def _run_jax(
         if reduction == "mean":
             sizes = jax.numpy.bincount(segment_ids, length=count).clip(min=1)
             return out / sizes.reshape(-1, *[1] * (x.ndim - 1))
-        return jax.numpy.maximum(out, -FLOAT32_MAX) if reduction == "max" else out
+        # JAX leaves -inf in an empty segment.
+        return out.clip(min=jax.numpy.finfo(out.dtype).min) if reduction == "max" else out
 
     @jax.jit
     def run(x: Any, segment_ids: Any, upstream: Any = None) -> tuple[Any, ...]:

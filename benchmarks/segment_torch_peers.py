@@ -9,10 +9,6 @@ from torch import Tensor
 import torch_tfops as tfops
 from benchmarks.harness import OURS, Contender
 
-# So that every segment has the same value in every library, even an empty one.
-FLOAT32_MAX = torch.finfo(torch.float32).max
-_IDENTITY = {"sum": 0.0, "mean": 0.0, "prod": 1.0, "max": -FLOAT32_MAX}
-
 
 def torch_contenders(
     reduction: str, data: Tensor, ids: Tensor, count: int, grad: Tensor | None
@@ -26,12 +22,14 @@ def _torch_spellings(
     reduction: str, ids: Tensor, count: int
 ) -> dict[str, Callable[[Tensor], Tensor]]:
     ours = getattr(tfops, f"unsorted_segment_{reduction}")
-    identity = _IDENTITY[reduction]
     torch_name = "amax" if reduction == "max" else reduction
     include_self = reduction != "mean"
 
+    def identity(x: Tensor) -> float:
+        return {"prod": 1.0, "max": torch.finfo(x.dtype).min}.get(reduction, 0.0)
+
     def start(x: Tensor) -> Tensor:
-        return x.new_full((count, *x.shape[1:]), identity)
+        return x.new_full((count, *x.shape[1:]), identity(x))
 
     def index(x: Tensor) -> Tensor:
         return ids if x.ndim == 1 else ids[:, None].expand_as(x)
@@ -56,7 +54,7 @@ def _torch_spellings(
     if reduction in ("sum", "prod") and bool((ids.diff() >= 0).all()):
         lengths = torch.bincount(ids, minlength=count)  # not timed, which favours this peer
         spellings["segment_reduce"] = lambda x: torch.segment_reduce(
-            x, reduction, lengths=lengths, unsafe=True, initial=identity
+            x, reduction, lengths=lengths, unsafe=True, initial=identity(x)
         )
     if reduction != "max" and importlib.util.find_spec("torch_scatter"):  # its max picks one tie
         import torch_scatter

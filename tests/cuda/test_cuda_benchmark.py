@@ -4,7 +4,7 @@ from pathlib import Path
 
 
 def test_the_gpu_benchmark_runs_on_the_cpu():
-    options = ["--device=cpu", "--scale=0.002", "--rounds=1", "-k=into 16,", "--dtypes=float32"]
+    options = ["--device=cpu", "--scale=0.002", "--rounds=1", "-k=into 16,"]
     command = [sys.executable, "-m", "benchmarks.segment_cuda", *options]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     assert "| max 1000x32 into 16, uniform |" in output

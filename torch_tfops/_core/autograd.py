@@ -1,4 +1,4 @@
-"""Derivatives at the dispatcher's Autograd key. Every private torch name that we use is here.
+"""Derivatives at the dispatcher's Autograd key. The private torch names for them stay here.
 
 `torch.library.register_autograd` gives silent zeros in forward mode, and an `autograd.Function`
 around an op does so at second order. Torch's own ops avoid both by applying one formula to each

@@ -1,6 +1,7 @@
 """What the public segment ops check before they reach a kernel, on any device or when traced."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,7 +48,7 @@ def _is_prefix(prefix: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     if len(prefix) > len(shape):
         return False
     for size, other in zip(prefix, shape, strict=False):
-        equal = size == other
+        equal: bool | torch.SymBool = size == other
         if type(equal) is torch.SymBool:  # perhaps known only when the graph runs
             torch._check(equal, lambda: f"segment_ids' shape {prefix} is not a prefix of {shape}")
         elif not equal:
@@ -55,12 +56,12 @@ def _is_prefix(prefix: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     return True
 
 
-def fill_for(reduction: str, data: Tensor, empty_value: float) -> Tensor:
+def fill_for(reduction: str, data: Tensor, empty_value: Any) -> Tensor:
     """Returns `empty_value` as a scalar like `data`, which may round it but not change it."""
     dtype = data.dtype
     if type(empty_value) is torch.SymInt and dtype in dtypes.INTEGERS:
         lowest, highest = dtypes.LIMITS[dtype]
-        for fits in lowest <= empty_value, empty_value <= min(highest, INT64_MAX):
+        for fits in empty_value >= lowest, empty_value <= min(highest, INT64_MAX):
             torch._check(fits, lambda: f"{op_name(reduction)}: empty_value must fit in {dtype}")
     elif isinstance(empty_value, _PLAIN_NUMBERS) or dtype in dtypes.INTEGERS:
         if not _fits(empty_value, dtype):

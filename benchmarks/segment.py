@@ -40,6 +40,11 @@ def report_overhead_and_growth(rounds: int) -> None:
         print(
             f"- {reduction} 8x4 into 3{', with empty_value' * len(options)}: {microseconds:.1f} µs"
         )
+    data, ids = make_inputs(Workload("sum", 8, 4, 3))
+    native = harness.race(
+        {harness.OURS: lambda: torch.zeros(3, 4).index_add_(0, ids, data)}, rounds
+    )
+    print(f"- the same sum by index_add_: {1e6 * native[harness.OURS]:.1f} µs")
     for small in CORE[0], CORE[4], CORE[5]:
         for grown in small.segments, 10 * small.segments:
             large = small._replace(rows=10 * small.rows, segments=grown)

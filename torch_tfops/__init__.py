@@ -1,6 +1,6 @@
 """TensorFlow's ops as PyTorch custom ops. Use as ``import torch_tfops as tfops``."""
 
-from torch_tfops.segment import (
+from torch_tfops.segment._unsorted import (
     unsorted_segment_max,
     unsorted_segment_mean,
     unsorted_segment_min,

@@ -13,6 +13,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from torch_tfops._core.dtypes import INTEGERS
+
 TensorLike = Tensor | npt.ArrayLike
 Size = int | torch.SymInt | np.integer[Any] | Tensor
 Number = int | float | np.number[Any] | Tensor
@@ -52,7 +54,7 @@ def as_size(op: str, name: str, value: Size) -> int | torch.SymInt:
     if type(size) is not int:
         if isinstance(size, np.ndarray):  # which is also how Dynamo sees a NumPy integer
             size = torch.as_tensor(size)
-        if isinstance(size, Tensor) and size.ndim == 0 and is_integer(size.dtype):
+        if isinstance(size, Tensor) and size.ndim == 0 and size.dtype in INTEGERS:
             size = _item(op, name, size)
         elif isinstance(size, numbers.Integral) and not isinstance(size, bool):
             size = operator.index(size)
@@ -76,10 +78,6 @@ def as_number(op: str, name: str, value: Number) -> Any:
     if not torch.compiler.is_compiling() and type(number) is int and not -(2**63) <= number < 2**64:
         raise ValueError(f"{op}: {name} must fit in 64 bits, got {number}")
     return number
-
-
-def is_integer(dtype: torch.dtype) -> bool:
-    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
 
 
 def _item(op: str, name: str, tensor: Tensor) -> Any:

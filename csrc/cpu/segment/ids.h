@@ -15,8 +15,6 @@ struct IdBatch {
   const int64_t* rows;      // null if the rows are consecutive
   int64_t first_row;
   int64_t count;
-
-  int64_t row(int64_t index) const { return rows ? rows[index] : first_row + index; }
 };
 
 class IdReader {

@@ -1,6 +1,7 @@
 """Builds the native libraries with ninja. They use torch's stable ABI and no Python API.
 
 TFOPS_DTYPES          comma-separated dtypes to build kernels for (default: all)
+TFOPS_MAX_ISA         baseline, avx2 or avx512: the last instruction set to build (default: avx512)
 TFOPS_CUDA            0 leaves the CUDA kernels out, 1 insists on them (default: if possible)
 TORCH_CUDA_ARCH_LIST  the GPUs to build for, as torch reads it
 CUDA_HOME             the CUDA toolkit, if it is not the one on PATH or in /usr/local/cuda
@@ -64,6 +65,15 @@ def chosen_dtypes() -> list[str]:
     return [name for name in known if name in chosen]
 
 
+def chosen_instruction_sets(compiler: list[str]) -> list[str]:
+    known = list(INSTRUCTION_SETS)
+    highest = os.environ.get("TFOPS_MAX_ISA", "").lower() or known[-1]
+    if highest not in known:
+        raise SystemExit(f"TFOPS_MAX_ISA is {highest}; choose from {', '.join(known)}")
+    target = subprocess.check_output([*compiler, "-dumpmachine"], text=True)
+    return known[: known.index(highest) + 1 if target.startswith("x86_64") else 1]
+
+
 def shared_flags() -> list[str]:
     return [
         "-DTORCH_TARGET_VERSION=0x020a000000000000",
@@ -106,14 +116,14 @@ class NinjaFile:
 
 def cpu_library(output: str) -> NinjaFile:
     compiler = shlex.split(CXX)
-    target = subprocess.check_output([*compiler, "-dumpmachine"], text=True)
-    command = [*compiler, *CXX_FLAGS, *shared_flags(), *shlex.split(os.environ.get("CXXFLAGS", ""))]
+    isas = chosen_instruction_sets(compiler)
+    command = [*compiler, *CXX_FLAGS, *shared_flags(), f"-DTFOPS_BUILT_ISAS={len(isas)}"]
+    command += shlex.split(os.environ.get("CXXFLAGS", ""))
     ninja = NinjaFile()
-    for name, flags in INSTRUCTION_SETS.items():
-        if name == "baseline" or target.startswith("x86_64"):
-            pattern = "*.cpp" if name == "baseline" else "*_kernel.cpp"
-            for source in sorted((SOURCES / "cpu").rglob(pattern)):
-                ninja.compile(source, name, [*command, *flags, f"-DTFOPS_ISA={name}"])
+    for name in isas:
+        pattern = "*.cpp" if name == "baseline" else "*_kernel.cpp"
+        for source in sorted((SOURCES / "cpu").rglob(pattern)):
+            ninja.compile(source, name, [*command, *INSTRUCTION_SETS[name], f"-DTFOPS_ISA={name}"])
     ninja.link(output, compiler, shlex.split(os.environ.get("LDFLAGS", "")))
     return ninja
 

@@ -1,5 +1,6 @@
 #include "cpu/isa.h"
 
+#include <algorithm>
 #include <atomic>
 
 #include "common/macros.h"
@@ -8,7 +9,7 @@ namespace tfops::cpu {
 namespace {
 
 // These features must cover the compiler flags in setup.py.
-Isa best_isa() {
+Isa best_isa_of_processor() {
 #ifdef __x86_64__
   __builtin_cpu_init();
   // Every processor with AVX2 and FMA also has F16C, which not every compiler can ask about.
@@ -20,6 +21,8 @@ Isa best_isa() {
 #endif
   return Isa::kBaseline;
 }
+
+Isa best_isa() { return std::min(best_isa_of_processor(), static_cast<Isa>(TFOPS_BUILT_ISAS - 1)); }
 
 std::atomic<Isa> active{best_isa()};
 

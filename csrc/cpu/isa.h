@@ -11,17 +11,20 @@ Isa active_isa();
 }  // namespace tfops::cpu
 
 // clang-format off
-#ifdef __x86_64__
 #define TFOPS_DECLARE_KERNELS(...)    \
   namespace baseline { __VA_ARGS__ }  \
   namespace avx2 { __VA_ARGS__ }      \
   namespace avx512 { __VA_ARGS__ }
+
+// The build says how many of the sets, from the baseline up, it compiles.
+#if TFOPS_BUILT_ISAS == 3
 #define TFOPS_ACTIVE_KERNEL(name)                \
   (active_isa() == Isa::kAvx512 ? avx512::name   \
    : active_isa() == Isa::kAvx2 ? avx2::name     \
                                 : baseline::name)
+#elif TFOPS_BUILT_ISAS == 2
+#define TFOPS_ACTIVE_KERNEL(name) (active_isa() == Isa::kAvx2 ? avx2::name : baseline::name)
 #else
-#define TFOPS_DECLARE_KERNELS(...) namespace baseline { __VA_ARGS__ }
 #define TFOPS_ACTIVE_KERNEL(name) baseline::name
 #endif
 // clang-format on

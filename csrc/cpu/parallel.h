@@ -5,14 +5,14 @@
 #include <cstdint>
 #include <functional>
 
+#include "common/integers.h"
+
 namespace tfops::cpu {
 
 struct Range {
   int64_t begin, end;
   int64_t size() const { return end - begin; }
 };
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Part `index` of [0, total), cut into `parts` nearly equal parts.
 constexpr Range part_of(int64_t total, int64_t index, int64_t parts) {

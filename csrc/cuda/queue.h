@@ -8,11 +8,11 @@
 #include <memory>
 #include <vector>
 
+#include "common/integers.h"
+
 namespace tfops::cuda {
 
 constexpr int kBlockSize = 256;
-
-constexpr int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 // Makes a device current while it lives. No method waits for the device.
 class Queue {

@@ -1,18 +1,13 @@
 #include "common/segment_bindings.h"
-#include "cpu/memory.h"
 #include "cpu/segment/ids.h"
 #include "cpu/segment/kernels.h"
+#include "cpu/tensors.h"
 
 namespace tfops::cpu {
 namespace {
 
 struct Cpu {
-  static Tensor allocate(const Tensor& like, Shape shape, ScalarType dtype) {
-    Tensor tensor = tfops::allocate(like, shape, dtype);
-    prefer_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size());
-    return tensor;
-  }
-
+  static constexpr auto allocate = cpu::allocate;
   static void check_ids(const SegmentCall& call) { cpu::check_ids(call); }
   static void reduce(SegmentCall call) { TFOPS_ACTIVE_KERNEL(segment_reduce)(call); }
   static void spread(SegmentCall call) { TFOPS_ACTIVE_KERNEL(segment_spread)(call); }

@@ -1,0 +1,16 @@
+// For CPU bindings.
+#pragma once
+
+#include "common/tensors.h"
+#include "cpu/memory.h"
+
+namespace tfops::cpu {
+
+// As tfops::allocate, for a tensor that a kernel is about to fill.
+inline Tensor allocate(const Tensor& like, Shape shape, ScalarType dtype) {
+  Tensor tensor = tfops::allocate(like, shape, dtype);
+  prefer_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size());
+  return tensor;
+}
+
+}  // namespace tfops::cpu

@@ -3,7 +3,7 @@ import importlib
 import os
 import warnings
 
-FAMILIES = ["segment"]
+FAMILIES = ["segment", "pooling", "batch_norm", "tensor_array"]
 
 
 def main() -> None:

@@ -1,21 +1,15 @@
 """TensorFlow's ops as PyTorch custom ops. Use as ``import torch_tfops as tfops``."""
 
-from torch_tfops.segment._unsorted import (
-    unsorted_segment_max,
-    unsorted_segment_mean,
-    unsorted_segment_min,
-    unsorted_segment_prod,
-    unsorted_segment_sqrt_n,
-    unsorted_segment_sum,
-)
+from torch_tfops import batch_norm, nn, pooling, segment, tensor_array
+from torch_tfops.batch_norm import *
+from torch_tfops.pooling import *
+from torch_tfops.segment import *
+from torch_tfops.tensor_array import *
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "unsorted_segment_max",
-    "unsorted_segment_mean",
-    "unsorted_segment_min",
-    "unsorted_segment_prod",
-    "unsorted_segment_sqrt_n",
-    "unsorted_segment_sum",
-]
+__all__ = ["nn"]
+__all__ += batch_norm.__all__
+__all__ += pooling.__all__
+__all__ += segment.__all__
+__all__ += tensor_array.__all__

@@ -1,0 +1,3 @@
+"""Batch normalisation and moments."""
+
+__all__: list[str] = []

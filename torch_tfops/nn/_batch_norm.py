@@ -1,0 +1,3 @@
+"""The batch normalisation layer."""
+
+__all__: list[str] = []

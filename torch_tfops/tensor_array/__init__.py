@@ -1,0 +1,3 @@
+"""TensorArray, and the loops that fill one."""
+
+__all__: list[str] = []

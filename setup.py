@@ -166,8 +166,9 @@ def gpu_flags() -> list[str]:
     return _get_cuda_arch_flags()
 
 
-def cuda_sources() -> list[Path]:
-    return sorted(path for path in (SOURCES / "cuda").rglob("*") if path.suffix in (".cu", ".cpp"))
+def cuda_sources(family: str = "*") -> list[Path]:
+    paths = [*SOURCES.glob("cuda/*"), *SOURCES.glob(f"cuda/{family}/*")]
+    return sorted(path for path in paths if path.suffix in (".cu", ".cpp"))
 
 
 def nvcc_command() -> list[str]:

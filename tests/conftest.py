@@ -11,6 +11,18 @@ DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 torch._C._functorch._set_vmap_fallback_enabled(False)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run tests marked exhaustive")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(
+            items=[i for i in items if i.get_closest_marker("exhaustive")]
+        )
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

@@ -5,7 +5,8 @@ import tensorflow as tf
 import torch
 from torch.testing import assert_close
 
-from op_table import is_differentiable, requiring_grad
+from op_table import gradients as our_gradients
+from op_table import is_differentiable, outputs, requiring_grad
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -28,11 +29,11 @@ def to_torch(tensor):
 
 def assert_matches_tensorflow(ours, theirs, args, gradients=True):
     args = requiring_grad(args)
-    out = ours(*args)
-    direct = to_torch(theirs(*map(to_tensorflow, args)))
-    assert (out.dtype, out.shape) == (direct.dtype, direct.shape)
-    if not out.requires_grad:
-        assert_close(out, direct)
+    outs = outputs(ours(*args))
+    direct = [to_torch(out) for out in outputs(theirs(*map(to_tensorflow, args)))]
+    assert [(out.dtype, out.shape) for out in outs] == [(out.dtype, out.shape) for out in direct]
+    if not any(out.requires_grad for out in outs):
+        assert_close(outs, direct)
         return
 
     # TensorFlow rounds half types at every step and we round once, so ask it in float32.
@@ -40,15 +41,18 @@ def assert_matches_tensorflow(ours, theirs, args, gradients=True):
     sources = [tf_arg for tf_arg, arg in zip(tf_args, args, strict=True) if is_differentiable(arg)]
     with tf.GradientTape() as tape:
         tape.watch(sources)
-        tf_out = theirs(*tf_args)
-    wide = to_torch(tf_out)
-    is_limit = wide.abs() == torch.finfo(wide.dtype).max  # which depends on the dtype
-    assert_close(out, torch.where(is_limit, direct, wide.to(out.dtype)), equal_nan=True)
+        tf_outs = outputs(theirs(*tf_args))
+    for out, narrow, wide in zip(outs, direct, map(to_torch, tf_outs), strict=True):
+        if is_differentiable(wide):
+            is_limit = wide.abs() == torch.finfo(wide.dtype).max  # which depends on the dtype
+            wide = torch.where(is_limit, narrow, wide.to(out.dtype))
+        assert_close(out, wide, equal_nan=True)
 
     # TensorFlow does not conjugate every complex gradient; finite differences check those.
-    if gradients and not out.is_complex():
-        upstream = torch.randn_like(out)
-        expected = tape.gradient(tf_out, sources, to_tensorflow(upstream, widen=True))
-        found = torch.autograd.grad(out, list(filter(is_differentiable, args)), upstream)
+    if gradients and not outs[0].is_complex():
+        found, upstream = our_gradients(outs, args, torch.randn_like)
+        targets = [tf_out for tf_out, out in zip(tf_outs, outs, strict=True) if out.requires_grad]
+        upstream = [to_tensorflow(grad, widen=True) for grad in upstream]
+        expected = tape.gradient(targets, sources, upstream, tf.UnconnectedGradients.ZERO)
         for our_grad, their_grad in zip(found, expected, strict=True):
             assert_close(our_grad, to_torch(their_grad).to(our_grad.dtype), equal_nan=True)

@@ -8,8 +8,18 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.func import grad, jvp, vmap
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map
 
-from op_table import bind_constants, each_op, is_differentiable, requiring_grad
+from op_table import (
+    bind_constants,
+    differentiable_positions,
+    each_op,
+    gradients,
+    loss_of,
+    outputs,
+    requiring_grad,
+    variant,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -23,12 +33,15 @@ def _fresh_compiler():
 def value_and_gradients(function, args):
     args = requiring_grad(args)
     out = function(*args)
-    upstream = torch.linspace(-1, 2, out.numel()).reshape(out.shape).to(out)
-    return out, torch.autograd.grad(out, list(filter(is_differentiable, args)), upstream)
+    return out, gradients(out, args, ramp)[0]
 
 
-@each_op
-@pytest.mark.parametrize("dynamic", [False, True])
+def ramp(like):
+    return torch.linspace(-1, 2, like.numel()).reshape(like.shape).to(like)
+
+
+@each_op(slow=True)
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_inductor(info, dynamic, device):
     backend = CompileCounterWithBackend("inductor")
     compiled = torch.compile(info.function, fullgraph=True, dynamic=dynamic, backend=backend)
@@ -38,7 +51,15 @@ def test_inductor(info, dynamic, device):
     assert backend.frame_count == 1
 
 
-@each_op
+@each_op()
+def test_the_typical_sample_traces(info, device):
+    args = info.sample(torch.float32, device)
+    compiled = torch.compile(info.function, fullgraph=True, backend="aot_eager")
+    assert_close(value_and_gradients(compiled, args), value_and_gradients(info.function, args))
+
+
+@pytest.mark.exhaustive
+@each_op()
 def test_every_sample_traces(info, device):
     for args in info.samples(torch.float32, device):
         torch.compiler.reset()
@@ -46,27 +67,34 @@ def test_every_sample_traces(info, device):
         assert_close(value_and_gradients(compiled, args), value_and_gradients(info.function, args))
 
 
-@each_op
+@each_op(slow=True, differentiable=True)
 def test_inductor_around_vmap_of_grad(info, device):
     args = info.sample(torch.float32, device)
     in_dims = tuple(0 if isinstance(arg, torch.Tensor) else None for arg in args)
-    batch = [torch.stack([a, a.flip(0)]) if isinstance(a, torch.Tensor) else a for a in args]
-    function = info.function
-    gradients = vmap(grad(lambda *args: function(*args).clamp(-9, 9).square().sum()), in_dims)
-    assert_close(torch.compile(gradients, fullgraph=True)(*batch), gradients(*batch))
+    others = [variant(info, position, arg) for position, arg in enumerate(args)]
+    batch = [
+        a if dim is None else torch.stack([a, b])
+        for a, b, dim in zip(args, others, in_dims, strict=True)
+    ]
+    function, positions = info.function, differentiable_positions(args)
+    batched = vmap(grad(lambda *args: loss_of(function(*args)), positions), in_dims)
+    assert_close(torch.compile(batched, fullgraph=True)(*batch), batched(*batch))
 
 
-@each_op
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@each_op(slow=True, differentiable=True)
+@pytest.mark.parametrize(
+    "backend", ["eager", pytest.param("inductor", marks=pytest.mark.exhaustive)]
+)
 def test_forward_mode_compiles(info, backend, device):
     function, (x, *rest) = bind_constants(info.function, info.sample(torch.float32, device))
 
     def by_transform(x, tangent):
-        return jvp(lambda x: function(x, *rest), (x,), (tangent,))[1]
+        return jvp(lambda x: outputs(function(x, *rest))[0], (x,), (tangent,))[1]
 
     def by_dual_tensor(x, tangent):
         with forward_ad.dual_level():
-            return forward_ad.unpack_dual(function(forward_ad.make_dual(x, tangent), *rest))[1]
+            out = function(forward_ad.make_dual(x, tangent), *rest)
+            return forward_ad.unpack_dual(outputs(out)[0])[1]
 
     tangent = torch.randn_like(x)
     for derivative in by_transform, by_dual_tensor:
@@ -74,7 +102,7 @@ def test_forward_mode_compiles(info, backend, device):
         assert_close(compiled(x, tangent), by_transform(x, tangent))
 
 
-@each_op
+@each_op(slow=True)
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_names_the_public_op_and_survives_saving(info, strict, device):
     function = info.function
@@ -85,9 +113,12 @@ def test_export_names_the_public_op_and_survives_saving(info, strict, device):
 
     args = info.sample(torch.float32, device, size=1)
     auto = torch.export.Dim.AUTO
-    shapes = tuple([auto] * arg.ndim if isinstance(arg, torch.Tensor) else auto for arg in args)
+    shapes = tree_map(
+        lambda arg: [auto] * arg.ndim if isinstance(arg, torch.Tensor) else None, args
+    )
+    shapes = tuple(auto if index in info.sizes else shape for index, shape in enumerate(shapes))
     program = torch.export.export(Model(), args, dynamic_shapes=(shapes,), strict=strict)
-    assert info.op in [node.target for node in program.graph.nodes]
+    assert info.overload in [node.target for node in program.graph.nodes]
 
     file = io.BytesIO()
     torch.export.save(program, file)

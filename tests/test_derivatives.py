@@ -9,15 +9,31 @@ from torch.autograd.gradcheck import gradgradcheck
 from torch.func import grad, hessian, jacfwd, jacrev, jvp
 from torch.testing import assert_close
 
-from op_table import bind_constants, each_op, each_op_and_dtype, requiring_grad
+from op_table import (
+    bind_constants,
+    each_op,
+    each_op_and_dtype,
+    is_differentiable,
+    loss_of,
+    outputs,
+    requiring_grad,
+)
 
-in_double_precision = each_op_and_dtype(lambda _, dtype: dtype in (torch.float64, torch.complex128))
+in_double_precision = each_op_and_dtype(
+    lambda info, dtype: info.differentiable and dtype in (torch.float64, torch.complex128)
+)
+each_differentiable_op = each_op(differentiable=True)
 
 
 def scalar_loss(info, device):
-    function, (x, *others) = bind_constants(info.function, info.sample(device=device))
-    # The clamp removes the huge values of empty segments; the sine makes every order nonzero.
-    return lambda x: function(x, *others).clamp(-1e3, 1e3).sin().sum(), x
+    """A loss, as a function of all the differentiable arguments in one vector, and that vector."""
+    function, inputs = bind_constants(info.function, info.sample(device=device))
+
+    def loss(x):
+        parts = x.split([part.numel() for part in inputs])
+        return loss_of(function(*map(torch.Tensor.reshape_as, parts, inputs)))
+
+    return loss, torch.cat([part.flatten() for part in inputs])
 
 
 def central_differences(function, x, step=1e-6):
@@ -39,12 +55,14 @@ def test_derivatives_of_the_forward_derivative(info, dtype, device):
     function, inputs = bind_constants(info.function, info.sample(dtype, device))
     count = len(inputs)
     both = requiring_grad([*inputs, *map(torch.randn_like, inputs)])
-    assert gradcheck(lambda *args: jvp(function, args[:count], args[count:])[1], both)
+
+    def floats(*inputs):
+        return [out for out in outputs(function(*inputs)) if is_differentiable(out)]
+
+    assert gradcheck(lambda *args: tuple(jvp(floats, args[:count], args[count:])[1]), both)
 
 
-@each_op
-@pytest.mark.parametrize("order", [1, 2, 3])
-def test_every_nesting_of_jacrev_and_jacfwd(info, order, device):
+def check_every_nesting(info, order, device):
     loss, x = scalar_loss(info, device)
     lower = loss
     for _ in range(order - 1):
@@ -58,7 +76,18 @@ def test_every_nesting_of_jacrev_and_jacfwd(info, order, device):
         assert_close(derivative(x), expected, rtol=1e-6, atol=1e-6)
 
 
-@each_op
+@each_differentiable_op
+@pytest.mark.parametrize("order", [1, 2])
+def test_every_nesting_of_jacrev_and_jacfwd(info, order, device):
+    check_every_nesting(info, order, device)
+
+
+@each_op(slow=True, differentiable=True)
+def test_third_derivatives(info, device):
+    check_every_nesting(info, 3, device)
+
+
+@each_differentiable_op
 def test_vectorized_autograd_functional(info, device):
     loss, x = scalar_loss(info, device)
     expected = central_differences(loss, x)
@@ -69,13 +98,13 @@ def test_vectorized_autograd_functional(info, device):
     assert_close(found, central_differences(grad(loss), x), rtol=1e-6, atol=1e-6)
 
 
-@each_op
+@each_differentiable_op
 def test_hessian(info, device):
     loss, x = scalar_loss(info, device)
     assert_close(hessian(loss)(x), central_differences(grad(loss), x), rtol=1e-6, atol=1e-6)
 
 
-@each_op
+@each_differentiable_op
 def test_no_grad_inside_a_transform_stops_the_gradient(info, device):
     loss, x = scalar_loss(info, device)
 
@@ -88,7 +117,7 @@ def test_no_grad_inside_a_transform_stops_the_gradient(info, device):
     assert_close(grad(lambda x: grad(scaled)(x).sum())(x), 2 * loss(x).expand_as(x))
 
 
-@each_op
+@each_differentiable_op
 def test_dual_tensors_under_no_grad(info, device):
     loss, x = scalar_loss(info, device)
     tangent = torch.randn_like(x)
@@ -97,7 +126,7 @@ def test_dual_tensors_under_no_grad(info, device):
     assert_close(found, (central_differences(loss, x) * tangent).sum())
 
 
-@each_op
+@each_differentiable_op
 def test_the_torch_op_has_the_same_derivatives(info, device):
     function, inputs = bind_constants(info.op, requiring_grad(info.sample(device=device)))
     assert gradcheck(function, inputs, check_forward_ad=True)

@@ -1,6 +1,7 @@
 """The examples, in the docstrings, the docs and examples/, do what they say."""
 
 import doctest
+import operator
 import re
 import subprocess
 import sys
@@ -23,9 +24,12 @@ def run_doctest(text, name):
     assert result.failed == 0
 
 
-@pytest.mark.parametrize("name", tfops.__all__)
+PUBLIC_NAMES = {*tfops.__all__, *(f"nn.{name}" for name in tfops.nn.__all__)} - {"nn"}
+
+
+@pytest.mark.parametrize("name", sorted(PUBLIC_NAMES))
 def test_docstring(name):
-    run_doctest(getattr(tfops, name).__doc__, name)
+    run_doctest(operator.attrgetter(name)(tfops).__doc__, name)
 
 
 def test_docs():

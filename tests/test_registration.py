@@ -11,11 +11,14 @@ import torch_tfops as tfops
 from torch_tfops._core.registry import Primitive
 
 from op_table import (
+    NOT_OPS,
     OPS,
     bind_constants,
     each_op,
     each_op_and_dtype,
-    is_differentiable,
+    gradients,
+    loss_of,
+    outputs,
     requiring_grad,
 )
 
@@ -33,22 +36,39 @@ class PrimitiveCalls(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+def random_leaf(like):
+    return torch.randn_like(like, requires_grad=True)
+
+
 def primitive_calls(info, args):
     """The calls that the op makes forward, backward, and for backward's transpose."""
     args = requiring_grad(args)
     with PrimitiveCalls() as recorder:
         out = info.function(*args)
-        if out.requires_grad:
-            upstream = torch.randn_like(out, requires_grad=True)
-            inputs = list(filter(is_differentiable, args))
-            grads = torch.autograd.grad(out, inputs, upstream, create_graph=True)
-            torch.autograd.grad(grads, upstream, [torch.randn_like(grad) for grad in grads])
+        grads, upstream = gradients(out, args, random_leaf, create_graph=True)
+        gradients(grads, upstream, torch.randn_like)
     assert recorder.calls
     return recorder.calls
 
 
+def describe(result):
+    """The shape and dtype of each output, and the strides that matter."""
+    return [
+        (
+            out.shape,
+            out.dtype,
+            [
+                step
+                for step, size in zip(out.stride(), out.shape, strict=True)
+                if size > 1 and out.numel()
+            ],
+        )
+        for out in outputs(result)
+    ]
+
+
 def test_the_table_has_every_public_function():
-    assert sorted(info.name for info in OPS) == sorted(tfops.__all__)
+    assert sorted({"nn", *NOT_OPS, *(info.name for info in OPS)}) == sorted(tfops.__all__)
 
 
 def test_a_primitive_with_a_missing_rule_is_refused():
@@ -56,16 +76,24 @@ def test_a_primitive_with_a_missing_rule_is_refused():
         type("Partial", (Primitive,), {"schema": "_partial(Tensor x) -> Tensor", "fake": None})
 
 
-@each_op
+@each_op(slow=True)
 def test_opcheck(info, device):
-    for args in info.samples(torch.float32, device):
-        torch.library.opcheck(info.op, requiring_grad(args))
+    torch.library.opcheck(
+        info.overload, *info.split(requiring_grad(info.sample(torch.float32, device)))
+    )
 
 
-@each_op
+@pytest.mark.exhaustive
+@each_op()
+def test_opcheck_of_the_other_samples(info, device):
+    for args in list(info.samples(torch.float32, device))[1:]:
+        torch.library.opcheck(info.overload, *info.split(requiring_grad(args)))
+
+
+@each_op(slow=True)
 def test_opcheck_of_its_primitives(info, device):
-    for op, args in primitive_calls(info, info.sample(torch.float32, device)):
-        torch.library.opcheck(op, (args[0].requires_grad_(), *args[1:]))
+    for op, args in dict(primitive_calls(info, info.sample(torch.float32, device))).items():
+        torch.library.opcheck(op, (*requiring_grad(args[:1]), *args[1:]))
 
 
 @each_op_and_dtype()
@@ -74,7 +102,7 @@ def test_portable_forms_match_the_native_kernels(info, dtype, device):
         for op, args in primitive_calls(info, sample):
             portable, native = PRIMITIVES[op._opname].portable(*args), op(*args)
             assert_close(portable, native)
-            assert portable.is_contiguous()
+            assert describe(portable) == describe(native)
 
 
 @each_op_and_dtype()
@@ -84,13 +112,12 @@ def test_meta_and_fake_tensors_describe_the_output(info, dtype, device):
         meta = info.function(*tree_map_only(torch.Tensor, lambda arg: arg.to("meta"), args))
         with FakeTensorMode() as mode:
             fake = info.function(*tree_map_only(torch.Tensor, mode.from_tensor, args))
-        assert meta.is_meta
-        assert fake.device == real.device
-        for out in meta, fake:
-            assert (out.shape, out.dtype, out.stride()) == (real.shape, real.dtype, real.stride())
+        assert all(out.is_meta for out in outputs(meta))
+        assert all(out.device.type == device for out in outputs(fake))
+        assert describe(meta) == describe(fake) == describe(real)
 
 
-@each_op
+@each_op()
 def test_inference_mode(info, device):
     args = requiring_grad(info.sample(device=device))
     expected = info.function(*args)
@@ -98,17 +125,17 @@ def test_inference_mode(info, device):
         made_inside = tree_map_only(torch.Tensor, torch.clone, args)
         results = [info.function(*args), info.op(*args), info.function(*made_inside)]
     for result in [*results, info.function(*made_inside)]:
-        assert not result.requires_grad
-        assert torch.equal(result, expected)
+        assert not any(out.requires_grad for out in outputs(result))
+        assert_close(result, expected, rtol=0, atol=0)
 
 
-@each_op
+@each_op(differentiable=True)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_autocast_changes_nothing(info, dtype, device):
     function, (x, *rest) = bind_constants(info.function, info.sample(dtype, device))
 
     def derivatives():
-        first = torch.func.grad(lambda x: function(x, *rest).clamp(-9, 9).sin().sum())
+        first = torch.func.grad(lambda x: loss_of(function(x, *rest)))
         return function(x, *rest), *torch.func.jvp(first, (x,), (torch.ones_like(x),))
 
     with torch.autocast(device, torch.bfloat16):

@@ -15,5 +15,8 @@ from tensorflow_parity import assert_matches_tensorflow
 
 @each_op_and_dtype(lambda info, dtype: dtype not in info.not_in_tensorflow)
 def test_values_dtypes_and_gradients(info, dtype):
+    theirs = info.tensorflow
+    if isinstance(theirs, str):
+        theirs = operator.attrgetter(theirs)(tf)
     for args in info.samples(dtype, "cpu"):
-        assert_matches_tensorflow(info.function, operator.attrgetter(info.tensorflow)(tf), args)
+        assert_matches_tensorflow(info.function, theirs, args)

@@ -11,19 +11,30 @@ REPORT = re.compile(
 )
 
 
-def test_no_kernel_spills_registers(build_script, monkeypatch, tmp_path, capfd):
+@pytest.mark.parametrize(
+    ("gpus", "dtypes"),
+    [
+        pytest.param("9.0", "float32 bfloat16", id="common"),
+        pytest.param("8.0 9.0", "", id="all", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_no_kernel_spills_registers(
+    build_script, family, gpus, dtypes, monkeypatch, tmp_path, capfd
+):
     if build_script.find_nvcc() is None:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs nvcc")
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0 9.0")
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", gpus)
+    monkeypatch.setenv("TFOPS_DTYPES", dtypes)
     command = [*build_script.nvcc_command(), "-Xptxas=-v", "-Werror=all-warnings"]
     ninja = build_script.NinjaFile()
-    for source in build_script.cuda_sources():
+    for source in build_script.cuda_sources(family):
         ninja.compile(source, "nvcc", command)
     ninja.run(tmp_path)
 
     log = capfd.readouterr().out
     kernels = REPORT.findall(log)
     assert len(kernels) == log.count("Compiling entry function")
-    assert {arch for name, arch, *_ in kernels if "tfops" in name} == {"sm_80", "sm_90"}
+    wanted = {f"sm_{gpu.replace('.', '')}" for gpu in gpus.split()}
+    assert {arch for name, arch, *_ in kernels if "tfops" in name} == wanted
     # A stack frame means an array in local memory, which is as slow as a spill.
     assert [kernel for kernel in kernels if kernel[2:] != ("0", "0", "0")] == []

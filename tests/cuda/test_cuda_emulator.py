@@ -1,4 +1,4 @@
-"""Builds csrc/cuda for the host, with sanitizers, and runs test_cuda_segment.py on it."""
+"""Builds each family's CUDA kernels for the host, with sanitizers, and runs test_cuda_FAMILY.py."""
 
 import os
 import shlex
@@ -16,9 +16,9 @@ LINK_FLAGS = [*SANITIZERS, "-Wl,-Bsymbolic"]
 
 
 class Emulator:
-    def __init__(self, build_script):
-        self.script = build_script
-        self.folder = HERE.parents[1] / "build/emulator"
+    def __init__(self, build_script, family):
+        self.script, self.family = build_script, family
+        self.folder = HERE.parents[1] / "build/emulator" / family
         self.library = self.folder / "libemulator.so"
         self.compiler = shlex.split(build_script.CXX)
         self.command = [
@@ -29,13 +29,14 @@ class Emulator:
             *build_script.shared_flags(),
         ]
         ninja = build_script.NinjaFile()
-        for source in build_script.cuda_sources():
+        sources = build_script.cuda_sources(family)
+        for source in sources:
             ninja.compile(source, "host", self.command)
         ninja.link(self.library.name, self.compiler, LINK_FLAGS)
         self.folder.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(self.folder / "lock"):  # pytest's workers share the build
             ninja.run(self.folder)
-        self.objects = dict(zip(build_script.cuda_sources(), ninja.objects, strict=True))
+        self.objects = dict(zip(sources, ninja.objects, strict=True))
 
     def with_fault(self, name, before, after, folder):
         """A library in which the first `before` of one source file has become `after`."""
@@ -71,7 +72,7 @@ class Emulator:
             sys.executable,
             "-m",
             "pytest",
-            HERE / "test_cuda_segment.py",
+            HERE / f"test_cuda_{self.family}.py",
             "-q",
             "--noconftest",
         ]
@@ -80,12 +81,8 @@ class Emulator:
         return subprocess.run(command, env=environment, check=False, **output)
 
 
-@pytest.fixture(scope="session")
-def emulator(build_script):
-    return Emulator(build_script)
-
-
-def test_kernels_match_the_cpu(emulator):
+def test_kernels_match_the_cpu(build_script, family):
+    emulator = Emulator(build_script, family)
     run = emulator.run_tests(emulator.library)
     assert run.returncode == 0, run.stdout
     assert "skipped" not in run.stdout
@@ -112,7 +109,8 @@ def test_kernels_match_the_cpu(emulator):
         ),
     ],
 )
-def test_a_planted_fault_is_caught(emulator, tmp_path, name, before, after, test, symptom):
+def test_a_planted_fault_is_caught(build_script, tmp_path, name, before, after, test, symptom):
+    emulator = Emulator(build_script, "segment")
     run = emulator.run_tests(emulator.with_fault(name, before, after, tmp_path), "-x", "-k", test)
     assert run.returncode != 0
     assert symptom in run.stdout

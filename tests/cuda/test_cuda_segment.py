@@ -1,22 +1,23 @@
 """The CUDA kernels against the CPU kernels: on a GPU, or run by test_cuda_emulator.py."""
 
-import ctypes
 import math
-import os
 
 import pytest
 import torch
 
 from torch_tfops._core import native
 
-EMULATOR = ctypes.CDLL(path) if (path := os.environ.get("TFOPS_EMULATOR")) else None
-if not EMULATOR and not (torch.cuda.is_available() and "cuda" in native.DEVICES):
-    pytest.skip(
-        "needs a GPU; test_cuda_emulator.py runs these on the host", allow_module_level=True
-    )
+from cuda_harness import (
+    EMULATOR,
+    assert_same,
+    clean_state,  # noqa: F401
+    control,
+    emulator_only,
+    run_cuda,
+    take_failed_assertions,
+)
 
 pytestmark = pytest.mark.kernel
-emulator_only = pytest.mark.skipif(not EMULATOR, reason="needs the emulator's controls")
 
 REDUCE = torch.ops.tfops._segment_reduce.default
 SPREAD = torch.ops.tfops._segment_spread.default
@@ -26,45 +27,6 @@ LINEAR = ("sum", "mean", "sqrt_n")
 REDUCTIONS = (*LINEAR, "prod", "min", "max")
 # One of each kind of derivative.
 KINDS = ("mean", "prod", "max")
-
-
-def control(name):
-    return ctypes.c_int64.in_dll(EMULATOR, f"emulator_{name}")
-
-
-@pytest.fixture(autouse=True)
-def _clean_state():
-    torch.manual_seed(0)
-    names = ("runs_backwards", "largest_32_bit_index", "calls_until_error") if EMULATOR else ()
-    saved = {name: control(name).value for name in names}
-    yield
-    for name, value in saved.items():
-        control(name).value = value
-    if EMULATOR:
-        assert take_failed_assertions() == 0
-
-
-def take_failed_assertions():
-    failed = control("failed_assertions")
-    count, failed.value = failed.value, 0
-    return count
-
-
-def run_cuda(op, *args):
-    if EMULATOR:
-        return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), *args)
-    return op(*(to_gpu(arg) if isinstance(arg, torch.Tensor) else arg for arg in args)).cpu()
-
-
-def to_gpu(tensor):
-    """Keeps the strides and the alignment."""
-    storage = tensor.untyped_storage().cuda()
-    empty = tensor.new_empty(0, device="cuda")
-    return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def exact_data(shape, dtype, reduction="sum"):

@@ -5,10 +5,14 @@ import torch
 
 import torch_tfops as tfops
 
-from op_table import INTEGERS, OPS
+from op_info import INTEGERS
+from op_table import OPS
 
 REDUCTIONS = ("sum", "mean", "sqrt_n", "prod", "min", "max")
-DTYPES = {name: next(op for op in OPS if op.name.endswith(name)).dtypes for name in REDUCTIONS}
+DTYPES = {
+    name: next(op for op in OPS if op.name == f"unsorted_segment_{name}").dtypes
+    for name in REDUCTIONS
+}
 _UFUNCS = {"prod": np.multiply, "min": np.minimum, "max": np.maximum}
 
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from torch_tfops.segment import _primitives
 
-from op_table import FLOATS, INTEGERS
+from op_info import FLOATS, INTEGERS
 from segment_reference import REDUCTIONS, function
 
 INF, NAN, LOWEST = math.inf, math.nan, torch.finfo(torch.float32).min

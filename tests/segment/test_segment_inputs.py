@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import torch_tfops as tfops
 
-from op_table import INTEGERS
+from op_info import INTEGERS
 from segment_reference import REDUCTIONS, function
 
 each_reduction = pytest.mark.parametrize("reduction", REDUCTIONS)

@@ -9,7 +9,7 @@ from torch_tfops.segment import _portable
 
 import segment_reference as reference
 from instruction_sets import using_isa
-from op_table import INTEGERS
+from op_info import INTEGERS
 from segment_reference import DTYPES, REDUCTIONS, function, make_data, make_ids
 
 pytestmark = pytest.mark.kernel

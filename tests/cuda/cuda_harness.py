@@ -1,0 +1,62 @@
+"""Runs an op's CUDA kernel: on a GPU, or on the host if test_cuda_emulator.py started the tests.
+
+Importing this skips a module when neither is possible.
+"""
+
+import ctypes
+import os
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+from torch_tfops._core import native
+
+EMULATOR = ctypes.CDLL(path) if (path := os.environ.get("TFOPS_EMULATOR")) else None
+if not EMULATOR and not (torch.cuda.is_available() and "cuda" in native.DEVICES):
+    pytest.skip(
+        "needs a GPU; test_cuda_emulator.py runs these on the host", allow_module_level=True
+    )
+
+emulator_only = pytest.mark.skipif(not EMULATOR, reason="needs the emulator's controls")
+
+
+def control(name):
+    return ctypes.c_int64.in_dll(EMULATOR, f"emulator_{name}")
+
+
+@pytest.fixture(autouse=True)
+def clean_state():
+    """Import this to use it."""
+    torch.manual_seed(0)
+    names = ("runs_backwards", "largest_32_bit_index", "calls_until_error") if EMULATOR else ()
+    saved = {name: control(name).value for name in names}
+    yield
+    for name, value in saved.items():
+        control(name).value = value
+    if EMULATOR:
+        assert take_failed_assertions() == 0
+
+
+def take_failed_assertions():
+    failed = control("failed_assertions")
+    count, failed.value = failed.value, 0
+    return count
+
+
+def run_cuda(op, *args):
+    if EMULATOR:
+        return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), *args)
+    out = op(*tree_map_only(torch.Tensor, to_gpu, args))
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, out)
+
+
+def to_gpu(tensor):
+    """Keeps the strides and the alignment."""
+    storage = tensor.untyped_storage().cuda()
+    empty = tensor.new_empty(0, device="cuda")
+    return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)

@@ -36,13 +36,20 @@ struct Prod {
   }
 };
 
-// Starts from the finite limit of the stored type, as TensorFlow does. NaN wins in any order.
+// NaN wins in any order.
 template <class Stored, bool kLargest>
 struct Extremum {
   using Value = Accumulator<Stored>;
   static constexpr bool kStalls = false;
-  static TFOPS_SHARED Value identity() {
+  static TFOPS_SHARED Value finite_limit() {
     return kLargest ? std::numeric_limits<Stored>::lowest() : std::numeric_limits<Stored>::max();
+  }
+  static TFOPS_SHARED Value identity() {
+    if constexpr (kIsInteger<Value>) {
+      return finite_limit();
+    } else {
+      return (kLargest ? -1 : 1) * std::numeric_limits<Value>::infinity();
+    }
   }
   template <class V>
   static TFOPS_SHARED V combine(V total, V term) {
@@ -69,6 +76,11 @@ struct Extremum {
     }
   }
 };
+
+template <class Reducer>
+constexpr bool kStartsAtInfinity = false;
+template <class Stored, bool kLargest>
+constexpr bool kStartsAtInfinity<Extremum<Stored, kLargest>> = !kIsInteger<Stored>;
 
 template <class Stored>
 using Min = Extremum<Stored, false>;

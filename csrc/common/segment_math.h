@@ -64,6 +64,66 @@ struct TimesOthers {
   }
 };
 
+// The exponent of a softmax's term. Infinities that tie for the largest get equal shares.
+struct BelowLargest {
+  template <class V>
+  TFOPS_SHARED V operator()(V x, V largest) const {
+    return x == largest ? V{} : x - largest;
+  }
+};
+
+// The terms of a fully masked segment add up to 0.
+struct ShareOfTotal {
+  template <class V>
+  TFOPS_SHARED V operator()(V term, V total) const {
+    return term / OneIfZeroElseSelf{}(total);
+  }
+};
+
+struct Product {
+  template <class V>
+  TFOPS_SHARED V operator()(V a, V b) const {
+    return a * b;
+  }
+};
+
+// `expected` is the segment's sum of value * softmax.
+struct TimesSoftmaxJacobian {
+  template <class V>
+  TFOPS_SHARED V operator()(V value, V softmax, V expected) const {
+    return softmax * (value - expected);
+  }
+};
+
+// Calls visit.template operator()<T>() for float32 or float64, which is all that the rarer kernels
+// are built for. Python widens half types for them.
+template <class Visit>
+void visit_wide_float(const SegmentCall& call, const Visit& visit) {
+  visit_dtype(call.dtype, call.op, [&]<class T>() {
+    if constexpr (std::is_floating_point_v<T>) {
+      visit.template operator()<T>();
+    } else {
+      fail(call.op, ": this kernel takes float32 or float64, got ", dtype_name(call.dtype));
+    }
+  });
+}
+
+// Calls visit.template operator()<Reducer, T>() for a gather that has weights and no gate.
+template <class Visit>
+void visit_weighted_reducer(const SegmentCall& call, const Visit& visit) {
+  if (call.reduction == Reduction::kSum) {
+    return visit_dtype(call.dtype, call.op, [&]<class T>() {
+      if constexpr (std::is_floating_point_v<Accumulator<T>>)
+        visit.template operator()<Sum<Accumulator<T>>, T>();
+    });
+  }
+  visit_wide_float(call, [&]<class T>() {
+    if (call.reduction == Reduction::kProd) return visit.template operator()<Prod<T>, T>();
+    if (call.reduction == Reduction::kMin) return visit.template operator()<Min<T>, T>();
+    visit.template operator()<Max<T>, T>();
+  });
+}
+
 // Calls visit.template operator()<T>() with the element type for a sum, mean or sqrt_n.
 // A complex row is a real row of twice the width there, and `call` is rewritten to say so.
 template <class Visit>

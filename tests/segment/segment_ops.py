@@ -1,9 +1,14 @@
+import functools
+
 import torch
 
 from op_info import COMPLEX, FLOATS, INTEGERS, OpInfo, random_tensor
 
+REALS = FLOATS + INTEGERS
+NUMBERS = REALS + COMPLEX
 
-def _segment_samples(dtype, device, size=0):
+
+def _unsorted_samples(dtype, device, size=0):
     def sample(shape, id_shape, count, id_dtype=torch.int64):
         ids = torch.randint(-1, max(count - 1, 0), id_shape, dtype=id_dtype).to(device)
         return random_tensor(shape, dtype, device), ids, count
@@ -16,20 +21,125 @@ def _segment_samples(dtype, device, size=0):
     yield sample((3, 0), (3,), 3)
 
 
+def _samples_without_empty_segments(dtype, device, size=0):
+    """An empty segment's logsumexp is -inf, where finite differences fail."""
+    for data, ids, _ in _unsorted_samples(dtype, device, size):
+        used, renumbered = ids.unique(return_inverse=True)
+        drops = int((used < 0).sum())
+        yield data, (renumbered - drops).to(ids.dtype), len(used) - drops
+
+
+def _sorted_ids(length, count, device, dtype=torch.int64):
+    return torch.randint(count, (length,), dtype=dtype).sort().values.to(device)
+
+
+def _other_sorted_ids(ids):
+    return (ids - torch.randint_like(ids, 2)).clamp(min=0).sort().values
+
+
+def _sorted_samples(dtype, device, size=0):
+    def sample(shape, count, id_dtype=torch.int64):
+        ids = _sorted_ids(shape[0], count - 1, device, id_dtype)
+        return random_tensor(shape, dtype, device), ids, count
+
+    yield sample((7 + size, 2 + size), 4 + size)
+    yield sample((7,), 3, torch.int32)
+    yield sample((0, 2), 3)
+    yield sample((3, 0), 3)
+
+
+def _sparse_samples(weighted, dtype, device, size=0):
+    def sample(shape, length, count, heads=(), id_dtype=torch.int64):
+        indices = torch.randint(shape[0], (length,), dtype=id_dtype).to(device)
+        arguments = (
+            random_tensor(shape, dtype, device),
+            indices,
+            _sorted_ids(length, count - 1, device, id_dtype),
+            count,
+        )
+        weights = (
+            _other_weights(torch.empty(length, *heads, dtype=dtype, device=device))
+            if weighted
+            else None
+        )
+        return *arguments, weights
+
+    yield sample((3 + size, 2 + size), 6 + size, 4 + size)
+    yield sample((4, 2, 2), 5, 3, (2,), torch.int32)
+    yield sample((4,), 5, 3)
+    yield sample((2, 1), 1, 3)  # not 0 indices, for which TensorFlow's gradient is uninitialised
+
+
+def _other_weights(weights):
+    return torch.rand_like(weights) + 0.5  # so that no mean divides by nearly 0
+
+
 def _unsorted(reduction, dtypes, not_in_tensorflow=(), **options):
     name = f"unsorted_segment_{reduction}"
+    options = {"samples": _unsorted_samples, "tensorflow": f"math.{name}", **options}
+    return OpInfo(name, dtypes, not_in_tensorflow=not_in_tensorflow, sizes=(2,), **options)
+
+
+def _sorted(reduction, dtypes, **options):
+    name, theirs = f"segment_{reduction}", _in_tensorflow("sorted_reduction", reduction)
     return OpInfo(
-        name, dtypes, _segment_samples, f"math.{name}", not_in_tensorflow, sizes=(2,), **options
+        name, dtypes, _sorted_samples, theirs, sizes=(2,), vary={1: _other_sorted_ids}, **options
     )
 
 
-OPS = [
-    _unsorted("sum", FLOATS + INTEGERS + COMPLEX),
-    _unsorted("prod", FLOATS + INTEGERS + COMPLEX, representative=True),
-    _unsorted("mean", FLOATS + INTEGERS + COMPLEX, COMPLEX, representative=True),
-    _unsorted("sqrt_n", FLOATS + INTEGERS, INTEGERS),
-    _unsorted("min", FLOATS + INTEGERS),
-    _unsorted("max", FLOATS + INTEGERS),
-]
+def _sparse(reduction, dtypes, weighted=False, **options):
+    return OpInfo(
+        f"sparse_segment_{reduction}",
+        dtypes,
+        functools.partial(_sparse_samples, weighted),
+        _in_tensorflow("sparse_reduction", reduction),
+        case="weighted" * weighted,
+        keywords=("weights",),
+        sizes=(3,),
+        vary={2: _other_sorted_ids, 4: _other_weights},
+        **options,
+    )
 
-NOT_OPS = []
+
+def _in_tensorflow(name, *settings):
+    def call(*args):
+        from segment import segment_tensorflow
+
+        return getattr(segment_tensorflow, name)(*settings, *args)
+
+    return call
+
+
+OPS = [
+    _unsorted("sum", NUMBERS),
+    _unsorted("prod", NUMBERS, representative=True),
+    _unsorted("mean", NUMBERS, COMPLEX, representative=True),
+    _unsorted("sqrt_n", REALS, INTEGERS),
+    _unsorted("min", REALS),
+    _unsorted("max", REALS),
+    _unsorted("softmax", FLOATS, tensorflow=_in_tensorflow("softmax"), representative=True),
+    _unsorted(
+        "logsumexp",
+        FLOATS,
+        tensorflow=_in_tensorflow("logsumexp"),
+        samples=_samples_without_empty_segments,
+    ),
+    _unsorted(
+        "argmax", REALS, tensorflow=_in_tensorflow("winners", "argmax"), differentiable=False
+    ),
+    _unsorted(
+        "argmin", REALS, tensorflow=_in_tensorflow("winners", "argmin"), differentiable=False
+    ),
+    _sorted("sum", NUMBERS),
+    _sorted("prod", NUMBERS),
+    _sorted("mean", NUMBERS),
+    _sorted("min", REALS),
+    _sorted("max", REALS, representative=True),
+    _sparse("sum", REALS),
+    _sparse("mean", FLOATS),
+    _sparse("sqrt_n", FLOATS),
+    _sparse("sum", FLOATS, weighted=True),
+    _sparse("mean", FLOATS, weighted=True, representative=True),
+    _sparse("sqrt_n", FLOATS, weighted=True),
+]
+NOT_OPS = ["Segments", "segment_reduce"]

@@ -17,7 +17,13 @@ from tensorflow_parity import assert_matches_tensorflow
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 each_op = pytest.mark.parametrize(
-    "info", [info for info in OPS if "unsorted_segment" in info.name], ids=lambda info: info.name
+    "info",
+    [
+        info
+        for info in OPS
+        if info.tensorflow == f"math.{info.name}" and "unsorted_segment" in info.name
+    ],
+    ids=lambda info: info.name,
 )
 
 

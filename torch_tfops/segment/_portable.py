@@ -8,34 +8,28 @@ from torch import Tensor
 
 from torch_tfops._core import dtypes
 from torch_tfops.segment._checks import op_name
+from torch_tfops.segment._ids import CheckedIds
 from torch_tfops.segment._products import per_row, running_products
 
 _SIGN_BIT = -(2**63)
 
 
-def checked_ids(ids: Tensor, num_segments: int, reduction: str) -> Tensor:
-    ids = ids.long().contiguous()
-    too_large = ids >= num_segments
-    limit = f"ids must be less than num_segments = {num_segments}"
-    if ids.is_cuda:  # without waiting for the device
-        torch._assert_async(~too_large.any(), f"{op_name(reduction)}: segment_ids: {limit}")
-    elif too_large.any():
-        *member, position = index = too_large.nonzero()[0].tolist()
-        place = f"position {position}" + (f" of batch member {member}" if member else "")
-        raise IndexError(
-            f"{op_name(reduction)}: segment_ids has {ids[tuple(index)]} at {place}, but {limit}"
-        )
-    return ids.masked_fill(too_large, -1)
-
-
-def reduce(data: Tensor, ids: Tensor, count: int, reduction: str, fill: Tensor | None) -> Tensor:
+def reduce(
+    data: Tensor,
+    ids: Tensor,
+    count: int,
+    reduction: str,
+    fill: Tensor | None,
+    *,
+    clamps: bool = True,
+) -> Tensor:
     slots = _slots(ids, count, reduction)
     rows = data.to(dtypes.accumulator(data.dtype))
     dtype = data.dtype
     if reduction == "prod":
         totals = _product(rows, slots, count)
     elif reduction in ("min", "max"):
-        totals = _extremum(rows, slots, count, reduction, dtype)
+        totals = _extremum(rows, slots, count, reduction, dtype, clamps)
     else:
         totals = _sum(rows, slots, count)
     if reduction in ("mean", "sqrt_n"):
@@ -70,7 +64,48 @@ def reduce_jvp(
 def reduce_vjp(grad: Tensor, data: Tensor, result: Tensor, ids: Tensor, reduction: str) -> Tensor:
     slots = _slots(ids, result.shape[0], reduction)
     terms = _times_jacobian(_table(grad)[slots], data, result, slots, reduction, conjugate=True)
-    return terms.masked_fill(per_row(ids < 0, terms), 0).to(data.dtype).contiguous()
+    return _zero_dropped(terms, ids).to(data.dtype)
+
+
+def winners(data: Tensor, ids: Tensor, count: int, largest: bool) -> Tensor:
+    reduction = "max" if largest else "min"
+    slots = _slots(ids, count, f"arg{reduction}")
+    rows = data.to(dtypes.accumulator(data.dtype))
+    wins = (
+        rows == _extremum(rows, slots, count, reduction, data.dtype, False)[slots]
+    ) | rows.isnan()
+    positions = per_row(torch.arange(len(ids), device=ids.device), rows)
+    firsts = _extremum(
+        torch.where(wins, positions, len(ids)), slots, count, "min", torch.int64, True
+    )
+    return firsts[:count].masked_fill(firsts[:count] >= len(ids), -1)
+
+
+def logsumexp(data: Tensor, ids: Tensor, count: int) -> Tensor:
+    largest, _, totals = _exponentials(data, _slots(ids, count, "logsumexp"), count)
+    return (largest + totals.log())[:count].clone()
+
+
+def softmax(data: Tensor, ids: Tensor, count: int) -> Tensor:
+    slots = _slots(ids, count, "softmax")
+    _, terms, totals = _exponentials(data, slots, count)
+    return _zero_dropped(terms / totals.masked_fill(totals == 0, 1)[slots], ids)
+
+
+def softmax_vjp(grad: Tensor, softmax: Tensor, ids: Tensor, count: int) -> Tensor:
+    slots = _slots(ids, count, "softmax")
+    return _zero_dropped(softmax * (grad - _sum(grad * softmax, slots, count)[slots]), ids)
+
+
+def _exponentials(data: Tensor, slots: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    # The largest of only -inf is finite here, so a fully masked segment has terms of 0.
+    largest = _extremum(data, slots, count, "max", data.dtype, True)
+    terms = torch.where(data == largest[slots], 0, data - largest[slots]).exp()
+    return largest, terms, _sum(terms, slots, count)
+
+
+def _zero_dropped(rows: Tensor, ids: Tensor) -> Tensor:
+    return rows.masked_fill(per_row(ids < 0, rows), 0).contiguous()
 
 
 def _times_jacobian(
@@ -89,7 +124,7 @@ def _times_jacobian(
 
 
 def _slots(ids: Tensor, count: int, reduction: str) -> Tensor:
-    ids = checked_ids(ids, count, reduction)
+    ids = CheckedIds.portable(ids, count, op_name(reduction))
     return ids.masked_fill(ids < 0, count)
 
 
@@ -125,11 +160,12 @@ def _product(rows: Tensor, slots: Tensor, count: int) -> Tensor:
 
 
 def _extremum(
-    rows: Tensor, slots: Tensor, count: int, reduction: str, dtype: torch.dtype
+    rows: Tensor, slots: Tensor, count: int, reduction: str, dtype: torch.dtype, clamps: bool
 ) -> Tensor:
     if dtype == torch.uint64:  # flipping the top bit gives int64s in the same order
-        return _extremum(rows ^ _SIGN_BIT, slots, count, reduction, torch.int64) ^ _SIGN_BIT
-    lowest, highest = dtypes.LIMITS[dtype]
+        return _extremum(rows ^ _SIGN_BIT, slots, count, reduction, torch.int64, True) ^ _SIGN_BIT
+    is_limited = clamps or not dtype.is_floating_point
+    lowest, highest = dtypes.LIMITS[dtype] if is_limited else (-torch.inf, torch.inf)
     start = lowest if reduction == "max" else highest
     totals = rows.new_full((count + 1, *rows.shape[1:]), start)
     totals.scatter_reduce_(0, per_row(slots, rows).expand_as(rows), rows, f"a{reduction}")

@@ -14,10 +14,11 @@ from torch import Tensor
 from torch_tfops._core import dtypes
 from torch_tfops._core.registry import Primitive
 from torch_tfops.segment import _portable
-from torch_tfops.segment._batching import Batch
+from torch_tfops.segment._batching import Batch, member_size
+from torch_tfops.segment._checks import op_name
 from torch_tfops.segment._products import product_hessian_times
 
-_LINEAR = ("sum", "mean", "sqrt_n")
+LINEAR = ("sum", "mean", "sqrt_n")
 
 Grads = tuple[Tensor | None, ...]
 
@@ -32,20 +33,20 @@ class Reduce(Primitive):
     @staticmethod
     def fake(data: Tensor, ids: Tensor, count: int, reduction: str, fill: Tensor | None) -> Tensor:
         dtype = dtypes.quotient(data.dtype) if reduction in ("mean", "sqrt_n") else data.dtype
-        return _new_rows(data, count, ids, dtype)
+        return new_rows(data, count, ids, dtype)
 
     @staticmethod
     def save(
         result: Tensor, data: Tensor, ids: Tensor, count: int, reduction: str, fill: Tensor | None
     ) -> tuple[Any, ...]:
-        if reduction in _LINEAR:
+        if reduction in LINEAR:
             return None, None, ids, count, reduction
         return data, result, ids, count, reduction
 
     @staticmethod
     def vjp(saved: list[Any], needs_grad: tuple[bool, ...], grad: Tensor) -> Grads:
         data, result, ids, _, reduction = saved
-        if reduction in _LINEAR:
+        if reduction in LINEAR:
             return (Spread.op(grad, ids, reduction),)
         _refuse_fill_derivative(needs_grad[4])
         return (ReduceVjp.op(grad, *_point(data, result, reduction), ids, reduction),)
@@ -53,7 +54,7 @@ class Reduce(Primitive):
     @staticmethod
     def jvp(saved: list[Any], tangent: Tensor, *others: Tensor | None) -> Tensor:
         data, result, ids, count, reduction = saved
-        if reduction in _LINEAR:
+        if reduction in LINEAR:
             return Reduce.op(tangent, ids, count, reduction, None)
         _refuse_fill_derivative(others[3] is not None)
         return ReduceJvp.op(tangent, *_point(data, result, reduction), ids, reduction)
@@ -69,8 +70,8 @@ class Reduce(Primitive):
         fill: Tensor | None,
     ) -> tuple[Tensor, int]:
         if in_dims[4] is not None:
-            raise ValueError(f"unsorted_segment_{reduction}: empty_value cannot be batched")
-        batch = Batch(info.batch_size, ids, in_dims[1], count, reduction)
+            raise ValueError(f"{op_name(reduction)}: empty_value cannot be batched")
+        batch = Batch(info.batch_size, ids, in_dims[1], count, op_name(reduction))
         data = batch.fold(data, in_dims[0])
         out = Reduce.op(data, batch.ids, batch.num_segments, reduction, fill)
         return batch.unfold(out, count)
@@ -84,7 +85,7 @@ class Spread(Primitive):
 
     @staticmethod
     def fake(values: Tensor, ids: Tensor, reduction: str) -> Tensor:
-        return _new_rows(values, ids.shape[0], ids)
+        return new_rows(values, ids.shape[0], ids)
 
     @staticmethod
     def save(out: Tensor, values: Tensor, ids: Tensor, reduction: str) -> tuple[Any, ...]:
@@ -103,9 +104,11 @@ class Spread(Primitive):
     def vmap(
         info: Any, in_dims: tuple[Any, ...], values: Tensor, ids: Tensor, reduction: str
     ) -> tuple[Tensor, int]:
-        batch = Batch(info.batch_size, ids, in_dims[1], _rows(values, in_dims[0]), reduction)
+        batch = Batch(
+            info.batch_size, ids, in_dims[1], member_size(values, in_dims[0]), op_name(reduction)
+        )
         out = Spread.op(batch.fold(values, in_dims[0]), batch.ids, reduction)
-        return batch.unfold(out, _rows(ids, in_dims[1]))
+        return batch.unfold(out, member_size(ids, in_dims[1]))
 
 
 def _save_arguments(out: Tensor, *args: Any) -> tuple[Any, ...]:
@@ -122,7 +125,7 @@ class ReduceJvp(Primitive):
 
     @staticmethod
     def fake(tangent: Tensor, data: Tensor, result: Tensor, ids: Tensor, reduction: str) -> Tensor:
-        return _new_rows(data, result.shape[0], ids)
+        return new_rows(data, result.shape[0], ids)
 
     @staticmethod
     def vjp(saved: list[Any], needs_grad: tuple[bool, ...], grad: Tensor) -> Grads:
@@ -144,7 +147,7 @@ class ReduceJvp(Primitive):
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
         batch, folded = _fold_derivative(info, in_dims, *args)
-        return batch.unfold(ReduceJvp.op(*folded), _rows(args[2], in_dims[2]))
+        return batch.unfold(ReduceJvp.op(*folded), member_size(args[2], in_dims[2]))
 
 
 class ReduceVjp(Primitive):
@@ -157,7 +160,7 @@ class ReduceVjp(Primitive):
 
     @staticmethod
     def fake(grad: Tensor, data: Tensor, result: Tensor, ids: Tensor, reduction: str) -> Tensor:
-        return _new_rows(data, data.shape[0], ids)
+        return new_rows(data, data.shape[0], ids)
 
     @staticmethod
     def vjp(saved: list[Any], needs_grad: tuple[bool, ...], direction: Tensor) -> Grads:
@@ -178,17 +181,13 @@ class ReduceVjp(Primitive):
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
         batch, folded = _fold_derivative(info, in_dims, *args)
-        return batch.unfold(ReduceVjp.op(*folded), _rows(args[1], in_dims[1]))
+        return batch.unfold(ReduceVjp.op(*folded), member_size(args[1], in_dims[1]))
 
 
-def _new_rows(like: Tensor, rows: int, ids: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def new_rows(like: Tensor, rows: int, ids: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if ids.device != like.device:  # a meta tensor beside a real one comes here too
         raise ValueError(f"segment_ids must be on {like.device}, got {ids.device}")
     return like.new_empty((rows, *like.shape[1:]), dtype=dtype)
-
-
-def _rows(tensor: Tensor, batch_dim: int | None) -> int:
-    return tensor.shape[1 if batch_dim == 0 else 0]
 
 
 def _point(data: Tensor, result: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
@@ -211,5 +210,7 @@ def _fold_derivative(
     info: Any, in_dims: tuple[Any, ...], *args: Any
 ) -> tuple[Batch, tuple[Any, ...]]:
     *tensors, ids, reduction = args
-    batch = Batch(info.batch_size, ids, in_dims[3], _rows(tensors[2], in_dims[2]), reduction)
+    batch = Batch(
+        info.batch_size, ids, in_dims[3], member_size(tensors[2], in_dims[2]), op_name(reduction)
+    )
     return batch, (*map(batch.fold, tensors, in_dims), batch.ids, reduction)

@@ -2,22 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from torch_tfops._core.arguments import (
     Number,
     Size,
     TensorLike,
-    as_indices,
     as_number,
-    as_size,
-    as_tensor,
 )
 from torch_tfops._core.registry import composite
 from torch_tfops.segment import _checks
+from torch_tfops.segment._arguments import with_ids
 from torch_tfops.segment._primitives import Reduce
 
 
@@ -38,7 +34,7 @@ def unsorted_segment_sum(data: TensorLike, segment_ids: TensorLike, num_segments
         >>> tfops.unsorted_segment_sum(torch.tensor([2, 9, 4, 5]), [0, -1, 1, 0], 3)
         tensor([7, 4, 0])
     """
-    return _SUM(*_normalize("unsorted_segment_sum", data, segment_ids, num_segments))
+    return _SUM(*with_ids("unsorted_segment_sum", data, segment_ids, num_segments))
 
 
 def unsorted_segment_mean(data: TensorLike, segment_ids: TensorLike, num_segments: Size) -> Tensor:
@@ -51,7 +47,7 @@ def unsorted_segment_mean(data: TensorLike, segment_ids: TensorLike, num_segment
         >>> tfops.unsorted_segment_mean(torch.tensor([-4.0, -6.0, -1.0]), [0, 0, 2], 3)
         tensor([-5.,  0., -1.])
     """
-    return _MEAN(*_normalize("unsorted_segment_mean", data, segment_ids, num_segments))
+    return _MEAN(*with_ids("unsorted_segment_mean", data, segment_ids, num_segments))
 
 
 def unsorted_segment_sqrt_n(
@@ -65,7 +61,7 @@ def unsorted_segment_sqrt_n(
         >>> tfops.unsorted_segment_sqrt_n(torch.tensor([1.0, 2.0, 3.0, 4.0]), [1, 1, 1, 1], 2)
         tensor([0., 5.])
     """
-    return _SQRT_N(*_normalize("unsorted_segment_sqrt_n", data, segment_ids, num_segments))
+    return _SQRT_N(*with_ids("unsorted_segment_sqrt_n", data, segment_ids, num_segments))
 
 
 def unsorted_segment_prod(data: TensorLike, segment_ids: TensorLike, num_segments: Size) -> Tensor:
@@ -80,7 +76,7 @@ def unsorted_segment_prod(data: TensorLike, segment_ids: TensorLike, num_segment
         >>> data.grad
         tensor([ 0., 20.,  0.])
     """
-    return _PROD(*_normalize("unsorted_segment_prod", data, segment_ids, num_segments))
+    return _PROD(*with_ids("unsorted_segment_prod", data, segment_ids, num_segments))
 
 
 def unsorted_segment_max(
@@ -125,14 +121,6 @@ def unsorted_segment_min(
     return _extremum(_MIN, "unsorted_segment_min", data, segment_ids, num_segments, empty_value)
 
 
-def _normalize(
-    name: str, data: TensorLike, segment_ids: TensorLike, num_segments: Size
-) -> tuple[Tensor, Tensor, Any]:
-    data = as_tensor(name, "data", data)
-    segment_ids = as_indices(name, "segment_ids", segment_ids, data.device)
-    return data, segment_ids, as_size(name, "num_segments", num_segments)
-
-
 def _extremum(
     op: Callable[..., Tensor],
     name: str,
@@ -141,7 +129,7 @@ def _extremum(
     num_segments: Size,
     empty_value: Number | None,
 ) -> Tensor:
-    arguments = _normalize(name, data, segment_ids, num_segments)
+    arguments = with_ids(name, data, segment_ids, num_segments)
     if empty_value is None:
         return op(*arguments)
     return op(*arguments, empty_value=as_number(name, "empty_value", empty_value))
@@ -155,20 +143,11 @@ def _reduce(
     *,
     empty_value: float | None = None,
 ) -> Tensor:
-    _checks.check_unsorted(reduction, data, segment_ids, num_segments)
-    if segment_ids.dtype not in (torch.int64, torch.int32):
-        segment_ids = _widen_ids(segment_ids)
-    if segment_ids.ndim != 1:
-        data = data.reshape(segment_ids.numel(), *data.shape[segment_ids.ndim :])
-        segment_ids = segment_ids.flatten()
-    fill = None if empty_value is None else _checks.fill_for(reduction, data, empty_value)
-    return Reduce.op(data, segment_ids, num_segments, reduction, fill)
-
-
-def _widen_ids(ids: Tensor) -> Tensor:
-    wide = ids.long()
-    # A uint64 id that wraps around must stay too large, and not turn into a dropped row.
-    return wide.masked_fill(wide < 0, 2**63 - 1) if ids.dtype == torch.uint64 else wide
+    rows, ids = _checks.unsorted_rows(reduction, data, segment_ids, num_segments)
+    fill = None
+    if empty_value is not None:
+        fill = _checks.fill_for(_checks.op_name(reduction), data, empty_value)
+    return Reduce.op(rows, ids, num_segments, reduction, fill)
 
 
 def _define(reduction: str, options: str = "") -> Callable[..., Tensor]:

@@ -135,10 +135,6 @@ void segment_reduce_jvp(SegmentCall call) {
 }
 
 void segment_reduce_vjp(SegmentCall call) {
-  if (call.ids.num_segments == 0) {  // every row is dropped, and there is nothing to plan
-    call.reduction = Reduction::kSum;
-    return segment_spread(call);
-  }
   visit_dtype(call.dtype, call.op, [&]<class T>() {
     if constexpr (!kIsInteger<T>) {
       if (call.reduction == Reduction::kProd) return product_vjp<T>(call);

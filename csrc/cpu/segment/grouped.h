@@ -15,7 +15,8 @@ constexpr int64_t kRunRows = 256;
 template <class Reducer, class Shape, int kVectors, class RowTerms,
           class Value = typename Reducer::Value>
 [[gnu::noinline]] void reduce_span(const Groups& groups, const Span span, int64_t last_position,
-                                   const RowTerms& shared_terms, int64_t width, Value* totals) {
+                                   const RowTerms& shared_terms, int64_t width, Value* totals,
+                                   int64_t totals_stride) {
   constexpr int kLanes = Shape::kLanes;
   const RowTerms terms = shared_terms;
   width = Shape::known(width);
@@ -34,7 +35,7 @@ template <class Reducer, class Shape, int kVectors, class RowTerms,
       partial[v] = splat<kLanes>(Reducer::identity());
     }
     for (int64_t position = run.begin; position < run.end; ++position) {
-      if constexpr (kLanes == kMaxLanes<Value>) {
+      if (kLanes == kMaxLanes<Value> || RowTerms::kGathers || order) {
         const int64_t ahead = row_at(std::min(position + kRowsAhead<Shape>, last_position));
         terms.template prefetch<Index::kRow>(ahead, tile.begin, tile.size());
       }
@@ -68,8 +69,30 @@ template <class Reducer, class Shape, int kVectors, class RowTerms,
         tile.begin = tile.end;
       } while (tile.begin < width);
     } while (run.end < end);
-    totals += width;
+    totals += totals_stride;
   }
+}
+
+// Reduces `width` columns of a span. Terms that need whole vectors are built for no other shape.
+template <class Reducer, bool kWholeVectors = false, class RowTerms, class Value>
+void reduce_columns(const GroupedPlan& plan, Span span, const RowTerms& terms, int64_t width,
+                    Value* totals, int64_t totals_stride) {
+  const int64_t last_position = plan.spans.back().positions.end - 1;
+  visit_row_shape<Value>(width, [&]<class Shape>(Shape) {
+    const auto reduce = [&]<int kVectors>() {
+      if constexpr (!kWholeVectors || Shape::kLanes == kMaxLanes<Value>) {
+        reduce_span<Reducer, Shape, kVectors>(plan.groups, span, last_position, terms, width,
+                                              totals, totals_stride);
+      }
+    };
+    if constexpr (Shape::kVectors != 0) {
+      reduce.template operator()<Shape::kVectors>();
+    } else if (width <= 4 * Shape::kLanes) {
+      reduce.template operator()<4>();
+    } else {
+      reduce.template operator()<8>();
+    }
+  });
 }
 
 // Everything around the inner loop, which is passed as a function so that this is compiled once
@@ -110,21 +133,8 @@ void reduce_spans(const GroupedPlan& plan, int64_t width, const Sink<Value>& sin
 template <class Reducer, class RowTerms, class Value = typename Reducer::Value>
 void reduce_rows(const GroupedPlan& plan, const SegmentCall& call, const RowTerms& terms,
                  const Sink<Value>& sink) {
-  const int64_t width = call.width, last_position = plan.spans.back().positions.end - 1;
-  reduce_spans<Reducer>(plan, width, sink, [&](Span span, Value* totals) {
-    visit_row_shape<Value>(width, [&]<class Shape>(Shape) {
-      const auto reduce = [&]<int kVectors>() {
-        reduce_span<Reducer, Shape, kVectors>(plan.groups, span, last_position, terms, width,
-                                              totals);
-      };
-      if constexpr (Shape::kVectors != 0) {
-        reduce.template operator()<Shape::kVectors>();
-      } else if (width <= 4 * Shape::kLanes) {
-        reduce.template operator()<4>();
-      } else {
-        reduce.template operator()<8>();
-      }
-    });
+  reduce_spans<Reducer>(plan, call.width, sink, [&](Span span, Value* totals) {
+    reduce_columns<Reducer>(plan, span, terms, call.width, totals, call.width);
   });
 }
 

@@ -9,6 +9,12 @@ void check_ids(const SegmentCall& call) {
       fail<std::out_of_range>(call.op, ": segment_ids has ", id, " at position ", row,
                               ", but ids must be less than num_segments = ", ids.num_segments);
     }
+    if (!call.gather.is_used || id < 0) return;
+    const int64_t index = call.gather.indices[row], limit = call.gather.indices.num_segments;
+    if (index < 0 || index >= limit) {
+      fail<std::out_of_range>(call.op, ": indices has ", index, " at position ", row,
+                              ", but data has ", limit, " rows");
+    }
   });
 }
 

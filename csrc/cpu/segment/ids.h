@@ -6,8 +6,8 @@
 
 namespace tfops::cpu {
 
-// Raises for the first id that is too large. Kernels only note that they saw one, and call this
-// after their parallel region.
+// Raises for the first id that is too large, or index outside the table. Kernels only note that
+// they saw one, and call this after their parallel region.
 void check_ids(const SegmentCall& call);
 
 struct IdBatch {

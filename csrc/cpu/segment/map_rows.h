@@ -39,18 +39,25 @@ template <class Shape, class RowTerms, class Out>
   return in_range;
 }
 
-// Dropped rows become zeros.
+// Dropped rows become zeros. `finish`, if given, gets each stretch of the output while it is still
+// in cache.
 template <class Out, class RowTerms>
-void map_rows(const SegmentCall& call, const RowTerms& terms) {
+void map_rows(const SegmentCall& call, const RowTerms& terms,
+              void (*finish)(Out*, int64_t count) = nullptr) {
+  Out* const out = static_cast<Out*>(call.out);
+  const int64_t step = finish ? std::max<int64_t>(4096 / call.width, 256) : call.ids.rows;
   std::atomic<bool> too_large = false;
-  run_ranges(call.ids.rows, 2 * call.width * sizeof(Out) + sizeof(int64_t), [&](Range rows) {
-    for (IdReader reader(call.ids, rows); !reader.done();) {
-      visit_row_shape<Accumulator<Out>>(call.width, [&]<class Shape>(Shape) {
-        if (!map_batch<Shape>(reader.next(), terms, call.ids.num_segments, call.width,
-                              static_cast<Out*>(call.out))) {
-          too_large = true;
-        }
-      });
+  run_ranges(call.ids.rows, 2 * call.width * sizeof(Out) + sizeof(int64_t), [&](Range mine) {
+    for (int64_t row = mine.begin; row < mine.end; row += step) {
+      const Range rows{row, std::min(row + step, mine.end)};
+      for (IdReader reader(call.ids, rows); !reader.done();) {
+        visit_row_shape<Accumulator<Out>>(call.width, [&]<class Shape>(Shape) {
+          if (!map_batch<Shape>(reader.next(), terms, call.ids.num_segments, call.width, out)) {
+            too_large = true;
+          }
+        });
+      }
+      if (finish) finish(out + row * call.width, rows.size() * call.width);
     }
   });
   if (too_large) check_ids(call);

@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "cpu/segment/grouping.h"
+
 namespace tfops::cpu {
 namespace {
 
@@ -35,6 +37,8 @@ std::vector<Range> balance_owners(const SegmentIds& ids, int64_t owners) {
   return ranges;
 }
 
+}  // namespace
+
 GroupedPlan plan_grouped(Groups groups, const SegmentIds& ids, int64_t row_bytes) {
   GroupedPlan plan{std::move(groups), {}, 0, 1, 1};
   const int64_t* offsets = plan.groups.offsets.get();
@@ -63,8 +67,6 @@ GroupedPlan plan_grouped(Groups groups, const SegmentIds& ids, int64_t row_bytes
   return plan;
 }
 
-}  // namespace
-
 ScatterPlan plan_scatter(const SegmentIds& ids, int64_t row_bytes) {
   const int64_t work_bytes = ids.rows * (row_bytes + kRowOverheadBytes);
   const int64_t table_bytes = ids.num_segments * row_bytes;
@@ -78,7 +80,7 @@ ScatterPlan plan_scatter(const SegmentIds& ids, int64_t row_bytes) {
   }
   ScatterPlan plan;
   plan.blocks = std::bit_floor<uint64_t>(std::max<int64_t>(blocks, 1));
-  plan.stretch = std::clamp<int64_t>(64 * ids.num_segments, 1 << 12, 1 << 22);
+  plan.stretch = std::clamp<int64_t>(64 * ids.num_segments, 1 << 10, 1 << 22);
   plan.workers = workers_for(work_bytes + table_bytes);
   plan.owners = balance_owners(ids, std::max<int64_t>(plan.workers / plan.blocks, 1));
   return plan;
@@ -87,11 +89,18 @@ ScatterPlan plan_scatter(const SegmentIds& ids, int64_t row_bytes) {
 Plan plan_reduction(const SegmentCall& call, int64_t element_bytes) {
   const SegmentIds& ids = call.ids;
   const int64_t row_bytes = call.whole_width * element_bytes;
+  if (call.gather.is_used) {
+    Groups groups = groups_of(call);
+    groups.order = gathered_rows(call, groups);
+    return plan_grouped(std::move(groups), ids, row_bytes);
+  }
   const bool wide = row_bytes >= kWideRowBytes;
   // The end of a segment is a mispredicted branch, which short runs of narrow rows cannot repay.
   // Averages repay it sooner, because grouping also counts the rows.
   const int64_t elements_per_segment = ids.rows * call.whole_width / ids.num_segments;
   if (wide || elements_per_segment >= (is_average(call.reduction) ? 6 : 12)) {
+    if (call.grouping.ends && !call.grouping.order)
+      return plan_grouped(groups_of(call), ids, row_bytes);
     if (auto groups = group_if_sorted(ids)) return plan_grouped(std::move(*groups), ids, row_bytes);
   }
   // A sort costs the same for any width, so the wider the rows, the sooner it beats a table.
@@ -99,7 +108,8 @@ Plan plan_reduction(const SegmentCall& call, int64_t element_bytes) {
       ids.rows >= 6 * ids.num_segments &&
       ids.num_segments * row_bytes <= kCachedTableBytes * kWideRowBytes / row_bytes;
   if (wide && !table_is_cheap && can_sort(ids)) {
-    return plan_grouped(group_by_sorting(call), ids, row_bytes);
+    return plan_grouped(call.grouping.ends ? groups_of(call) : group_by_sorting(call), ids,
+                        row_bytes);
   }
   return plan_scatter(ids, row_bytes);
 }

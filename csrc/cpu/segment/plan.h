@@ -7,7 +7,7 @@
 //
 // Grouped lists the rows of each segment, then reduces a segment in registers and stores it once.
 // Threads take spans of segments with about equal numbers of rows. A long segment is cut into
-// pieces, which are merged in order.
+// pieces, which are merged in order. A gather is always grouped: it only changes the rows listed.
 //
 // Blocks and pieces fix the order of floating-point operations, so they depend on the input alone.
 // Ranges and spans do not affect that order, and follow the number of threads.
@@ -46,6 +46,7 @@ using Plan = std::variant<ScatterPlan, GroupedPlan>;
 
 // `element_bytes` is the size of the type that the reduction accumulates in.
 Plan plan_reduction(const SegmentCall& call, int64_t element_bytes);
+GroupedPlan plan_grouped(Groups groups, const SegmentIds& ids, int64_t row_bytes);
 ScatterPlan plan_scatter(const SegmentIds& ids, int64_t row_bytes);
 
 }  // namespace tfops::cpu

@@ -1,4 +1,6 @@
 // The reductions, and the spread that is the transpose of the linear ones.
+#include <numeric>
+
 #include "cpu/segment/kernels.h"
 #include "cpu/segment/map_rows.h"
 #include "cpu/segment/reduce_rows.h"
@@ -6,29 +8,24 @@
 namespace tfops::cpu::TFOPS_ISA {
 namespace {
 
-// The number of rows in each segment, which `groups` knows already if it is given.
-class Counts {
- public:
-  Counts(SegmentCall call, const Groups* groups) {
-    if (groups) {
-      offsets_ = groups->offsets.get();
-      return;
-    }
+// Counts by scattering, unless `groups` or the call's grouping knows already.
+Counts count_rows(SegmentCall call, const Groups* groups) {
+  if (groups) return Counts(*groups);
+  Scratch<int64_t> offsets(call.ids.num_segments + 1);
+  offsets[0] = 0;
+  int64_t* ends = offsets.get() + 1;
+  if (call.grouping.ends) {
+    std::copy_n(call.grouping.ends, call.ids.num_segments, ends);
+  } else {
     static constexpr uint64_t kOne = 1;
-    counts_ = Scratch<uint64_t>(call.ids.num_segments);
     call.width = 1;
     reduce_rows<Sum<uint64_t>>(plan_scatter(call.ids, sizeof(uint64_t)), call,
-                               Terms(Unchanged{}, ByRow<uint64_t>(&kOne, 0)), {counts_.get(), {}});
+                               Terms(Unchanged{}, ByRow<uint64_t>(&kOne, 0)),
+                               {reinterpret_cast<uint64_t*>(ends), {}});
+    std::inclusive_scan(ends, ends + call.ids.num_segments, ends);
   }
-
-  int64_t operator[](int64_t segment) const {
-    return offsets_ ? offsets_[segment + 1] - offsets_[segment] : counts_[segment];
-  }
-
- private:
-  const int64_t* offsets_ = nullptr;
-  Scratch<uint64_t> counts_;
-};
+  return Counts(std::move(offsets));
+}
 
 // Writes the rows of `segments`, divided as a mean or sqrt_n does, to consecutive rows of `out`.
 template <class T>
@@ -49,7 +46,7 @@ void divide_rows(const SegmentCall& call, const Counts& counts, Range segments, 
 
 // A sink for the reductions whose result depends on the number of rows.
 template <class Value, class In, class Out>
-Sink<Value> counting_sink(const SegmentCall& call, const Counts& counts) {
+Sink<Value> counting_sink(const SegmentCall& call, const Counts& counts, Adjust<Value> clamp) {
   const int64_t width = call.width;
   if constexpr (kIsInteger<In> && !kIsInteger<Out>) {
     return {nullptr, [&, width](Range segments, Value* totals) {
@@ -62,13 +59,10 @@ Sink<Value> counting_sink(const SegmentCall& call, const Counts& counts) {
               }
             }};
   } else {
-    return into_output<Out>(call, [&, width](Range segments, Value* totals) {
+    return into_output<Out>(call, [&, width, clamp](Range segments, Value* totals) {
       if (call.empty_value) {
-        const Value value = *static_cast<const Out*>(call.empty_value);
-        for (int64_t index = 0; index < segments.size(); ++index) {
-          if (counts[segments.begin + index] == 0)
-            std::fill_n(totals + index * width, width, value);
-        }
+        if (clamp) clamp(segments, totals);
+        fill_empty_segments<Out>(call, counts, segments, totals);
       } else if constexpr (std::is_floating_point_v<Value>) {
         divide_rows<Value>(call, counts, segments, {totals, width}, totals);
       }
@@ -76,20 +70,41 @@ Sink<Value> counting_sink(const SegmentCall& call, const Counts& counts) {
   }
 }
 
+template <class Reducer, class Value = typename Reducer::Value>
+Adjust<Value> clamp_if_asked(const SegmentCall& call) {
+  if constexpr (kStartsAtInfinity<Reducer>) {
+    if (!call.clamps) return {};
+    return [width = call.width](Range segments, Value* totals) {
+      const auto clamp = [](auto total) {
+        return Reducer::combine(Reducer::finite_limit() - decltype(total){}, total);
+      };
+      transform(totals, segments.size() * width, clamp, totals);
+    };
+  }
+  return {};
+}
+
 }  // namespace
 
-void segment_reduce(SegmentCall call) {
+void segment_reduce_by(const Plan& plan, SegmentCall call) {
   visit_reducer(call, [&]<class Reducer, class In, class Out>() {
     using Value = typename Reducer::Value;
-    const Plan plan = plan_reduction(call, sizeof(Value));
     const Terms terms(Unchanged{}, ByRow<In>(call.values));
+    const Adjust<Value> clamp = clamp_if_asked<Reducer>(call);
     if (is_average(call.reduction) || call.empty_value) {
       const GroupedPlan* grouped = std::get_if<GroupedPlan>(&plan);
-      const Counts counts(call, grouped ? &grouped->groups : nullptr);
-      reduce_rows<Reducer>(plan, call, terms, counting_sink<Value, In, Out>(call, counts));
+      const Counts counts = count_rows(call, grouped ? &grouped->groups : nullptr);
+      reduce_rows<Reducer>(plan, call, terms, counting_sink<Value, In, Out>(call, counts, clamp));
     } else if constexpr (std::is_same_v<Value, Accumulator<Out>>) {
-      reduce_rows<Reducer>(plan, call, terms, into_output<Out>(call));
+      reduce_rows<Reducer>(plan, call, terms, into_output<Out>(call, clamp));
     }
+  });
+}
+
+void segment_reduce(SegmentCall call) {
+  SegmentCall of_reals = call;
+  visit_reducer(of_reals, [&]<class Reducer, class, class>() {
+    segment_reduce_by(plan_reduction(of_reals, sizeof(typename Reducer::Value)), call);
   });
 }
 
@@ -100,7 +115,7 @@ void segment_spread(SegmentCall call) {
       Scratch<T> divided;
       if (is_average(call.reduction) && call.ids.num_segments > 0) {
         const std::optional<Groups> groups = group_if_sorted(call.ids);
-        const Counts counts(call, groups ? &*groups : nullptr);
+        const Counts counts = count_rows(call, groups ? &*groups : nullptr);
         divided = Scratch<T>(call.ids.num_segments * call.width);
         run_ranges(call.ids.num_segments, 2 * call.width * sizeof(T), [&](Range segments) {
           divide_rows<T>(call, counts, segments, {values.at(0, segments.begin), values.stride},

@@ -43,6 +43,8 @@ using BySegment = Operand<T, Index::kSegment>;
 template <class Formula, class... Operands>
 class Terms {
  public:
+  static constexpr bool kGathers = false;  // whether adjacent rows lie far apart
+
   Terms(Formula, Operands... operands) : operands_(operands...) {}
 
   // Returns a function from a column to the kLanes terms that start there.

@@ -1,0 +1,120 @@
+// The gradient of a gather's weights: for each edge and head, the dot product of a row of the table
+// with a row of its segment. Threads take ranges of edges, in grouped order if one is given.
+#include <atomic>
+
+#include "cpu/segment/kernels.h"
+#include "cpu/segment/weights.h"
+
+namespace tfops::cpu::TFOPS_ISA {
+namespace {
+
+struct Edge {
+  uint32_t edge, row, segment;
+};
+
+// Adds up term(column) in eight running sums, so that every instruction set gives the same bits.
+template <class Value, class Term>
+TFOPS_INLINE Value sum_columns(int64_t width, const Term& term) {
+  constexpr int kSums = 8, kLanes = std::min(kSums, kMaxLanes<Value>), kVectors = kSums / kLanes;
+  Value total = 0;
+  int64_t column = 0;
+  if (width >= kSums) {
+    Vector<Value, kLanes> sums[kVectors] = {};
+    for (; column + kSums <= width; column += kSums) {
+      TFOPS_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] +=
+          term.template operator()<kLanes>(column + v * kLanes);
+    }
+    const auto pair = [&](int i) TFOPS_INLINE_LAMBDA {
+      return sums[i / kLanes][i % kLanes] + sums[(i + 4) / kLanes][(i + 4) % kLanes];
+    };
+    total = (pair(0) + pair(2)) + (pair(1) + pair(3));
+  }
+  for (; column < width; ++column) total += term.template operator()<1>(column);
+  return total;
+}
+
+template <class T, bool kGated, class Value = Accumulator<T>>
+[[gnu::noinline]] void dot_edges(const SegmentCall& call, Matrix segment_values, const Edge* edges,
+                                 int64_t count) {
+  constexpr int64_t kAhead = 12;
+  const int64_t width = call.width, heads = call.gather.heads, head_width = call.head_width();
+  const ByRow<T> left(call.values);
+  const BySegment<T> right(segment_values);
+  Value* const outs = static_cast<Value*>(call.out);
+  for (int64_t index = -kAhead; index < count; ++index) {
+    if (index + kAhead < count && width > 0) {
+      const Edge ahead = edges[index + kAhead];
+      left.template prefetch_if<Index::kRow>(ahead.row, 0, width);
+      if (kGated) ByRow<T>(call.data).template prefetch_if<Index::kRow>(ahead.row, 0, width);
+      if (!call.grouping.order)
+        right.template prefetch_if<Index::kSegment>(ahead.segment, 0, width);
+      __builtin_prefetch(outs + ahead.edge * heads, 1);
+    }
+    if (index < 0) continue;
+    const auto [edge, row, segment] = edges[index];
+    const T *a = left.at(row, segment), *b = right.at(row, segment);
+    Value* out = outs + edge * heads;
+    if (!kGated && head_width == 1) {
+      transform(out, width, Product{}, a, b);
+      continue;
+    }
+    for (int64_t head = 0; head < heads; ++head, a += head_width, b += head_width) {
+      const auto product = [a, b]<int kLanes>(int64_t column) TFOPS_INLINE_LAMBDA {
+        return load<Value, kLanes>(a + column) * load<Value, kLanes>(b + column);
+      };
+      if constexpr (kGated) {
+        const auto open = Gate<T>(call, head).at(edge, row, segment);
+        out[head] =
+            sum_columns<Value>(head_width, [&]<int kLanes>(int64_t column) TFOPS_INLINE_LAMBDA {
+              return open.template keep<kLanes>(product.template operator()<kLanes>(column),
+                                                column);
+            });
+      } else {
+        out[head] = sum_columns<Value>(head_width, product);
+      }
+    }
+  }
+}
+
+// Looks edges up a batch at a time, so that those loads overlap, and zeroes the dropped ones.
+template <class T, bool kGated, class Value = Accumulator<T>>
+void dot(const SegmentCall& call, Matrix segment_values) {
+  constexpr int64_t kBatch = 1024;
+  std::atomic<bool> is_bad = false;
+  run_ranges(call.ids.rows, (call.width + 16) * sizeof(T), [&](Range positions) {
+    const SegmentIds ids = call.ids, indices = call.gather.indices;
+    const int64_t *order = call.grouping.order, heads = call.gather.heads;
+    Edge edges[kBatch];
+    for (int64_t position = positions.begin; position < positions.end;) {
+      int64_t count = 0;
+      for (; count < kBatch && position < positions.end; ++position) {
+        const int64_t edge = order ? order[position] : position;
+        if (edge < 0 || edge >= ids.rows) return void(is_bad = true);
+        const int64_t segment = ids[edge], row = indices[edge];
+        if (segment < 0) {
+          std::fill_n(static_cast<Value*>(call.out) + edge * heads, heads, 0);
+        } else if (segment >= ids.num_segments || row < 0 || row >= indices.num_segments) {
+          return void(is_bad = true);
+        } else {
+          edges[count++] = {uint32_t(edge), uint32_t(row), uint32_t(segment)};
+        }
+      }
+      dot_edges<T, kGated>(call, segment_values, edges, count);
+    }
+  });
+  if (!is_bad) return;
+  check_ids(call);
+  fail<std::out_of_range>(call.op, ": order must hold positions below ", call.ids.rows);
+}
+
+}  // namespace
+
+void segment_dot(SegmentCall call, Matrix segment_values) {
+  if (call.gather.has_gate)
+    return visit_wide_float(call, [&]<class T>() { dot<T, true>(call, segment_values); });
+  visit_dtype(call.dtype, call.op, [&]<class T>() {
+    if constexpr (std::is_floating_point_v<Accumulator<T>>) dot<T, false>(call, segment_values);
+  });
+}
+
+}  // namespace tfops::cpu::TFOPS_ISA

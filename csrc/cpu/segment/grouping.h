@@ -1,0 +1,23 @@
+// Groupings that outlive a call: writing one, reading it back, and composing it with a gather.
+#pragma once
+
+#include "cpu/segment/groups.h"
+
+namespace tfops::cpu {
+
+// The last id plus one.
+int64_t count_sorted_segments(const char* op, const SegmentIds& ids);
+
+// Raises for an id that is negative, out of order or too large.
+void write_sorted_ends(const SegmentCall& call, int64_t* ends);
+
+// Raises for an id that is too large.
+void write_grouping(const SegmentCall& call, int64_t* order, int64_t* ends);
+
+// Takes call.grouping if there is one, and raises if it is malformed. Otherwise sorts.
+Groups groups_of(const SegmentCall& call);
+
+// The row of the table at each position of `groups`. Raises for an index outside the table.
+Scratch<uint32_t> gathered_rows(const SegmentCall& call, const Groups& groups);
+
+}  // namespace tfops::cpu

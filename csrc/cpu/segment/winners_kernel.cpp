@@ -1,0 +1,106 @@
+// Argmax and argmin: finds each segment's extremum, and then the lowest row that holds it. Rows are
+// unsigned, so a segment with none keeps the identity of their minimum, which reads as -1.
+#include "cpu/segment/kernels.h"
+#include "cpu/segment/reduce_rows.h"
+
+namespace tfops::cpu::TFOPS_ISA {
+namespace {
+
+using FirstRow = Min<uint64_t>;
+
+// Where any element is NaN, so is the extremum.
+template <class T, int kLanes>
+TFOPS_INLINE void mark(uint64_t* firsts, uint64_t row, const T* values, const T* best,
+                       int64_t width) {
+  using Rows = Vector<uint64_t, kLanes>;
+  for (int64_t next = 0; next < width; next += kLanes) {
+    const int64_t column = std::min(next, width - kLanes);
+    const auto x = load<Accumulator<T>, kLanes>(values + column);
+    const auto wins = (x == load<Accumulator<T>, kLanes>(best + column)) | (x != x);
+    Rows candidates;
+    if constexpr (kLanes == 1) {
+      candidates = row | (uint64_t(wins) - 1);
+    } else {
+      candidates = row | ~__builtin_convertvector(wins, Rows);
+    }
+    store<kLanes>(firsts + column,
+                  FirstRow::combine(load<uint64_t, kLanes>(firsts + column), candidates));
+  }
+}
+
+template <class T>
+struct Marker {
+  ByRow<T> values;
+  BySegment<T> best;
+  int64_t width;
+
+  TFOPS_INLINE void operator()(uint64_t* firsts, int64_t row, int64_t segment) const {
+    constexpr int kLanes = kMaxLanes<uint64_t>;
+    const T *x = values.at(row, segment), *target = best.at(row, segment);
+    width >= kLanes ? mark<T, kLanes>(firsts, row, x, target, width)
+                    : mark<T, 1>(firsts, row, x, target, width);
+  }
+};
+
+template <class T>
+void find_rows(const GroupedPlan& plan, const SegmentCall& call, const Marker<T>& shared_marker) {
+  const int64_t last = plan.spans.back().positions.end - 1;
+  reduce_spans<FirstRow>(
+      plan, call.width, into_output<uint64_t>(call), [&](Span span, uint64_t* firsts) {
+        const Marker<T> marker = shared_marker;
+        const int64_t* offsets = plan.groups.offsets.get();
+        const uint32_t* order = plan.groups.order.get();
+        std::fill_n(firsts, span.segments.size() * marker.width, FirstRow::identity());
+        for (int64_t segment = span.segments.begin; segment < span.segments.end; ++segment) {
+          const int64_t end = std::min(offsets[segment + 1], span.positions.end);
+          for (int64_t at = std::max(offsets[segment], span.positions.begin); at < end; ++at) {
+            if (order)
+              marker.values.template prefetch_if<Index::kRow>(order[std::min(at + 16, last)], 0,
+                                                              marker.width);
+            marker(firsts, order ? order[at] : at, segment);
+          }
+          firsts += marker.width;
+        }
+      });
+}
+
+// The first reduction has checked the ids.
+template <class T>
+void find_rows(const ScatterPlan& plan, const SegmentCall& call, const Marker<T>& shared_marker) {
+  scatter_blocks<FirstRow>(
+      plan, call, into_output<uint64_t>(call), [&](IdBatch batch, uint64_t* table) {
+        const Marker<T> marker = shared_marker;
+        const uint64_t num_segments = call.ids.num_segments;
+        for (int64_t index = 0; index < batch.count; ++index) {
+          const uint64_t ahead = batch.segments[std::min(index + 16, batch.count - 1)];
+          marker.best.template prefetch_if<Index::kSegment>(ahead, 0, marker.width);
+          BySegment<uint64_t>(table, marker.width)
+              .prefetch_if<Index::kSegment>(ahead, 0, marker.width);
+          const uint64_t segment = batch.segments[index];
+          if (segment >= num_segments) continue;
+          marker(table + segment * marker.width,
+                 batch.rows ? batch.rows[index] : batch.first_row + index, segment);
+        }
+        return true;
+      });
+}
+
+}  // namespace
+
+void segment_winners(SegmentCall call) {
+  visit_dtype(call.dtype, call.op, [&]<class T>() {
+    if constexpr (!kIsComplex<T>) {
+      const Plan plan = plan_reduction(call, sizeof(uint64_t));
+      const Scratch<T> best(call.ids.num_segments * call.width);
+      SegmentCall extremum = call;
+      extremum.out = best.get();
+      segment_reduce_by(plan, extremum);
+      using Bits = Wrapping<T>;  // equality ignores the sign
+      const Marker<Bits> marker{ByRow<Bits>(call.values),
+                                BySegment<Bits>(Matrix{best.get(), call.width}), call.width};
+      std::visit([&](const auto& walk) { find_rows(walk, call, marker); }, plan);
+    }
+  });
+}
+
+}  // namespace tfops::cpu::TFOPS_ISA

@@ -68,7 +68,7 @@ struct TimesOthers {
 struct BelowLargest {
   template <class V>
   TFOPS_SHARED V operator()(V x, V largest) const {
-    return x == largest ? V{} : x - largest;
+    return x == V{} + INFINITY ? V{} : x - largest;
   }
 };
 

@@ -52,4 +52,27 @@ template <class T>
   __builtin_prefetch(reinterpret_cast<const void*>(last));
 }
 
+// A count of elements from kHalf to 2 * kHalf, which can be fetched without a loop.
+template <int kHalf>
+struct UpToTwice {
+  int64_t count;
+};
+
+template <class T, int kHalf>
+[[gnu::always_inline]] inline void prefetch(uintptr_t address, UpToTwice<kHalf> elements) {
+  constexpr int kBytes = kHalf * sizeof(T);
+  const uintptr_t last = address + elements.count * sizeof(T) - 1;
+#pragma GCC unroll 16
+  for (int offset = 0; offset < kBytes; offset += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + offset));
+  }
+  if (2 * kBytes > kCacheLine)
+    __builtin_prefetch(reinterpret_cast<const void*>(address + kBytes - 1));
+#pragma GCC unroll 16
+  for (int offset = (kBytes - 1) / kCacheLine * kCacheLine; offset >= 0; offset -= kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(last - offset));
+  }
+  asm volatile("");
+}
+
 }  // namespace tfops::cpu

@@ -237,4 +237,4 @@ def _winners(
         gate=Gate(table, None if weights is None else weights.detach(), result)
     )
     ones = table.new_ones(table.shape[1:]).expand_as(table)
-    return gather, gather.reduce(ones).clamp(min=1)
+    return gather, gather.reduce(ones).clamp_min_(1)

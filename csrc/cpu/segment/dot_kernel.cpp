@@ -76,10 +76,15 @@ template <class T, bool kGated, class Value = Accumulator<T>>
   }
 }
 
+TFOPS_INLINE void prefetch_id(const SegmentIds& ids, uint64_t row) {
+  prefetch<char>(reinterpret_cast<uintptr_t>(ids.data) + row * ids.stride * (ids.is_int64 ? 8 : 4),
+                 1);
+}
+
 // Looks edges up a batch at a time, so that those loads overlap, and zeroes the dropped ones.
 template <class T, bool kGated, class Value = Accumulator<T>>
 void dot(const SegmentCall& call, Matrix segment_values) {
-  constexpr int64_t kBatch = 1024;
+  constexpr int64_t kBatch = 1024, kAhead = 16;
   std::atomic<bool> is_bad = false;
   run_ranges(call.ids.rows, (call.width + 16) * sizeof(T), [&](Range positions) {
     const SegmentIds ids = call.ids, indices = call.gather.indices;
@@ -88,6 +93,10 @@ void dot(const SegmentCall& call, Matrix segment_values) {
     for (int64_t position = positions.begin; position < positions.end;) {
       int64_t count = 0;
       for (; count < kBatch && position < positions.end; ++position) {
+        if (order && position + kAhead < ids.rows) {
+          prefetch_id(ids, order[position + kAhead]);
+          prefetch_id(indices, order[position + kAhead]);
+        }
         const int64_t edge = order ? order[position] : position;
         if (edge < 0 || edge >= ids.rows) return void(is_bad = true);
         const int64_t segment = ids[edge], row = indices[edge];

@@ -3,6 +3,7 @@
 
 #include "cpu/segment/plan.h"
 #include "cpu/segment/terms.h"
+#include "cpu/uncached.h"
 
 namespace tfops::cpu::TFOPS_ISA {
 
@@ -10,46 +11,76 @@ namespace tfops::cpu::TFOPS_ISA {
 // keeps long sums accurate, and keeps the run's pages mapped from one tile of columns to the next.
 constexpr int64_t kRunRows = 256;
 
-// Reduces a span in tiles of kVectors vectors. Vectors that would pass the end of a tile are moved
-// back to overlap their neighbours.
+// Cuts a row into the fewest tiles of up to kVectors vectors. They are nearly equal, so each has at
+// least half that many.
+template <int kLanes, int kVectors>
+struct Tiles {
+  int64_t count, vectors, first_larger;
+
+  explicit Tiles(int64_t width) : count(ceil_div(width, kLanes * kVectors)) {
+    const int64_t total = ceil_div(width, kLanes);
+    vectors = total / count;
+    first_larger = count - total % count;
+  }
+
+  TFOPS_INLINE int64_t size(int64_t tile) const {
+    return (vectors + (tile >= first_larger)) * kLanes;
+  }
+};
+
+// Reduces a span, a tile at a time. Half of a tile's vectors count from its start and half from its
+// end, so they all have constant offsets, and overlap in the middle if the tile is not full.
 template <class Reducer, class Shape, int kVectors, class RowTerms,
           class Value = typename Reducer::Value>
 [[gnu::noinline]] void reduce_span(const Groups& groups, const Span span, int64_t last_position,
                                    const RowTerms& shared_terms, int64_t width, Value* totals,
                                    int64_t totals_stride) {
-  constexpr int kLanes = Shape::kLanes;
+  constexpr int kLanes = Shape::kLanes, kFront = (kVectors + 1) / 2;
   const RowTerms terms = shared_terms;
   width = Shape::known(width);
   const int64_t* offsets = groups.offsets.get();
-  const uint32_t* order = groups.order.get();
+  const uint32_t* order = RowTerms::kGathers ? nullptr : groups.order.get();
   const auto row_at = [order](int64_t position) TFOPS_INLINE_LAMBDA -> int64_t {
     return order ? order[position] : position;
   };
 
+  const Tiles<kLanes, kVectors> tiles(width);
+  // Only whole cache lines may go past the cache, each of them once.
+  const bool uncached =
+      span.bypasses_cache && width == tiles.count * kVectors * kLanes &&
+      (reinterpret_cast<uintptr_t>(totals) | totals_stride * sizeof(Value)) % kCacheLine == 0;
+
   const auto reduce_tile = [&](int64_t segment, Range run, Range tile,
                                bool merge) TFOPS_INLINE_LAMBDA {
-    int64_t columns[kVectors];
+    const auto column = [&](int v) TFOPS_INLINE_LAMBDA {
+      return v < kFront ? tile.begin + v * kLanes : tile.end - (kVectors - v) * kLanes;
+    };
     Vector<Value, kLanes> partial[kVectors];
-    TFOPS_UNROLL for (int v = 0; v < kVectors; ++v) {
-      columns[v] = v == 0 ? tile.begin : std::min(tile.begin + v * kLanes, tile.end - kLanes);
-      partial[v] = splat<kLanes>(Reducer::identity());
-    }
+    TFOPS_UNROLL for (int v = 0; v < kVectors; ++v) partial[v] = splat<kLanes>(Reducer::identity());
     for (int64_t position = run.begin; position < run.end; ++position) {
       if (kLanes == kMaxLanes<Value> || RowTerms::kGathers || order) {
         const int64_t ahead = row_at(std::min(position + kRowsAhead<Shape>, last_position));
-        terms.template prefetch<Index::kRow>(ahead, tile.begin, tile.size());
+        terms.template prefetch<Index::kRow>(ahead, tile.begin,
+                                             UpToTwice<kFront * kLanes>{tile.size()});
       }
       const auto term = terms.template of_row<Value, kLanes>(row_at(position), segment);
       TFOPS_UNROLL for (int v = 0; v < kVectors; ++v) {
-        partial[v] = Reducer::combine(partial[v], term(columns[v]));
+        partial[v] = Reducer::combine(partial[v], term(column(v)));
       }
     }
-    if (merge) {
+    if (merge) [[unlikely]] {
       TFOPS_UNROLL for (int v = 0; v < kVectors; ++v) {
-        partial[v] = Reducer::combine(load<Value, kLanes>(totals + columns[v]), partial[v]);
+        partial[v] = Reducer::combine(load<Value, kLanes>(totals + column(v)), partial[v]);
       }
     }
-    TFOPS_UNROLL for (int v = 0; v < kVectors; ++v) store<kLanes>(totals + columns[v], partial[v]);
+    if constexpr (kCanStoreUncached<Vector<Value, kLanes>> && kVectors >= 4 && !kIsInteger<Value>) {
+      if (uncached && run.size() < kRunRows) {
+        TFOPS_UNROLL for (int v = 0; v < kVectors; ++v)
+            store_uncached(totals + column(v), partial[v]);
+        return;
+      }
+    }
+    TFOPS_UNROLL for (int v = 0; v < kVectors; ++v) store<kLanes>(totals + column(v), partial[v]);
   };
 
   for (int64_t segment = span.segments.begin; segment < span.segments.end; ++segment) {
@@ -59,18 +90,17 @@ template <class Reducer, class Shape, int kVectors, class RowTerms,
     do {
       run = {run.end, std::min(run.end + kRunRows, end)};
       Range tile{0, width};
+      int64_t index = 0;
       do {
-        if constexpr (kVectors == 8) {
-          // Tiles must not overlap, or a merge would count columns twice.
-          const int64_t full = tile.begin + kLanes * kVectors;
-          tile.end = full >= width ? width : std::min(full, width - kLanes);
-        }
+        if constexpr (Shape::kVectors == 0)
+          tile.end = std::min(tile.begin + tiles.size(index++), width);
         reduce_tile(segment, run, tile, run.begin != begin);
         tile.begin = tile.end;
       } while (tile.begin < width);
     } while (run.end < end);
     totals += totals_stride;
   }
+  if (uncached) finish_uncached_stores();
 }
 
 // Reduces `width` columns of a span. Terms that need whole vectors are built for no other shape.
@@ -78,7 +108,7 @@ template <class Reducer, bool kWholeVectors = false, class RowTerms, class Value
 void reduce_columns(const GroupedPlan& plan, Span span, const RowTerms& terms, int64_t width,
                     Value* totals, int64_t totals_stride) {
   const int64_t last_position = plan.spans.back().positions.end - 1;
-  visit_row_shape<Value>(width, [&]<class Shape>(Shape) {
+  visit_tuned_shape<Value>(width, [&]<class Shape>(Shape) {
     const auto reduce = [&]<int kVectors>() {
       if constexpr (!kWholeVectors || Shape::kLanes == kMaxLanes<Value>) {
         reduce_span<Reducer, Shape, kVectors>(plan.groups, span, last_position, terms, width,
@@ -87,10 +117,18 @@ void reduce_columns(const GroupedPlan& plan, Span span, const RowTerms& terms, i
     };
     if constexpr (Shape::kVectors != 0) {
       reduce.template operator()<Shape::kVectors>();
-    } else if (width <= 4 * Shape::kLanes) {
-      reduce.template operator()<4>();
     } else {
-      reduce.template operator()<8>();
+      if constexpr (std::is_floating_point_v<Value>) {
+        // Going over a row again costs about as much as four more vectors.
+        const auto cost = [width](int vectors) {
+          return ceil_div(width, Shape::kLanes * vectors) * (vectors + 4);
+        };
+        if constexpr (std::is_same_v<Value, float> && RowTerms::kTables == 1) {
+          if (cost(12) < cost(8)) return reduce.template operator()<12>();
+        }
+        if (width > 4 * Shape::kLanes) return reduce.template operator()<8>();
+      }
+      reduce.template operator()<4>();
     }
   });
 }
@@ -105,10 +143,11 @@ void reduce_spans(const GroupedPlan& plan, int64_t width, const Sink<Value>& sin
   const Scratch<Value> buffers(sink.table ? 0 : plan.workers * buffer_size);
 
   run_tasks(plan.spans.size(), plan.workers, [&](int64_t index, int64_t worker) {
-    const Span& span = plan.spans[index];
+    Span span = plan.spans[index];
     if (span.piece >= 0) return reduce(span, &pieces[span.piece * width]);
     Value* totals =
         sink.table ? sink.table + span.segments.begin * width : &buffers[worker * buffer_size];
+    span.bypasses_cache = plan.evicts_output && sink.table && !sink.finish;
     reduce(span, totals);
     if (sink.finish) sink.finish(span.segments, totals);
   });

@@ -116,8 +116,9 @@ Scratch<uint32_t> gathered_rows(const SegmentCall& call, const Groups& groups) {
   const auto copy = [&](const auto* data) {
     const int64_t limit = indices.num_segments, stride = indices.stride;
     if (const uint32_t* order = groups.order.get()) {
-      return narrow_all(count, limit, 64, rows.get(),
-                        [=](int64_t at) -> int64_t { return data[order[at] * stride]; });
+      return narrow_all(count, limit, 64, rows.get(), [=](int64_t at) -> int64_t {
+        return read_in_order(data, stride, order, at, count);
+      });
     }
     if (stride == 1)
       return narrow_all(count, limit, 12, rows.get(),

@@ -1,6 +1,8 @@
 // Groupings that outlive a call: writing one, reading it back, and composing it with a gather.
 #pragma once
 
+#include <algorithm>
+
 #include "cpu/segment/groups.h"
 
 namespace tfops::cpu {
@@ -16,6 +18,15 @@ void write_grouping(const SegmentCall& call, int64_t* order, int64_t* ends);
 
 // Takes call.grouping if there is one, and raises if it is malformed. Otherwise sorts.
 Groups groups_of(const SegmentCall& call);
+
+// The element of `data` at a position of `order`, for a loop over all `count` positions.
+template <class T>
+[[gnu::always_inline]] inline T read_in_order(const T* data, int64_t stride, const uint32_t* order,
+                                              int64_t position, int64_t count) {
+  constexpr int64_t kAhead = 32;
+  __builtin_prefetch(data + order[std::min(position + kAhead, count - 1)] * stride);
+  return data[order[position] * stride];
+}
 
 // The row of the table at each position of `groups`. Raises for an index outside the table.
 Scratch<uint32_t> gathered_rows(const SegmentCall& call, const Groups& groups);

@@ -1,6 +1,7 @@
 #include "cpu/segment/plan.h"
 
 #include <bit>
+#include <ranges>
 
 #include "cpu/segment/grouping.h"
 
@@ -13,6 +14,8 @@ constexpr int64_t kCachedTableBytes = 16 << 20;
 constexpr int64_t kWideRowBytes = 128;
 // What visiting a row costs, however narrow it is, as bytes moved.
 constexpr int64_t kRowOverheadBytes = 24;
+// From this size, malloc maps new memory for each tensor.
+constexpr int64_t kFreshPagesBytes = 32 << 20;
 constexpr int64_t kMaxBlocks = 64;
 constexpr int64_t kMaxPieces = 256;
 constexpr int64_t kSpanBytes = 128 << 10;
@@ -59,11 +62,20 @@ GroupedPlan plan_grouped(Groups groups, const SegmentIds& ids, int64_t row_bytes
       continue;
     }
     const int64_t limit = first + offsets[first] + span_items;
-    while (end < ids.num_segments && end + offsets[end] < limit && !is_long(end)) ++end;
+    const auto later = std::views::iota(end, std::min(first + span_items, ids.num_segments));
+    end += std::ranges::partition_point(
+               later, [&](int64_t segment) { return segment + offsets[segment] < limit; }) -
+           later.begin();
+    if (is_long(end - 1)) --end;  // it passes the limit, so it can only be the last
     plan.spans.push_back({{first, end}, {offsets[first], offsets[end]}, -1});
     plan.max_span_segments = std::max(plan.max_span_segments, end - first);
   }
   plan.workers = workers_for((ids.rows + ids.num_segments) * item_bytes);
+  // So many rows would push the output out of cache anyway. A larger output gets fresh pages, which
+  // the system has just zeroed in cache.
+  const int64_t out_bytes = ids.num_segments * row_bytes;
+  plan.evicts_output = ids.rows * row_bytes > 4 * kCachedTableBytes && out_bytes > (1 << 20) &&
+                       out_bytes < kFreshPagesBytes;
   return plan;
 }
 

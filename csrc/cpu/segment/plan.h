@@ -32,6 +32,7 @@ struct Span {
   Range segments;
   Range positions;
   int64_t piece;  // -1 for whole segments, else the index of this part of one long segment
+  bool bypasses_cache = false;  // whether its totals had better go straight to memory
 };
 
 struct GroupedPlan {
@@ -40,6 +41,7 @@ struct GroupedPlan {
   int64_t pieces;
   int64_t max_span_segments;
   int64_t workers;
+  bool evicts_output;
 };
 
 using Plan = std::variant<ScatterPlan, GroupedPlan>;

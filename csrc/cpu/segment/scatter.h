@@ -126,7 +126,7 @@ template <class Reducer, class RowTerms, class Value = typename Reducer::Value>
 void reduce_rows(const ScatterPlan& plan, const SegmentCall& call, const RowTerms& terms,
                  const Sink<Value>& sink) {
   scatter_blocks<Reducer>(plan, call, sink, [&](IdBatch batch, Value* table) {
-    return visit_row_shape<Value>(call.width, [&]<class Shape>(Shape) {
+    return visit_tuned_shape<Value>(call.width, [&]<class Shape>(Shape) {
       return scatter_batch<Reducer, Shape>(batch, terms, call.ids.num_segments, call.width, table);
     });
   });

@@ -26,7 +26,7 @@ struct Operand {
   }
 
   template <Index kWanted>
-  TFOPS_INLINE void prefetch_if(uint64_t index, int64_t column, int64_t count) const {
+  TFOPS_INLINE void prefetch_if(uint64_t index, int64_t column, auto count) const {
     if constexpr (kWanted == kIndex) {
       const uint64_t offset = (index * stride + column) * sizeof(T);
       prefetch<T>(reinterpret_cast<uintptr_t>(data) + offset, count);
@@ -44,6 +44,7 @@ template <class Formula, class... Operands>
 class Terms {
  public:
   static constexpr bool kGathers = false;  // whether adjacent rows lie far apart
+  static constexpr int kTables = sizeof...(Operands);
 
   Terms(Formula, Operands... operands) : operands_(operands...) {}
 
@@ -54,7 +55,7 @@ class Terms {
   }
 
   template <Index kIndex>
-  TFOPS_INLINE void prefetch(uint64_t index, int64_t column, int64_t count) const {
+  TFOPS_INLINE void prefetch(uint64_t index, int64_t column, auto count) const {
     prefetch<kIndex>(index, column, count, std::index_sequence_for<Operands...>{});
   }
 
@@ -66,13 +67,26 @@ class Terms {
   }
 
   template <Index kIndex, size_t... kEach>
-  TFOPS_INLINE void prefetch(uint64_t index, int64_t column, int64_t count,
+  TFOPS_INLINE void prefetch(uint64_t index, int64_t column, auto count,
                              std::index_sequence<kEach...>) const {
     (std::get<kEach>(operands_).template prefetch_if<kIndex>(index, column, count), ...);
   }
 
   std::tuple<Operands...> operands_;
 };
+
+// As visit_row_shape. Each shape is a loop to compile, so the rarely used integers get few.
+template <class Value, class Visit>
+TFOPS_INLINE auto visit_tuned_shape(int64_t width, const Visit& visit) {
+  if constexpr (kIsInteger<Value>) {
+    constexpr int kLanes = kMaxLanes<Value>;
+    if (width == 1) return visit(RowShape<1, 1>{});
+    if (width < kLanes) return visit(RowShape<1, 0>{});
+    return width <= 2 * kLanes ? visit(RowShape<kLanes, 2>{}) : visit(RowShape<kLanes, 0>{});
+  } else {
+    return visit_row_shape<Value>(width, visit);
+  }
+}
 
 // Where the totals of a reduction go.
 template <class Value>

@@ -22,6 +22,7 @@ struct Positions {
 template <class T>
 struct OneHead {
   static constexpr bool kGathers = true;
+  static constexpr int kTables = 1;
   Positions positions;
   ByRow<T> values;
   HeadWeights<Accumulator<T>> weights;
@@ -39,7 +40,7 @@ struct OneHead {
   }
 
   template <Index kIndex>
-  TFOPS_INLINE void prefetch(uint64_t position, int64_t column, int64_t count) const {
+  TFOPS_INLINE void prefetch(uint64_t position, int64_t column, auto count) const {
     values.template prefetch_if<kIndex>(positions.rows[position], column, count);
     if (positions.edges) __builtin_prefetch(weights.at(positions.edges[position]));
   }
@@ -48,6 +49,7 @@ struct OneHead {
 // Every head at once. Each vector must lie within one head, or have a head in each lane.
 template <class T>
 struct AllHeads : OneHead<T> {
+  static constexpr int kTables = 2;
   const uint32_t* head_of_column;  // null with a head in each lane
 
   template <class Value, int kLanes>
@@ -64,6 +66,7 @@ struct AllHeads : OneHead<T> {
 
 template <class T>
 struct OneGatedHead : OneHead<T> {
+  static constexpr int kTables = 3;
   Gate<T> gate;
 
   OneGatedHead(const SegmentCall& call, Positions positions, int64_t head)
@@ -78,17 +81,40 @@ struct OneGatedHead : OneHead<T> {
   }
 
   template <Index kIndex>
-  TFOPS_INLINE void prefetch(uint64_t position, int64_t column, int64_t count) const {
+  TFOPS_INLINE void prefetch(uint64_t position, int64_t column, auto count) const {
     OneHead<T>::template prefetch<kIndex>(position, column, count);
     gate.by_index.template prefetch_if<kIndex>(this->positions.rows[position], column, count);
   }
 };
 
+template <class Value>
+Scratch<Value> in_order(const Value* weights, const uint32_t* edges, int64_t count) {
+  Scratch<Value> ordered(count);
+  run_ranges(count, kCacheLine, [=, out = ordered.get()](Range positions) {
+    for (int64_t at = positions.begin; at < positions.end; ++at)
+      out[at] = read_in_order(weights, 1, edges, at, count);
+  });
+  return ordered;
+}
+
 template <class Reducer, class T, class Head, class Value = typename Reducer::Value>
-void reduce_heads(const SegmentCall& call) {
+void reduce_heads(SegmentCall call) {
   Groups groups = groups_of(call);
-  const Scratch<uint32_t> rows = gathered_rows(call, groups),
-                          edges = std::exchange(groups.order, {});
+  const Scratch<uint32_t> rows = gathered_rows(call, groups);
+  Scratch<uint32_t> edges = std::exchange(groups.order, {});
+  // Single weights are put in order first, while the table is not yet pushing them out of cache.
+  Scratch<Value> ordered[3];
+  if (edges.get() && call.gather.heads == 1) {
+    Scratch<Value>* copy = ordered;
+    for (Weights* weights :
+         {&call.gather.weights, &call.gather.index_weights, &call.gather.id_weights}) {
+      if (!*weights) continue;
+      *copy = in_order(static_cast<const Value*>(*weights), edges.get(),
+                       groups.offsets[call.ids.num_segments]);
+      *weights = (copy++)->get();
+    }
+    edges = {};
+  }
   const Positions positions{rows.get(), edges.get()};
   const int64_t width = call.width, heads = call.gather.heads, head_width = call.head_width();
   const GroupedPlan plan = plan_grouped(std::move(groups), call.ids, width * sizeof(Value));

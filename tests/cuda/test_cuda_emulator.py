@@ -1,4 +1,4 @@
-"""Builds each family's CUDA kernels for the host, with sanitizers, and runs test_cuda_FAMILY.py."""
+"""Builds each family's CUDA kernels for the host, with sanitizers, and runs its tests on them."""
 
 import os
 import shlex
@@ -53,6 +53,10 @@ class Emulator:
         ninja.run(folder)
         return folder / "libfaulty.so"
 
+    def test_files(self):
+        paths = sorted(HERE.glob(f"test_cuda_{self.family}*.py"))
+        return [path for path in paths if not path.stem.endswith(("_gpu", "_benchmark"))]
+
     def run_tests(self, library, *options):
         runtimes = [
             subprocess.check_output([*self.compiler, f"-print-file-name={name}"], text=True).strip()
@@ -72,7 +76,7 @@ class Emulator:
             sys.executable,
             "-m",
             "pytest",
-            HERE / f"test_cuda_{self.family}.py",
+            *self.test_files(),
             "-q",
             "--noconftest",
         ]

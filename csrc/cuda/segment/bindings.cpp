@@ -1,4 +1,5 @@
 #include "common/segment_bindings.h"
+#include "common/segment_gather_bindings.h"
 #include "cuda/segment/kernels.h"
 
 namespace tfops::cuda {
@@ -11,10 +12,19 @@ struct Cuda {
   static constexpr auto spread = segment_spread;
   static constexpr auto reduce_jvp = segment_reduce_jvp;
   static constexpr auto reduce_vjp = segment_reduce_vjp;
+  static constexpr auto winners = segment_winners;
+  static constexpr auto logsumexp = segment_logsumexp;
+  static constexpr auto softmax = segment_softmax;
+  static constexpr auto softmax_vjp = segment_softmax_vjp;
+  static constexpr auto weighted_reduce = segment_weighted_reduce;
+  static constexpr auto dot = segment_dot;
 };
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(tfops, CUDA, library) { SegmentBindings<Cuda>::add_to(library); }
+STABLE_TORCH_LIBRARY_IMPL(tfops, CUDA, library) {
+  segment::UnsortedBindings<Cuda>::add_to(library);
+  segment::GatherBindings<Cuda>::add_to(library);
+}
 
 }  // namespace tfops::cuda

@@ -124,10 +124,9 @@ class Derivative {
     reduce_rows<Reducer>(queue_, call_, groups_, terms, sink);
   }
 
-  // Sorted order scatters the accesses to the rows, which only pays if they fill memory's bursts.
   template <class RowTerms>
   void map(const RowTerms& terms) {
-    map_rows<T>(queue_, call_, call_.width * sizeof(T) >= 64 ? groups_ : Groups{}, terms);
+    map_rows<T>(queue_, call_, if_worth_following<T>(call_, groups_), terms);
   }
 
   const SegmentCall call_;
@@ -147,10 +146,6 @@ void segment_reduce_jvp(SegmentCall call) {
 }
 
 void segment_reduce_vjp(SegmentCall call) {
-  if (call.ids.num_segments == 0) {  // every row is dropped
-    call.reduction = Reduction::kSum;
-    return segment_spread(call);
-  }
   visit_dtype(call.dtype, call.op, [&]<class T>() {
     if constexpr (!kIsInteger<T>) {
       if (call.reduction == Reduction::kProd) return Derivative<T>(call).product_vjp();

@@ -5,6 +5,7 @@
 
 #include "cuda/segment/groups.h"
 #include "cuda/segment/ids.h"
+#include "cuda/segment/kernels.h"
 
 // Tests lower this, to reach 64-bit indices with small inputs.
 #ifndef TFOPS_LARGEST_32_BIT_INDEX
@@ -76,6 +77,44 @@ Groups sort_by_segment(Queue& queue, const SegmentIds& ids, Payload payload) {
   return {{keys.Current(), kIs64Bit}, {values.Current(), kIs64Bit}, {offsets, kIs64Bit}};
 }
 
+template <class Index>
+__global__ void read_grouping_kernel(SegmentIds ids, Grouping grouping, Index* segments,
+                                     Index* rows, Index* offsets) {
+  const int64_t index = thread_index();
+  if (index < ids.rows) {
+    const int64_t row = row_in_order(grouping.order, index, ids.rows);
+    segments[index] = checked_segment(ids[row], ids.num_segments);
+    if (rows) rows[index] = row;
+  }
+  if (index == 0) offsets[0] = 0;
+  if (index < ids.num_segments) {
+    const int64_t end = grouping.ends[index], begin = index > 0 ? grouping.ends[index - 1] : 0;
+    CUDA_KERNEL_ASSERT(begin <= end && end <= ids.rows && "ends must rise within segment_ids");
+    offsets[index + 1] = end < 0 ? 0 : std::min(end, ids.rows);
+  }
+}
+
+template <class Index>
+Groups read_grouping(Queue& queue, const SegmentIds& ids, Grouping grouping) {
+  Index* segments = queue.scratch<Index>(ids.rows);
+  Index* rows = queue.scratch<Index>(grouping.order ? ids.rows : 0);
+  Index* offsets = queue.scratch<Index>(ids.num_segments + 1);
+  queue.launch(read_grouping_kernel<Index>, std::max(ids.rows, ids.num_segments), ids, grouping,
+               segments, rows, offsets);
+  constexpr bool kIs64Bit = sizeof(Index) == 8;
+  return {{segments, kIs64Bit}, {rows, kIs64Bit}, {offsets, kIs64Bit}};
+}
+
+__global__ void gather_positions_kernel(SegmentIds indices, Groups groups, int64_t num_segments,
+                                        Positions positions) {
+  const int64_t position = thread_index();
+  if (position >= indices.rows) return;
+  const int64_t edge = groups.rows.data ? groups.rows[position] : position;
+  const bool is_kept = groups.segments[position] < num_segments;
+  positions.rows[position] = is_kept ? checked_row(indices[edge], indices.num_segments) : 0;
+  if (positions.edges) positions.edges[position] = edge;
+}
+
 bool needs_64_bits(const SegmentIds& ids) {
   return std::max(ids.rows, ids.num_segments) > TFOPS_LARGEST_32_BIT_INDEX;
 }
@@ -87,7 +126,34 @@ Groups group_rows(Queue& queue, const SegmentIds& ids) {
                             : sort_by_segment<uint32_t>(queue, ids, {});
 }
 
+Groups groups_of(Queue& queue, SegmentCall& call) {
+  if (call.gather.is_used && call.gather.indices.num_segments == 0) {
+    check_ids(call);
+    call.ids.rows = call.gather.indices.rows = 0;
+  } else if (call.grouping.ends) {
+    return needs_64_bits(call.ids) ? read_grouping<uint64_t>(queue, call.ids, call.grouping)
+                                   : read_grouping<uint32_t>(queue, call.ids, call.grouping);
+  }
+  return group_rows(queue, call.ids);
+}
+
+Positions gather_positions(Queue& queue, const SegmentCall& call, const Groups& groups,
+                           bool with_edges) {
+  const int64_t count = call.ids.rows;
+  const Positions positions{queue.scratch<uint32_t>(count),
+                            queue.scratch<uint32_t>(with_edges ? count : 0)};
+  queue.launch(gather_positions_kernel, count, call.gather.indices, groups, call.ids.num_segments,
+               positions);
+  return positions;
+}
+
 Groups group_values(Queue& queue, SegmentCall& call, int64_t element_bytes) {
+  if (call.gather.is_used) {
+    Groups groups = groups_of(queue, call);
+    groups.rows = {gather_positions(queue, call, groups, false).rows, false};
+    return groups;
+  }
+  if (call.grouping.ends) return groups_of(queue, call);
   constexpr int64_t kIndexBytes = sizeof(uint32_t);
   const int64_t row_bytes = call.width * element_bytes;
   if (row_bytes > kIndexBytes || needs_64_bits(call.ids)) return group_rows(queue, call.ids);

@@ -34,14 +34,28 @@ struct Indices {
 // A position is a row's place in sorted order. Dropped rows come last, in segment num_segments.
 struct Groups {
   Indices segments;  // by position
-  Indices rows;      // by position; null if the values themselves were sorted
+  Indices rows;      // by position; null if that is the position itself
   Indices offsets;   // the first position of each segment, up to and including num_segments
 };
 
 Groups group_rows(Queue& queue, const SegmentIds& ids);
 
-// For a call that reads `values` alone. A row that is no larger than an index is sorted in place
-// of its index, which spares a random access to it; `call.values` then points to the sorted rows.
+// Takes call.grouping if there is one, and otherwise sorts. A gather from an empty table can only
+// drop its rows, so `call` is left with none.
+Groups groups_of(Queue& queue, SegmentCall& call);
+
+// What each position stands for in a gather.
+struct Positions {
+  uint32_t* rows;   // of the table
+  uint32_t* edges;  // rows of the weights; null unless asked for
+};
+
+Positions gather_positions(Queue& queue, const SegmentCall& call, const Groups& groups,
+                           bool with_edges);
+
+// For a call that reads `values` alone, and perhaps gathers them. A row that is no larger than an
+// index is sorted in place of its index, which spares a random access to it; `call.values` then
+// points to the sorted rows.
 Groups group_values(Queue& queue, SegmentCall& call, int64_t element_bytes);
 
 }  // namespace tfops::cuda

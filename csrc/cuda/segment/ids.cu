@@ -4,9 +4,11 @@
 namespace tfops::cuda {
 namespace {
 
-__global__ void check_ids_kernel(SegmentIds ids) {
+__global__ void check_ids_kernel(SegmentIds ids, Gather gather) {
   const int64_t row = thread_index();
-  if (row < ids.rows) checked_segment(ids[row], ids.num_segments);
+  if (row >= ids.rows) return;
+  const bool is_kept = checked_segment(ids[row], ids.num_segments) < ids.num_segments;
+  if (gather.is_used && is_kept) checked_row(gather.indices[row], gather.indices.num_segments);
 }
 
 constexpr int kRowsPerThread = 16;
@@ -46,7 +48,7 @@ __global__ void count_rows_kernel(SegmentIds ids, Count* counts) {
 }  // namespace
 
 void check_ids(const SegmentCall& call) {
-  Queue(call.op, call.device_index).launch(check_ids_kernel, call.ids.rows, call.ids);
+  Queue(call.op, call.device_index).launch(check_ids_kernel, call.ids.rows, call.ids, call.gather);
 }
 
 const Count* count_rows(Queue& queue, const SegmentIds& ids) {

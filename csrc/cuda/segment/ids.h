@@ -15,6 +15,20 @@ __device__ __forceinline__ int64_t checked_segment(int64_t id, int64_t num_segme
   return id >= 0 && id < num_segments ? id : num_segments;
 }
 
+// The row of the table that an index names, or 0 if it is bad.
+__device__ __forceinline__ int64_t checked_row(int64_t index, int64_t rows) {
+  CUDA_KERNEL_ASSERT(index >= 0 && index < rows && "indices must be rows of data");
+  return index >= 0 && index < rows ? index : 0;
+}
+
+// The row at a position of a caller's grouping, or 0 if that is malformed.
+__device__ __forceinline__ int64_t row_in_order(const int64_t* order, int64_t position,
+                                                int64_t rows) {
+  const int64_t row = order ? order[position] : position;
+  CUDA_KERNEL_ASSERT(row >= 0 && row < rows && "order must hold positions of segment_ids");
+  return row >= 0 && row < rows ? row : 0;
+}
+
 using Count = unsigned long long;  // as atomicAdd spells it
 
 // The number of rows in each segment, without a sort. There must be at least one segment.

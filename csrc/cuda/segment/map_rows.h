@@ -61,4 +61,10 @@ void map_rows(const Queue& queue, const SegmentCall& call, const Groups& groups,
   });
 }
 
+// Sorted order scatters the accesses to the rows, which only pays if they fill memory's bursts.
+template <class T>
+Groups if_worth_following(const SegmentCall& call, const Groups& groups) {
+  return call.width * sizeof(T) >= 64 ? groups : Groups{};
+}
+
 }  // namespace tfops::cuda

@@ -117,7 +117,8 @@ __global__ void __launch_bounds__(kBlockSize, kBlocksPerProcessor<Reducer, RowTe
     }
   } else if (team < pass.num_segments) {
     has_output = true;
-    range = {pass.groups.offsets[team], pass.groups.offsets[team + 1]};
+    range.begin = pass.groups.offsets[team];
+    range.end = std::max(range.begin, pass.groups.offsets[team + 1]);  // for a malformed grouping
   }
   const int64_t row_count = range.end - range.begin;
 

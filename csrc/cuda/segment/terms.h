@@ -81,20 +81,26 @@ Terms<Formula, Operands...> make_terms(Formula, Operands... operands) {
   return Terms<Formula, Operands...>(operands...);
 }
 
+template <class T>
+bool is_aligned(Matrix matrix, int size) {
+  return matrix.stride % size == 0 &&
+         reinterpret_cast<uintptr_t>(matrix.data) % (size * sizeof(T)) == 0;
+}
+
+// Whether the inputs of `call` can be read in packs of `size`, each within one head.
+template <class T>
+bool columns_fit(const SegmentCall& call, int size) {
+  return call.head_width() % size == 0 && is_aligned<T>(call.values, size) &&
+         is_aligned<T>(call.data, size) && is_aligned<T>(call.result, size);
+}
+
 // Calls visit.template operator()<kSize>() with a size of pack that every matrix of `call` is
 // aligned for. Scratch tables of the call's width are then aligned too.
 template <class T, class Value, class Visit>
 void visit_column_pack(const SegmentCall& call, const Visit& visit) {
-  const auto is_aligned = [](const void* address, size_t bytes) {
-    return reinterpret_cast<uintptr_t>(address) % bytes == 0;
-  };
-  const auto fits = [&](int size) {
-    for (const Matrix& matrix : {call.values, call.data, call.result}) {
-      if (matrix.stride % size != 0 || !is_aligned(matrix.data, size * sizeof(T))) return false;
-    }
-    return call.width % size == 0 && is_aligned(call.out, kAccessBytes);
-  };
-  visit_pack_size<T, Value>(fits, visit);
+  const bool out_is_aligned = reinterpret_cast<uintptr_t>(call.out) % kAccessBytes == 0;
+  visit_pack_size<T, Value>([&](int size) { return out_is_aligned && columns_fit<T>(call, size); },
+                            visit);
 }
 
 }  // namespace tfops::cuda

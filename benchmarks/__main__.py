@@ -3,7 +3,7 @@ import importlib
 import os
 import warnings
 
-FAMILIES = ["segment", "pooling", "batch_norm", "tensor_array"]
+FAMILIES = ["segment", "segment_gather", "pooling", "batch_norm", "tensor_array"]
 
 
 def main() -> None:
@@ -15,7 +15,7 @@ def main() -> None:
 
     # TensorFlow reads these when it is imported.
     os.environ.update(TF_ENABLE_ONEDNN_OPTS="1", TF_CPP_MIN_LOG_LEVEL="2")
-    warnings.filterwarnings("ignore", "index_reduce")
+    warnings.filterwarnings("ignore", "index_reduce|Sparse CSR")
     for family in [options.family] if options.family else FAMILIES:
         importlib.import_module(f"benchmarks.{family}").run(options.k, options.rounds)
 

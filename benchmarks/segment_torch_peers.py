@@ -9,13 +9,15 @@ from torch import Tensor
 import torch_tfops as tfops
 from benchmarks.harness import OURS, Contender
 
+Tensors = tuple[Tensor, ...]
+
 
 def torch_contenders(
     reduction: str, data: Tensor, ids: Tensor, count: int, grad: Tensor | None
 ) -> dict[str, Contender]:
     """With `grad`, each contender also runs backward from it."""
     spellings = _torch_spellings(reduction, ids, count)
-    return {name: _run_torch(spelling, data, grad) for name, spelling in spellings.items()}
+    return {name: run_torch(spelling, (data,), grad) for name, spelling in spellings.items()}
 
 
 def _torch_spellings(
@@ -64,13 +66,13 @@ def _torch_spellings(
     return spellings
 
 
-def _run_torch(reduce: Callable[[Tensor], Tensor], data: Tensor, grad: Tensor | None) -> Contender:
+def run_torch(function: Callable[..., Tensor], inputs: Tensors, grad: Tensor | None) -> Contender:
     if grad is None:
-        return lambda: (reduce(data),)
-    leaf = data.detach().requires_grad_()
+        return lambda: (function(*inputs),)
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
 
-    def both() -> tuple[Tensor, ...]:
-        out = reduce(leaf)
-        return out.detach(), *torch.autograd.grad(out, leaf, grad)
+    def both() -> Tensors:
+        out = function(*leaves)
+        return out.detach(), *torch.autograd.grad(out, leaves, grad)
 
     return both

@@ -1,0 +1,67 @@
+"""Times the sparse and sorted reductions, softmax and message passing on the CPU."""
+
+import ctypes
+import functools
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import tensorflow as tf
+import torch
+from torch import Tensor
+
+from benchmarks import harness
+from benchmarks.segment_gather_workloads import GRAPH, OTHER_SHAPES, SPARSE, Problem
+from benchmarks.segment_peers import run_jax, run_tensorflow
+from benchmarks.segment_torch_peers import run_torch
+
+
+def cases(makers: dict[str, Callable[[], Problem]], wanted: str) -> Iterator[harness.Case]:
+    for name, make in makers.items():
+        for backward in False, True:
+            if wanted not in (title := name + ", backward" * backward):
+                continue
+            torch.manual_seed(0)
+            problem = make()
+            inputs, constants = problem.inputs, problem.constants
+            out = problem.spellings[harness.OURS](*inputs)
+            grad = torch.randn_like(out) if backward else None
+            found = {key: run_torch(call, inputs, grad) for key, call in problem.spellings.items()}
+            if problem.tensorflow:
+                found["TensorFlow"] = run_tensorflow(
+                    functools.partial(problem.tensorflow, tf), inputs, constants, grad
+                )
+            if problem.jax:
+                found["JAX"] = run_jax(functools.partial(problem.jax, jax), inputs, constants, grad)
+            moved = sum(tensor.nbytes for tensor in (*inputs, *constants, out))
+            yield harness.Case(title, moved * (1 + backward), found)
+
+
+def peak_megabytes(call: Callable[[], Any]) -> float:
+    def resident(field: str) -> int:
+        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused, and not counted
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = resident("VmRSS")
+    call()
+    return (resident("VmHWM") - before) * 1024 / 1e6
+
+
+def report_memory() -> None:
+    name, make = list(GRAPH.items())[-1]
+    problem = make()
+    grad: Tensor = torch.randn_like(problem.inputs[0])
+    print(f"\n### Peak memory of {name}, with backward\n")
+    for key, call in problem.spellings.items():
+        print(f"- {key}: {peak_megabytes(run_torch(call, problem.inputs, grad)):.0f} MB")
+
+
+def run(wanted: str, rounds: int) -> None:
+    harness.report("Sparse workloads", cases(SPARSE, wanted), rounds)
+    harness.report("Sorted, softmax and message passing", cases(GRAPH, wanted), rounds)
+    harness.report("Other shapes of these", cases(OTHER_SHAPES, wanted), rounds)
+    if wanted in "memory":
+        report_memory()

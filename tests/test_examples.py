@@ -3,7 +3,7 @@
 import doctest
 import operator
 import re
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -38,23 +38,43 @@ def test_docs():
     run_doctest("\n".join(re.findall(r"```pycon\n(.*?)```", text, re.DOTALL)), "docs")
 
 
-def gcn_accuracy(*options):
-    output = subprocess.check_output(
-        [sys.executable, ROOT / "examples/gcn.py", *options], text=True
-    )
-    return float(re.search(r"mean test accuracy: ([\d.]+)%", output)[1])
+@pytest.fixture
+def accuracy(monkeypatch, capsys):
+    """Runs a graph example as a program."""
+
+    def run(name, *options):
+        monkeypatch.syspath_prepend(ROOT / "examples")
+        monkeypatch.setattr(sys, "argv", [name, *map(str, options)])
+        runpy.run_path(f"{ROOT}/examples/{name}.py", run_name="__main__")
+        return float(re.search(r"mean test accuracy: ([\d.]+)%", capsys.readouterr().out)[1])
+
+    return run
 
 
-@pytest.mark.parametrize("options", [[], ["--compile"]], ids=["eager", "compiled"])
-def test_gcn_splits_the_karate_club(options):
-    assert gcn_accuracy(*options) >= 90
+@pytest.mark.parametrize("name", ["gcn", "gat"])
+@pytest.mark.parametrize(
+    "options",
+    [[], pytest.param(["--compile"], marks=pytest.mark.exhaustive)],
+    ids=["eager", "compiled"],
+)
+def test_it_splits_the_karate_club(accuracy, name, options):
+    assert accuracy(name, "--seeds=2", "--epochs=200", *options) >= 90
 
 
-def test_gcn_learns_from_the_edges_of_a_file(tmp_path):
+@pytest.mark.parametrize("name", ["gcn", "gat"])
+def test_it_learns_from_the_edges_of_a_file(accuracy, name, tmp_path):
     # Two cliques. No two nodes share a feature, so only the edges can pass a label on.
     labels = np.arange(20) // 10
     edges = np.stack(np.nonzero((labels[:, None] == labels) & ~np.eye(20, dtype=bool)))
     known = np.arange(20) % 10 == 0
     path = tmp_path / "graph.npz"
-    np.savez(path, x=np.eye(20), edge_index=edges, y=labels, train_mask=known, test_mask=~known)
-    assert gcn_accuracy("--graph", path) == 100
+    np.savez(
+        path,
+        x=np.eye(20),
+        edge_index=edges,
+        y=labels,
+        train_mask=known,
+        test_mask=~known,
+        val_mask=known,
+    )
+    assert accuracy(name, "--graph", path, "--seeds=1", "--epochs=100") == 100

@@ -88,6 +88,7 @@ class NinjaFile:
 
     def __init__(self) -> None:
         self.objects: list[str] = []
+        self.headers: dict[str, list[str]] = {}
         self.lines = ["rule run", "  command = $line", "  description = $out"]
 
     def _add(self, output: str, inputs: list[str], command: list[str]) -> None:
@@ -95,12 +96,21 @@ class NinjaFile:
         line = shlex.join(command).replace("$", "$$")
         self.lines += [f"build {output}: run {paths}", f"  line = {line}"]
 
-    def compile(self, source: Path, variant: str, command: list[str]) -> None:
-        output = f"{variant}/{source.relative_to(SOURCES)}.o"
+    def _translate(self, output: str, source: Path, needs: list[str], command: list[str]) -> None:
         arguments = ["-MD", "-MF", f"{output}.d", "-c", str(source), "-o", output]
-        self._add(output, [str(source)], [*command, *arguments])
+        self._add(output, [str(source), *needs], [*command, *arguments])
         self.lines += [f"  depfile = {output}.d", "  deps = gcc"]
-        self.objects.append(output)
+
+    def precompile(self, variant: str, command: list[str]) -> list[str]:
+        """Returns `command` with the common headers parsed already."""
+        self.headers[variant] = [f"{variant}/precompiled.h.gch"]
+        source = SOURCES / "common/precompiled.h"
+        self._translate(self.headers[variant][0], source, [], [*command, "-xc++-header"])
+        return [*command, "-include", f"{variant}/precompiled.h"]
+
+    def compile(self, source: Path, variant: str, command: list[str]) -> None:
+        self.objects.append(f"{variant}/{source.relative_to(SOURCES)}.o")
+        self._translate(self.objects[-1], source, self.headers.get(variant, []), command)
 
     def link(self, output: str, linker: list[str], flags: list[str]) -> None:
         torch_cpu = [f"-L{torch_folder() / 'lib'}", "-ltorch_cpu"]
@@ -122,8 +132,9 @@ def cpu_library(output: str) -> NinjaFile:
     ninja = NinjaFile()
     for name in isas:
         pattern = "*.cpp" if name == "baseline" else "*_kernel.cpp"
+        for_isa = ninja.precompile(name, [*command, *INSTRUCTION_SETS[name], f"-DTFOPS_ISA={name}"])
         for source in sorted((SOURCES / "cpu").rglob(pattern)):
-            ninja.compile(source, name, [*command, *INSTRUCTION_SETS[name], f"-DTFOPS_ISA={name}"])
+            ninja.compile(source, name, for_isa)
     ninja.link(output, compiler, shlex.split(os.environ.get("LDFLAGS", "")))
     return ninja
 
@@ -196,6 +207,9 @@ class BuildWithNinja(build_ext):
         # An earlier build's library must not outlive a build that leaves it out.
         for name in LIBRARIES.keys() - {ext.name for ext in self.extensions}:
             Path(self.get_ext_fullpath(name)).unlink(missing_ok=True)
+        # An editable install would otherwise compile everything again, in a temporary folder.
+        if self.inplace or self.editable_mode:
+            self.build_temp = "build/in-place"
         super().run()
 
     def get_ext_filename(self, fullname: str) -> str:

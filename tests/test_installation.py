@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import torch_tfops
@@ -62,14 +63,18 @@ def test_an_unknown_dtype_stops_the_build(tmp_path):
     assert "TFOPS_DTYPES has float33" in result.stderr
 
 
-def test_a_small_build_from_the_sdist_runs_outside_the_checkout(tmp_path):
+@pytest.mark.parametrize("isa", ["baseline", pytest.param("avx512", marks=pytest.mark.exhaustive)])
+def test_a_small_build_from_the_sdist_runs_outside_the_checkout(tmp_path, isa):
     succeed("setup.py", "egg_info", "-e", tmp_path, "sdist", "-d", tmp_path, cwd=ROOT)
     (sdist,) = tmp_path.glob("*.tar.gz")
     site = tmp_path / "site"
     options = "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--target", site
-    succeed("-m", "pip", "install", *options, sdist, TFOPS_DTYPES="Int64, uint8", TFOPS_CUDA="0")
+    switches = {"TFOPS_DTYPES": "Int64, uint8", "TFOPS_CUDA": "0", "TFOPS_MAX_ISA": isa}
+    succeed("-m", "pip", "install", *options, sdist, **switches, CXXFLAGS="-O0")
 
-    assert report(cwd=site)["dtypes"] == "int64, uint8"
+    facts = report(cwd=site)
+    assert facts["dtypes"] == "int64, uint8"
+    assert facts["instruction set"].split()[0] == (isa if isa == "baseline" else native.ISAS[-1])
     assert (site / "torch_tfops/py.typed").exists()
     program = (
         "import torch_tfops as tfops\n"

@@ -46,7 +46,12 @@ def take_failed_assertions():
 
 def run_cuda(op, *args):
     if EMULATOR:
-        return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), *args)
+        try:
+            return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), *args)
+        except RuntimeError as error:
+            if "TFOPS_DTYPES" in str(error):
+                pytest.skip("its dtype is left out of this build; --exhaustive has all")
+            raise
     out = op(*tree_map_only(torch.Tensor, to_gpu, args))
     return tree_map_only(torch.Tensor, torch.Tensor.cpu, out)
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 
 import pytest
 
@@ -18,20 +19,21 @@ REPORT = re.compile(
         pytest.param("8.0 9.0", "", id="all", marks=pytest.mark.exhaustive),
     ],
 )
-def test_no_kernel_spills_registers(
-    build_script, family, gpus, dtypes, monkeypatch, tmp_path, capfd
-):
+def test_no_kernel_spills_registers(build_script, family, gpus, dtypes, monkeypatch, tmp_path):
     if build_script.find_nvcc() is None:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs nvcc")
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", gpus)
     monkeypatch.setenv("TFOPS_DTYPES", dtypes)
     command = [*build_script.nvcc_command(), "-Xptxas=-v", "-Werror=all-warnings"]
-    ninja = build_script.NinjaFile()
-    for source in build_script.cuda_sources(family):
-        ninja.compile(source, "nvcc", command)
-    ninja.run(tmp_path)
+    # As one file, since nvcc spends longer on torch's headers than on most of ours.
+    together = tmp_path / "together.cu"
+    together.write_text(
+        "".join(f'#include "{path}"\n' for path in build_script.cuda_sources(family))
+    )
+    run = subprocess.run([*command, "-c", together], cwd=tmp_path, capture_output=True, text=True)
+    log = run.stdout + run.stderr
+    assert run.returncode == 0, log
 
-    log = capfd.readouterr().out
     kernels = REPORT.findall(log)
     assert len(kernels) == log.count("Compiling entry function")
     wanted = {f"sm_{gpu.replace('.', '')}" for gpu in gpus.split()}

@@ -5,30 +5,35 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import filelock
 import pytest
 
 HERE = Path(__file__).parent
+# One of each kind of kernel. All fourteen take four times as long to build.
+COMMON_DTYPES = "float32 bfloat16 int32"
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 # The emulator's stand-ins for torch's CUDA functions must win over real ones.
 LINK_FLAGS = [*SANITIZERS, "-Wl,-Bsymbolic"]
 
 
 class Emulator:
-    def __init__(self, build_script, family):
+    def __init__(self, build_script, family, dtypes=COMMON_DTYPES):
         self.script, self.family = build_script, family
-        self.folder = HERE.parents[1] / "build/emulator" / family
+        self.folder = HERE.parents[1] / "build/emulator" / family / ("some" if dtypes else "all")
         self.library = self.folder / "libemulator.so"
         self.compiler = shlex.split(build_script.CXX)
-        self.command = [
-            *self.compiler,
-            *("-std=c++20", "-Og", "-g1", "-fPIC", "-fvisibility=hidden", "-DUSE_CUDA"),
-            *("-fno-strict-aliasing", "-ffp-contract=off", *SANITIZERS),
-            *(f"-I{HERE / 'emulator'}", "-include", "cuda_runtime.h", "-xc++"),
-            *build_script.shared_flags(),
-        ]
+        with mock.patch.dict(os.environ, TFOPS_DTYPES=dtypes):
+            command = [
+                *self.compiler,
+                *("-std=c++20", "-Og", "-g1", "-fPIC", "-fvisibility=hidden", "-DUSE_CUDA"),
+                *("-fno-strict-aliasing", "-ffp-contract=off", *SANITIZERS),
+                *build_script.shared_flags(),
+            ]
         ninja = build_script.NinjaFile()
+        self.command = ninja.precompile("host", command)
+        self.command += [f"-I{HERE / 'emulator'}", "-include", "cuda_runtime.h", "-xc++"]
         sources = build_script.cuda_sources(family)
         for source in sources:
             ninja.compile(source, "host", self.command)
@@ -45,7 +50,9 @@ class Emulator:
         assert before in text
         faulty = folder / source.name
         faulty.write_text(text.replace(before, after, 1))
-        subprocess.run([*self.command, "-c", faulty, "-o", folder / "faulty.o"], check=True)
+        subprocess.run(
+            [*self.command, "-c", faulty, "-o", folder / "faulty.o"], cwd=self.folder, check=True
+        )
         ninja = self.script.NinjaFile()
         others = (path for key, path in self.objects.items() if key != source)
         ninja.objects = ["faulty.o", *(str(self.folder / path) for path in others)]
@@ -85,11 +92,19 @@ class Emulator:
         return subprocess.run(command, env=environment, check=False, **output)
 
 
-def test_kernels_match_the_cpu(build_script, family):
-    emulator = Emulator(build_script, family)
-    run = emulator.run_tests(emulator.library)
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        pytest.param(COMMON_DTYPES, id="common"),
+        pytest.param("", id="all", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_kernels_match_the_cpu(build_script, family, dtypes):
+    emulator = Emulator(build_script, family, dtypes)
+    run = emulator.run_tests(emulator.library, "-rs")
     assert run.returncode == 0, run.stdout
-    assert "skipped" not in run.stdout
+    skips = [line for line in run.stdout.splitlines() if line.startswith("SKIPPED")]
+    assert all(dtypes and "left out of this build" in line for line in skips), run.stdout
 
 
 @pytest.mark.parametrize(

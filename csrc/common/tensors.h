@@ -61,15 +61,9 @@ inline void check_like(const char* op, const char* name, const Tensor& tensor, S
   }
 }
 
-// An uninitialised contiguous tensor on the device of `like`. This skips the dispatcher, which
-// would cost a small op a tenth of its time.
-inline Tensor allocate(const Tensor& like, Shape shape, ScalarType dtype) {
-  std::vector<int64_t> strides(shape.size());
-  uint64_t stride = 1;  // may wrap for an absurd shape, which torch then refuses
-  for (size_t dim = shape.size(); dim-- > 0;) {
-    strides[dim] = stride;
-    stride *= std::max<int64_t>(shape[dim], 1);
-  }
+// An uninitialised tensor on the device of `like`. This skips the dispatcher, which would cost a
+// small op a tenth of its time.
+inline Tensor allocate_strided(const Tensor& like, Shape shape, Shape strides, ScalarType dtype) {
   using torch::stable::detail::from, torch::stable::detail::to;
   int32_t device_type;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device_type));
@@ -79,6 +73,17 @@ inline Tensor allocate(const Tensor& like, Shape shape, ScalarType dtype) {
     throw std::bad_alloc();
   }
   return Tensor(handle);
+}
+
+// As allocate_strided, for a contiguous tensor.
+inline Tensor allocate(const Tensor& like, Shape shape, ScalarType dtype) {
+  std::vector<int64_t> strides(shape.size());
+  uint64_t stride = 1;  // may wrap for an absurd shape, which torch then refuses
+  for (size_t dim = shape.size(); dim-- > 0;) {
+    strides[dim] = stride;
+    stride *= std::max<int64_t>(shape[dim], 1);
+  }
+  return allocate_strided(like, shape, strides, dtype);
 }
 
 }  // namespace tfops

@@ -5,6 +5,11 @@
 
 #include "cuda/queue.h"
 
+// A constant, so that how work is shared does not depend on the GPU. The emulator can lower it.
+#ifndef TFOPS_THREADS_TO_FILL_A_GPU
+#define TFOPS_THREADS_TO_FILL_A_GPU (1 << 18)
+#endif
+
 namespace tfops::cuda {
 
 constexpr int kWarpSize = 32;

@@ -51,12 +51,14 @@ struct cudaLaunchConfig_t {
 extern "C" {
 [[gnu::used]] inline int64_t emulator_runs_backwards = 0;  // last block and last thread first
 [[gnu::used]] inline int64_t emulator_largest_32_bit_index = INT32_MAX;
+[[gnu::used]] inline int64_t emulator_threads_to_fill_a_gpu = 1 << 18;
 [[gnu::used]] inline int64_t emulator_failed_assertions = 0;
 [[gnu::used]] inline int64_t emulator_calls_until_error = -1;
 }
 #pragma GCC visibility pop
 
 #define TFOPS_LARGEST_32_BIT_INDEX emulator_largest_32_bit_index
+#define TFOPS_THREADS_TO_FILL_A_GPU emulator_threads_to_fill_a_gpu
 
 // The thread carries on, so that tests see what a bad input would make it touch.
 #undef CUDA_KERNEL_ASSERT

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "common/batch_norm.h"
+#include "cpu/isa.h"
+
+namespace tfops::cpu {
+
+TFOPS_DECLARE_KERNELS(void channel_sums(const ChannelSumsCall&);
+                      void channel_map(const ChannelMapCall&);)
+
+}  // namespace tfops::cpu

@@ -1,0 +1,58 @@
+// Cuts a ChannelLayout into tiles, which threads take. Each group is a matrix of `outer` rows, and
+// a tile is read in the order of memory, in one of two ways:
+//
+// By columns. Lanes span a row, and each column has its coefficients and sums in the L1 cache.
+//   Narrow rows are joined end to end, so 3 channels fill vectors as well as 512 do.
+// By runs. Lanes span the `inner` elements of one channel, whose values stay in registers.
+//
+// Tiles depend on the layout alone, so sums do not depend on threads or the instruction set.
+#pragma once
+
+#include "common/batch_norm.h"
+#include "cpu/parallel.h"
+
+namespace tfops::cpu {
+
+// The most columns, and so the most channels, in a tile.
+constexpr int64_t kMaxColumns = 1024;
+// Loops take this many elements at a time, as one or several vectors.
+constexpr int kStep = 16;
+
+enum class Walk { kByColumns, kByRuns };
+enum class Order { kForwards, kBackwards };
+
+struct Tile {
+  int64_t group;
+  int64_t part;  // tells apart the tiles that share channels
+  Range rows, channels, inner;
+  int64_t start;  // the position of its first element
+};
+
+class Tiles {
+ public:
+  // Each element moves `element_bytes`.
+  Tiles(const ChannelLayout& layout, Walk walk, int64_t element_bytes);
+
+  int64_t parts() const { return row_parts_ * inner_parts_; }
+  // By columns: how many rows to take as one. Above 1, tiles hold whole rows.
+  int64_t joined_rows() const { return joined_rows_; }
+
+  // Whether every row or run starts at a multiple of kStep.
+  bool has_whole_steps() const { return has_whole_steps_; }
+  bool overflow_cache() const;
+
+  // Calls `work` on every tile, in parallel.
+  void run(Order order, const std::function<void(const Tile&)>& work) const;
+
+ private:
+  Tile at(int64_t index) const;
+
+  ChannelLayout layout_;
+  int64_t bytes_;
+  bool has_whole_steps_;
+  int64_t joined_rows_ = 1;
+  int64_t rows_, channels_, inner_;  // of a whole tile
+  int64_t row_parts_, strips_, inner_parts_;
+};
+
+}  // namespace tfops::cpu

@@ -1,0 +1,75 @@
+"""The vocabulary of the batch norm primitives.
+
+Each takes `axes`: the axes of `x`, in rising order, that index its channels. Sums run over the
+others. An *array* has the shape and dtype of `x`. A *vector* has a value for each channel, in the
+dtype that arithmetic on `x` is done in.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tfops._core import dtypes
+
+Axes = Sequence[int]
+
+
+def other_axes(x: Tensor, axes: Axes) -> list[int]:
+    return [axis for axis in range(x.ndim) if axis not in axes]
+
+
+def per_channel(x: Tensor, axes: Axes) -> int:
+    """The number of elements in each channel."""
+    return math.prod([x.shape[axis] for axis in other_axes(x, axes)])
+
+
+def kept_per_channel(mask: Tensor, axes: Axes) -> Tensor:
+    """At least 1, so that a channel with nothing kept has a mean and variance of 0, as in Keras."""
+    return total(mask, axes).long().clamp(min=1)
+
+
+def total(array: Tensor, axes: Axes) -> Tensor:
+    summed = other_axes(array, axes)
+    return (array.sum(summed) if summed else array.clone()).contiguous()
+
+
+def spread(vector: Tensor, x: Tensor, axes: Axes) -> Tensor:
+    """A view of `vector` that broadcasts against `x`."""
+    return vector.reshape([size if axis in axes else 1 for axis, size in enumerate(x.shape)])
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(dtypes.accumulator(x.dtype))
+
+
+def new_vector(x: Tensor, axes: Axes) -> Tensor:
+    return x.new_empty([x.shape[axis] for axis in axes], dtype=dtypes.accumulator(x.dtype))
+
+
+def check_devices(x: Tensor, *others: Any) -> None:
+    """For fake kernels, which are also given a meta tensor that stands beside real ones."""
+    for other in others:
+        if isinstance(other, Tensor) and other.device != x.device:
+            raise ValueError(f"every tensor must be on x's device, {x.device}, got {other.device}")
+
+
+def or_zeros(tensor: Tensor | None, like: Tensor) -> Tensor:
+    return torch.zeros_like(like) if tensor is None else tensor
+
+
+def as_more_channels(
+    op: Callable[..., Any], info: Any, in_dims: tuple[Any, ...], *args: Any
+) -> tuple[Any, Any]:
+    """The vmap rule of every primitive: the batch becomes the first of the channel axes."""
+
+    def batch_first(arg: Any, dim: int | None) -> Any:
+        if not isinstance(arg, Tensor):
+            return arg
+        return arg.expand(info.batch_size, *arg.shape) if dim is None else arg.movedim(dim, 0)
+
+    *operands, axes = args
+    out = op(*map(batch_first, operands, in_dims), [0, *(axis + 1 for axis in axes)])
+    return out, (0 if isinstance(out, Tensor) else (0,) * len(out))

@@ -1,0 +1,63 @@
+"""The native primitives in plain torch ops, for devices that have no kernel."""
+
+import torch
+from torch import Tensor
+
+from torch_tfops.batch_norm._channels import Axes, per_channel, spread, total, widened
+
+
+def moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+    x, count = widened(x), per_channel(x, axes)
+    rough = (total(x, axes) / count).nan_to_num(0, 0, 0)
+    distance = x - spread(rough, x, axes)
+    shift = total(distance, axes) / count
+    return rough + shift, (total(distance.square(), axes) / count - shift.square()).clamp(min=0)
+
+
+def sums(x: Tensor, grad: Tensor, center: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+    grad = widened(grad)
+    return total(grad, axes), total(grad * (widened(x) - spread(center, x, axes)), axes)
+
+
+def scale_and_sums(
+    x: Tensor, grad: Tensor, center: Tensor, scale: Tensor, axes: Axes
+) -> tuple[Tensor, Tensor, Tensor]:
+    scaled = torch.empty_like(x).copy_(widened(grad) * spread(scale, x, axes))
+    return *sums(x, grad, center, axes), scaled
+
+
+def affine(
+    x: Tensor,
+    center: Tensor,
+    scale: Tensor,
+    offset: Tensor | None,
+    other: Tensor | None,
+    weight: Tensor | None,
+    axes: Axes,
+) -> Tensor:
+    out = (widened(x) - spread(center, x, axes)) * spread(scale, x, axes)
+    if offset is not None:
+        out += spread(offset, x, axes)
+    if other is not None and weight is not None:
+        out += widened(other) * spread(weight, x, axes)
+    return torch.empty_like(x).copy_(out)
+
+
+def normalize(
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    scale: Tensor | None,
+    offset: Tensor | None,
+    epsilon: float,
+    axes: Axes,
+) -> Tensor:
+    inverse = (variance + epsilon).rsqrt()
+    return affine(x, mean, inverse if scale is None else inverse * scale, offset, None, None, axes)
+
+
+def normalize_batch(
+    x: Tensor, scale: Tensor | None, offset: Tensor | None, epsilon: float, axes: Axes
+) -> tuple[Tensor, Tensor, Tensor]:
+    mean, variance = moments(x, axes)
+    return normalize(x, mean, variance, scale, offset, epsilon, axes), mean, variance

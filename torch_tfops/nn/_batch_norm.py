@@ -1,3 +1,208 @@
 """The batch normalisation layer."""
 
-__all__: list[str] = []
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter, UninitializedBuffer, UninitializedParameter
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
+
+from torch_tfops._core.arguments import Number, Size, TensorLike, as_size, as_tensor
+from torch_tfops.batch_norm import _checks
+from torch_tfops.batch_norm._channels import widened
+from torch_tfops.batch_norm._masked import NormalizeMasked
+from torch_tfops.batch_norm._primitives import Normalize, NormalizeBatch
+
+__all__ = ["BatchNormalization"]
+
+_NAME = "BatchNormalization"
+# In the order of Keras's weights.
+_INITIAL_VALUES = {"gamma": 1.0, "beta": 0.0, "moving_mean": 0.0, "moving_variance": 1.0}
+
+
+class BatchNormalization(LazyModuleMixin, Module):
+    """Keras's batch normalisation layer.
+
+    In training it normalises by the batch's mean and biased variance, and moves `moving_mean` and
+    `moving_variance` towards them. After `eval()` it normalises by those two buffers.
+
+    Args:
+        axis: The axis of the channels. Inputs may have any rank.
+        momentum: The weight of the old moving statistics, which is 1 minus torch's momentum.
+        epsilon: Added to the variance.
+        center, scale: Whether there is a parameter `beta` to add, and a `gamma` to multiply by.
+        trainable: If false, the parameters are frozen and the layer always runs as in inference.
+        num_features: The number of channels. By default the first call, `set_weights` or
+            `load_state_dict` decides it, as for torch's lazy modules.
+
+    Example:
+        >>> layer = tfops.nn.BatchNormalization(epsilon=0)
+        >>> x = torch.tensor([[1.0], [5.0], [9.0]])
+        >>> layer(x, mask=[True, True, False]).flatten().tolist()
+        [-1.0, 1.0, 3.0]
+        >>> layer.moving_mean, layer.moving_variance
+        (tensor([0.0300]), tensor([1.0300]))
+    """
+
+    gamma: Parameter | None
+    beta: Parameter | None
+    moving_mean: Tensor
+    moving_variance: Tensor
+
+    def __init__(
+        self,
+        axis: Size = -1,
+        momentum: Number = 0.99,
+        epsilon: Number = 0.001,
+        center: bool = True,
+        scale: bool = True,
+        *,
+        trainable: bool = True,
+        num_features: Size | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.axis = operator.index(as_size(_NAME, "axis", axis))
+        self.momentum = _checks.as_float(_NAME, "momentum", momentum)
+        if not 0 <= self.momentum <= 1:
+            raise ValueError(f"{_NAME}: momentum must be from 0 to 1, got {momentum}")
+        self.epsilon = _checks.as_float(_NAME, "epsilon", epsilon)
+        self.center = _checks.as_flag(_NAME, "center", center)
+        self.scale = _checks.as_flag(_NAME, "scale", scale)
+
+        options: dict[str, Any] = {"device": device, "dtype": dtype}
+        for name, wanted in ("gamma", self.scale), ("beta", self.center):
+            self.register_parameter(name, UninitializedParameter(**options) if wanted else None)
+        for name in "moving_mean", "moving_variance":
+            self.register_buffer(name, UninitializedBuffer(**options))
+        self.trainable = trainable
+        if num_features is not None:
+            channels = operator.index(as_size(_NAME, "num_features", num_features))
+            if channels < 0:
+                raise ValueError(f"{_NAME}: num_features must not be negative, got {channels}")
+            self._build(channels)
+
+    @property
+    def trainable(self) -> bool:
+        return self._trainable
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        self._trainable = _checks.as_flag(_NAME, "trainable", value)
+        for parameter in self.parameters():
+            parameter.requires_grad = self._trainable
+
+    def forward(
+        self, inputs: TensorLike, training: bool | None = None, mask: TensorLike | None = None
+    ) -> Tensor:
+        """Returns `inputs` normalised, in the same dtype and memory format.
+
+        Args:
+            training: Overrides the module's mode for this call.
+            mask: False where an element is left out of the batch's statistics. It broadcasts to
+                `inputs` less the last axis, as in Keras, or else has the rank of `inputs`.
+        """
+        x = as_tensor(_NAME, "inputs", inputs)
+        axis = self._channel_axis(x)
+        weights = {name: getattr(self, name) for name in _INITIAL_VALUES}
+        gamma, beta, mean, variance = _checks.vectors(_NAME, x, axis, **weights)
+        mask = None if mask is None else _as_mask(mask, x, axis)
+        training = (
+            self.training if training is None else _checks.as_flag(_NAME, "training", training)
+        )
+        if not (training and self._trainable):
+            return Normalize.op(x, mean, variance, gamma, beta, self.epsilon, [axis])
+
+        if mask is None:
+            out, *batch = NormalizeBatch.op(x, gamma, beta, self.epsilon, [axis])
+        else:
+            out, *batch = NormalizeMasked.op(x, gamma, beta, mask, self.epsilon, [axis])
+        for moving, new in zip((self.moving_mean, self.moving_variance), batch, strict=True):
+            old = widened(moving) * self.momentum
+            moving.copy_(old.add(new.detach(), alpha=1 - self.momentum))
+        return out
+
+    def get_weights(self) -> list[np.ndarray[Any, Any]]:
+        """Returns copies of gamma and beta, if the layer has them, and the moving statistics."""
+        if self.has_uninitialized_params():
+            return []
+        return [widened(weight).numpy(force=True).copy() for weight in self._weights().values()]
+
+    def set_weights(self, weights: Sequence[TensorLike]) -> None:
+        """Loads what `get_weights` returns, here or in Keras. An error changes nothing."""
+        targets = self._weights()
+        if len(weights) != len(targets):
+            raise ValueError(
+                f"{_NAME}: weights must be {len(targets)} arrays ({', '.join(targets)}), "
+                f"got {len(weights)}"
+            )
+        like = torch.empty(0, dtype=self.moving_mean.dtype)
+        values = [
+            _checks.as_parameter(_NAME, name, weight, like)
+            for name, weight in zip(targets, weights, strict=True)
+        ]
+        channels = (values[0] if is_lazy(self.moving_mean) else self.moving_mean).numel()
+        for name, value in zip(targets, values, strict=True):
+            _checks.check_floats(_NAME, name, value)
+            if value.shape != (channels,):
+                raise ValueError(
+                    f"{_NAME}: {name} must have shape [{channels}], got {list(value.shape)}"
+                )
+        self._build(channels)
+        with torch.no_grad():
+            for target, value in zip(targets.values(), values, strict=True):
+                target.copy_(value)
+
+    def reset_parameters(self) -> None:
+        for name, weight in self._weights().items():
+            if not is_lazy(weight):
+                torch.nn.init.constant_(weight, _INITIAL_VALUES[name])
+
+    def initialize_parameters(self, inputs: TensorLike, *_: Any, **__: Any) -> None:
+        if self.has_uninitialized_params():
+            x = as_tensor(_NAME, "inputs", inputs)
+            self._build(int(x.shape[self._channel_axis(x)]))
+
+    def extra_repr(self) -> str:
+        names = "axis", "momentum", "epsilon", "center", "scale", "trainable"
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+
+    def _weights(self) -> dict[str, Any]:
+        weights = {name: getattr(self, name) for name in _INITIAL_VALUES}
+        return {name: value for name, value in weights.items() if value is not None}
+
+    def _build(self, channels: int) -> None:
+        # A first call in inference mode must still leave weights that can be trained.
+        with torch.inference_mode(False):
+            for name, weight in self._weights().items():
+                if is_lazy(weight):
+                    weight.materialize((channels,))
+                    torch.nn.init.constant_(weight, _INITIAL_VALUES[name])
+
+    def _channel_axis(self, x: Tensor) -> int:
+        _checks.check_floats(_NAME, "inputs", x)
+        if not -x.ndim <= self.axis < x.ndim:
+            raise ValueError(
+                f"{_NAME}: axis must be an axis of the inputs' shape, {list(x.shape)}, got "
+                f"{self.axis}; the number of channels is the keyword num_features"
+            )
+        return self.axis % x.ndim
+
+
+def _as_mask(given: TensorLike, x: Tensor, axis: int) -> Tensor:
+    mask = as_tensor(_NAME, "mask", given, x.device)
+    _checks.check_device(_NAME, "mask", mask, x)
+    _checks.check_dense(_NAME, "mask", mask)
+    full = mask.unsqueeze(-1) if mask.ndim == x.ndim - 1 else mask
+    sizes = zip(full.shape, x.shape, strict=False)
+    if full.ndim != x.ndim or any(size != 1 and size != wanted for size, wanted in sizes):
+        raise ValueError(
+            f"{_NAME}: mask must broadcast to shape {list(x.shape[:-1])} or {list(x.shape)}, with "
+            f"the same rank, got {list(mask.shape)}"
+        )
+    return full.bool().expand([-1 if dim == axis else size for dim, size in enumerate(x.shape)])

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "common/batch_norm.h"
+
+namespace tfops::cuda {
+
+// Arrays must start at a multiple of this many bytes.
+size_t channel_alignment(const ChannelCall& call);
+
+void channel_sums(const ChannelSumsCall& call);
+void channel_map(const ChannelMapCall& call);
+
+}  // namespace tfops::cuda

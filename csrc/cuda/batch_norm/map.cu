@@ -1,0 +1,49 @@
+// A line through each channel: normalisation, and every gradient that has the shape of x.
+#include "common/batch_norm_math.h"
+#include "cuda/batch_norm/kernels.h"
+#include "cuda/batch_norm/share.h"
+
+namespace tfops::cuda {
+namespace {
+
+template <class T, int kSize, bool kHasOther>
+__global__ void __launch_bounds__(kBlockSize, 2)
+    map_kernel(const ChannelMapCall call, const Plan plan) {
+  using Value = Accumulator<T>;
+  Share<kSize> share(plan);
+  if (share.count == 0) return;
+  const auto channels = share.channels(plan);
+  const auto lines = make_pack<Coefficients<Value>, kSize>([&](int index) {
+    return coefficients_of<Value>(call, share.group * plan.layout.channels + channels[index]);
+  });
+
+  for (int left = share.count; left > 0; left -= kBatch) {
+    const auto positions = share.take(plan, left);
+    const auto x = load_batch<T, kSize>(call.x, positions);
+    const auto other = kHasOther ? load_batch<T, kSize>(call.other, positions) : x;
+#pragma unroll
+    for (int step = 0; step < kBatch; ++step) {
+      const auto out = make_pack<T, kSize>([&](int index) {
+        return lines[index].template apply<kHasOther>(x[step][index], other[step][index]);
+      });
+      if (step < left) store(static_cast<T*>(call.out) + positions[step], out);
+    }
+  }
+}
+
+}  // namespace
+
+size_t channel_alignment(const ChannelCall& call) {
+  return make_plan(call).pack_size * element_bytes(call);
+}
+
+void channel_map(const ChannelMapCall& call) {
+  const Queue queue(call.op, call.device_index);
+  const Plan plan = make_plan(call);
+  visit_plan(call, plan, [&]<class T, int kSize>() {
+    queue.launch(call.other ? map_kernel<T, kSize, true> : map_kernel<T, kSize, false>,
+                 plan.threads(), call, plan);
+  });
+}
+
+}  // namespace tfops::cuda

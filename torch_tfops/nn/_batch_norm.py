@@ -12,6 +12,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from torch_tfops._core.arguments import Number, Size, TensorLike, as_size, as_tensor
+from torch_tfops._core.registry import composite
 from torch_tfops.batch_norm import _checks
 from torch_tfops.batch_norm._channels import widened
 from torch_tfops.batch_norm._masked import NormalizeMasked
@@ -77,7 +78,8 @@ class BatchNormalization(LazyModuleMixin, Module):
 
         options: dict[str, Any] = {"device": device, "dtype": dtype}
         for name, wanted in ("gamma", self.scale), ("beta", self.center):
-            self.register_parameter(name, UninitializedParameter(**options) if wanted else None)
+            parameter: Any = UninitializedParameter(**options) if wanted else None
+            self.register_parameter(name, parameter)
         for name in "moving_mean", "moving_variance":
             self.register_buffer(name, UninitializedBuffer(**options))
         self.trainable = trainable
@@ -116,12 +118,9 @@ class BatchNormalization(LazyModuleMixin, Module):
             self.training if training is None else _checks.as_flag(_NAME, "training", training)
         )
         if not (training and self._trainable):
-            return Normalize.op(x, mean, variance, gamma, beta, self.epsilon, [axis])
+            return _INFER(x, mean, variance, gamma, beta, self.epsilon, [axis])
 
-        if mask is None:
-            out, *batch = NormalizeBatch.op(x, gamma, beta, self.epsilon, [axis])
-        else:
-            out, *batch = NormalizeMasked.op(x, gamma, beta, mask, self.epsilon, [axis])
+        out, *batch = _TRAIN(x, gamma, beta, mask, self.epsilon, [axis])
         for moving, new in zip((self.moving_mean, self.moving_variance), batch, strict=True):
             old = widened(moving) * self.momentum
             moving.copy_(old.add(new.detach(), alpha=1 - self.momentum))
@@ -206,3 +205,22 @@ def _as_mask(given: TensorLike, x: Tensor, axis: int) -> Tensor:
             f"the same rank, got {list(mask.shape)}"
         )
     return full.bool().expand([-1 if dim == axis else size for dim, size in enumerate(x.shape)])
+
+
+def _train(x: Tensor, gamma: Any, beta: Any, mask: Tensor | None, *options: Any) -> Any:
+    if mask is None:
+        return NormalizeBatch.op(x, gamma, beta, *options)
+    return NormalizeMasked.op(x, gamma, beta, mask, *options)
+
+
+# Dynamo traces the layer, and must meet an op before it reaches a primitive.
+_TRAIN = composite(
+    "_batch_norm_layer_training(Tensor x, Tensor? gamma, Tensor? beta, Tensor? mask, "
+    "float epsilon, int[] axes) -> (Tensor, Tensor, Tensor)",
+    _train,
+)
+_INFER = composite(
+    "_batch_norm_layer_inference(Tensor x, Tensor mean, Tensor variance, Tensor? gamma, "
+    "Tensor? beta, float epsilon, int[] axes) -> Tensor",
+    Normalize.op,
+)

@@ -124,9 +124,8 @@ OPS = [
         _broadcast_samples,
         "nn.batch_normalization",
         vary={2: _another_variance},
-        representative=True,
     ),
-    OpInfo("moments", FLOATS, _moments_samples, "nn.moments"),
+    OpInfo("moments", FLOATS, _moments_samples, "nn.moments", representative=True),
     _fused("training", [(2, 1, 2, 2), (1, 3, 1, 1, 2)], representative=True),
     _fused("inference", [(2, 2, 1, 2)], data_format="NCHW", is_training=False),
 ]

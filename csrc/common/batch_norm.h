@@ -30,20 +30,22 @@ struct ChannelCall {
   int32_t device_index;
   ChannelLayout layout;
   const void* x;
+  // Below, r is 1 / sqrt(variance + epsilon), or 1 if `variance` is null.
+  const void *center, *scale, *variance;
+  double epsilon;
 };
 
 // Without `grad`, `first` and `second` are the mean and variance of x. With it, they are the sums
-// of grad and of grad * (x - center); and given `scale`, the same pass writes grad * scale.
+// of grad and of grad * (x - center) * r. Given `scaled`, the same pass sets it to grad * scale.
 struct ChannelSumsCall : ChannelCall {
-  const void *grad, *center, *scale;
+  const void* grad;
   void *first, *second, *scaled;
 };
 
-// out = (x - center) * scale / sqrt(variance + epsilon) + offset + other * weight.
-// Any of scale, variance, offset and the last term may be null.
+// out = (x - center) * r * scale + offset + other * weight, where scale, offset and the last term
+// may be null. Given the two sums of the gradient `other`, out is instead the gradient of training.
 struct ChannelMapCall : ChannelCall {
-  const void *center, *scale, *variance, *offset, *other, *weight;
-  double epsilon;
+  const void *offset, *other, *weight, *grad_total, *grad_dot;
   void* out;
 };
 

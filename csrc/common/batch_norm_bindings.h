@@ -20,7 +20,7 @@ class ChannelOperands {
  public:
   ChannelOperands(const char* op, const Tensor& x, Shape axes)
       : x_(x), axes_(op, x.sizes(), axes), strides_(x.strides().vec()) {
-    call_ = {op, x.scalar_type(), x.get_device_index(), {}, nullptr};
+    call_ = {op, x.scalar_type(), x.get_device_index()};
     visit_float_dtype(call_, [&]<class T>() {
       vector_dtype_ = torch::headeronly::CppTypeToScalarType<Accumulator<T>>::value;
     });
@@ -34,6 +34,18 @@ class ChannelOperands {
   }
 
   const ChannelCall& call() const { return call_; }
+
+  ChannelCall call(const char* center_name, const Tensor& center,
+                   const std::optional<Tensor>& scale, const std::optional<Tensor>& variance = {},
+                   double epsilon = 0) {
+    ChannelCall call = call_;
+    call.center = vector(center_name, center);
+    call.scale = vector("scale", scale);
+    call.variance = vector("variance", variance);
+    call.epsilon = epsilon;
+    return call;
+  }
+
   bool is_empty() const { return x_.numel() == 0; }
 
   const void* array(const char* name, const std::optional<Tensor>& tensor) {
@@ -42,7 +54,7 @@ class ChannelOperands {
     if (is_empty()) return nullptr;
     const void* data = tensor->const_data_ptr();
     if (has_strides(*tensor, strides_) && Device::can_read(call_, data)) return data;
-    return copy(new_array(strides_), *tensor);
+    return copy(new_target(), *tensor);
   }
 
   const void* vector(const char* name, const std::optional<Tensor>& tensor) {
@@ -56,23 +68,34 @@ class ChannelOperands {
     return tensor->is_contiguous() ? tensor->const_data_ptr() : copy(new_vector(), *tensor);
   }
 
-  Tensor new_vector() const { return allocate(x_, axes_.vector_shape(), vector_dtype_); }
+  Tensor new_vector() const {
+    return reporting_memory([&] { return allocate(x_, axes_.vector_shape(), vector_dtype_); });
+  }
 
-  // Returns what fill(pointer) writes, with the strides of torch.empty_like(x).
-  template <class Fill>
-  Tensor filled_array(const Fill& fill) const {
+  // An array for a kernel to fill.
+  Tensor new_target() const { return new_array(strides_); }
+
+  // Returns `target` with the strides of torch.empty_like(x), which it has unless they have no
+  // layout.
+  Tensor as_output(const Tensor& target) const {
+    if (has_strides(target, out_strides_)) return target;
     Tensor out = new_array(out_strides_);
-    if (is_empty()) return out;
-    const bool in_place = has_strides(out, strides_);
-    const Tensor target = in_place ? out : new_array(strides_);
-    fill(target.mutable_data_ptr());
-    if (!in_place) torch::stable::copy_(out, target);
-    return out;
+    return torch::stable::copy_(out, target);
+  }
+
+  template <class Body>
+  auto reporting_memory(const Body& body) const {
+    try {
+      return body();
+    } catch (const std::bad_alloc&) {
+      fail<std::runtime_error>(call_.op, ": out of memory for x of shape ", shape_text(x_.sizes()));
+    }
   }
 
  private:
   Tensor new_array(Shape strides) const {
-    Tensor tensor = allocate_strided(x_, x_.sizes(), strides, call_.dtype);
+    Tensor tensor =
+        reporting_memory([&] { return allocate_strided(x_, x_.sizes(), strides, call_.dtype); });
     Device::will_fill(tensor);
     return tensor;
   }
@@ -100,6 +123,7 @@ class BatchNormBindings {
     library.impl("_channel_affine", TORCH_BOX(&affine));
     library.impl("_channel_normalize", TORCH_BOX(&normalize));
     library.impl("_channel_normalize_batch", TORCH_BOX(&normalize_batch));
+    library.impl("_channel_normalize_batch_grad", TORCH_BOX(&normalize_batch_grad));
   }
 
  private:
@@ -110,109 +134,79 @@ class BatchNormBindings {
   using Triple = std::tuple<Tensor, Tensor, Tensor>;
 
   static Pair moments(Tensor x, Axes axes) {
-    return run("_channel_moments", x, axes,
-               [&](Operands& operands) { return moments_of(operands); });
+    Operands operands("_channel_moments", x, axes);
+    return run_sums(operands, {operands.call()});
   }
 
   static Pair sums(Tensor x, Tensor grad, Tensor center, Axes axes) {
-    return run("_channel_sums", x, axes, [&](Operands& operands) {
-      ChannelSumsCall call{operands.call(), operands.array("grad", grad),
-                           operands.vector("center", center)};
-      const Pair totals = new_totals(operands, call, 0);
-      if (!operands.is_empty()) Device::sums(call);
-      return totals;
-    });
+    Operands operands("_channel_sums", x, axes);
+    return run_sums(operands, {operands.call("center", center, {}), operands.array("grad", grad)});
   }
 
   static Triple scale_and_sums(Tensor x, Tensor grad, Tensor center, Tensor scale, Axes axes) {
-    return run("_channel_scale_and_sums", x, axes, [&](Operands& operands) {
-      ChannelSumsCall call{operands.call(), operands.array("grad", grad),
-                           operands.vector("center", center), operands.vector("scale", scale)};
-      const Pair totals = new_totals(operands, call, 0);
-      const Tensor scaled = operands.filled_array([&](void* out) {
-        call.scaled = out;
-        Device::sums(call);
-      });
-      return Triple(std::get<0>(totals), std::get<1>(totals), scaled);
-    });
+    Operands operands("_channel_scale_and_sums", x, axes);
+    ChannelSumsCall call{operands.call("center", center, scale), operands.array("grad", grad)};
+    const Tensor target = operands.new_target();
+    call.scaled = target.mutable_data_ptr();
+    const auto [total, dot] = run_sums(operands, call);
+    return {total, dot, operands.as_output(target)};
   }
 
   static Tensor affine(Tensor x, Tensor center, Tensor scale, Tensor offset, Optional other,
                        Optional weight, Axes axes) {
-    return run("_channel_affine", x, axes, [&](Operands& operands) {
-      ChannelMapCall call = describe_map(operands, "center", center, scale, offset);
-      if (other.has_value() != weight.has_value()) {
-        fail(call.op, ": other and weight must be given together");
-      }
-      call.other = operands.array("other", other);
-      call.weight = operands.vector("weight", weight);
-      return map(operands, call);
-    });
+    Operands operands("_channel_affine", x, axes);
+    if (other.has_value() != weight.has_value()) {
+      fail("_channel_affine: other and weight must be given together");
+    }
+    return run_map(operands,
+                   {operands.call("center", center, scale), operands.vector("offset", offset),
+                    operands.array("other", other), operands.vector("weight", weight)});
   }
 
   static Tensor normalize(Tensor x, Tensor mean, Tensor variance, Optional scale, Optional offset,
                           double epsilon, Axes axes) {
-    return run("_channel_normalize", x, axes, [&](Operands& operands) {
-      ChannelMapCall call = describe_map(operands, "mean", mean, scale, offset);
-      call.variance = operands.vector("variance", variance);
-      call.epsilon = epsilon;
-      return map(operands, call);
-    });
+    Operands operands("_channel_normalize", x, axes);
+    return run_map(operands, {operands.call("mean", mean, scale, variance, epsilon),
+                              operands.vector("offset", offset)});
   }
 
   static Triple normalize_batch(Tensor x, Optional scale, Optional offset, double epsilon,
                                 Axes axes) {
-    return run("_channel_normalize_batch", x, axes, [&](Operands& operands) {
-      const auto [mean, variance] = moments_of(operands);
-      ChannelMapCall call = describe_map(operands, "mean", mean, scale, offset);
-      call.variance = variance.const_data_ptr();
-      call.epsilon = epsilon;
-      return Triple(map(operands, call), mean, variance);
-    });
+    Operands operands("_channel_normalize_batch", x, axes);
+    const auto [mean, variance] = run_sums(operands, {operands.call()});
+    const ChannelMapCall call{operands.call("mean", mean, scale, variance, epsilon),
+                              operands.vector("offset", offset)};
+    return {run_map(operands, call), mean, variance};
   }
 
-  template <class Body>
-  static auto run(const char* op, const Tensor& x, Shape axes, const Body& body) {
-    try {
-      Operands operands(op, x, axes);
-      return body(operands);
-    } catch (const std::bad_alloc&) {
-      fail<std::runtime_error>(op, ": out of memory for x of shape ", shape_text(x.sizes()));
+  static Triple normalize_batch_grad(Tensor x, Tensor grad, Tensor mean, Tensor variance,
+                                     Optional scale, double epsilon, Axes axes) {
+    Operands operands("_channel_normalize_batch_grad", x, axes);
+    ChannelMapCall call{operands.call("mean", mean, scale, variance, epsilon)};
+    call.other = operands.array("grad", grad);
+    const auto [total, dot] = run_sums(operands, {call, call.other});
+    call.grad_total = total.const_data_ptr();
+    call.grad_dot = dot.const_data_ptr();
+    return {run_map(operands, call), dot, total};
+  }
+
+  static Pair run_sums(const Operands& operands, ChannelSumsCall call) {
+    Tensor first = operands.new_vector(), second = operands.new_vector();
+    if (operands.is_empty()) {
+      const double value = call.center ? 0 : std::numeric_limits<double>::quiet_NaN();
+      return {torch::stable::fill_(first, value), torch::stable::fill_(second, value)};
     }
+    call.first = first.mutable_data_ptr();
+    call.second = second.mutable_data_ptr();
+    operands.reporting_memory([&] { Device::sums(call); });
+    return {first, second};
   }
 
-  static Pair new_totals(const Operands& operands, ChannelSumsCall& call, double if_empty) {
-    const auto make = [&](void*& data) {
-      Tensor vector = operands.new_vector();
-      if (operands.is_empty()) torch::stable::fill_(vector, if_empty);
-      data = vector.mutable_data_ptr();
-      return vector;
-    };
-    return {make(call.first), make(call.second)};
-  }
-
-  static Pair moments_of(const Operands& operands) {
-    ChannelSumsCall call{operands.call()};
-    const Pair totals = new_totals(operands, call, std::numeric_limits<double>::quiet_NaN());
-    if (!operands.is_empty()) Device::sums(call);
-    return totals;
-  }
-
-  static ChannelMapCall describe_map(Operands& operands, const char* center_name,
-                                     const Tensor& center, const Optional& scale,
-                                     const Optional& offset) {
-    ChannelMapCall call{operands.call()};
-    call.center = operands.vector(center_name, center);
-    call.scale = operands.vector("scale", scale);
-    call.offset = operands.vector("offset", offset);
-    return call;
-  }
-
-  static Tensor map(const Operands& operands, ChannelMapCall call) {
-    return operands.filled_array([&](void* out) {
-      call.out = out;
-      Device::map(call);
-    });
+  static Tensor run_map(const Operands& operands, ChannelMapCall call) {
+    const Tensor target = operands.new_target();
+    call.out = target.mutable_data_ptr();
+    if (!operands.is_empty()) operands.reporting_memory([&] { Device::map(call); });
+    return operands.as_output(target);
   }
 };
 

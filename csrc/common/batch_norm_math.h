@@ -12,14 +12,16 @@
 
 namespace tfops {
 
-struct Totals {
-  double first, second;
+template <class Double>
+struct TotalsOf {
+  Double first, second;
 
-  TFOPS_SHARED void operator+=(const Totals& other) {
+  TFOPS_SHARED void operator+=(const TotalsOf& other) {
     first += other.first;
     second += other.second;
   }
 };
+using Totals = TotalsOf<double>;
 
 // An infinite pivot would turn an infinite mean into NaN.
 template <class Value>
@@ -33,8 +35,9 @@ TFOPS_SHARED double channel_pivot(const ChannelCall& call, int64_t group, int64_
 }
 
 // Turns the sums of d and d² over `count` elements into those of d + shift and (d + shift)².
-TFOPS_SHARED Totals shifted(Totals totals, double count, double shift) {
-  const double first = totals.first + count * shift;
+template <class Double>
+TFOPS_SHARED TotalsOf<Double> shifted(TotalsOf<Double> totals, double count, Double shift) {
+  const Double first = totals.first + count * shift;
   return {first, totals.second + shift * (totals.first + first)};
 }
 
@@ -46,6 +49,11 @@ TFOPS_SHARED void add_terms(Value x, Value grad, Value center, Value& first, Val
   second += weight * distance;
 }
 
+template <class Value>
+TFOPS_SHARED Value inverse_deviation(const ChannelCall& call, int64_t index) {
+  return 1 / std::sqrt(static_cast<const Value*>(call.variance)[index] + Value(call.epsilon));
+}
+
 template <class T>
 TFOPS_SHARED void write_totals(const ChannelSumsCall& call, int64_t group, int64_t channel,
                                Totals totals) {
@@ -55,6 +63,7 @@ TFOPS_SHARED void write_totals(const ChannelSumsCall& call, int64_t group, int64
     totals = {channel_pivot<T>(call, group, channel) + shift, variance < 0 ? 0 : variance};
   }
   const int64_t index = group * call.layout.channels + channel;
+  if (call.variance) totals.second *= inverse_deviation<Accumulator<T>>(call, index);
   static_cast<Accumulator<T>*>(call.first)[index] = totals.first;
   static_cast<Accumulator<T>*>(call.second)[index] = totals.second;
 }
@@ -79,12 +88,16 @@ struct Coefficients {
 
 template <class Value>
 TFOPS_SHARED Coefficients<Value> coefficients_of(const ChannelMapCall& call, int64_t index) {
-  Value slope = element_or<Value>(call.scale, index, 1);
-  if (call.variance) {
-    slope *= 1 / std::sqrt(static_cast<const Value*>(call.variance)[index] + Value(call.epsilon));
+  const Value inverse = call.variance ? inverse_deviation<Value>(call, index) : 1;
+  const Value center = static_cast<const Value*>(call.center)[index];
+  const Value slope = element_or<Value>(call.scale, index, 1) * inverse;
+  if (!call.grad_total) {
+    return {center, slope, element_or<Value>(call.offset, index, 0),
+            element_or<Value>(call.weight, index, 0)};
   }
-  return {static_cast<const Value*>(call.center)[index], slope,
-          element_or<Value>(call.offset, index, 0), element_or<Value>(call.weight, index, 0)};
+  const Value share = slope / Value(-call.layout.per_channel());
+  return {center, share * inverse * static_cast<const Value*>(call.grad_dot)[index],
+          share * static_cast<const Value*>(call.grad_total)[index], slope};
 }
 
 }  // namespace tfops

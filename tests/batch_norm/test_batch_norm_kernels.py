@@ -34,7 +34,13 @@ LAYOUTS = {
     "a run with a short last tile": (1, 1, 2, 2**16 + 3),
 }
 # Large enough for streaming stores, which need whole vectors, and for several threads.
-LARGE = [(1, 33_001, 64, 1), (1, 43, 64, 784), (1, 704_000, 3, 1), (1, 43, 63, 785)]
+LARGE = [
+    (1, 33_001, 64, 1),
+    (1, 43, 64, 784),
+    (1, 704_000, 3, 1),
+    (1, 17, 2560, 49),
+    (1, 43, 63, 785),
+]
 
 
 def spread(vector):
@@ -142,6 +148,7 @@ CALLS = {
     "_channel_affine": "AVVVAV",
     "_channel_normalize": "AVVVVe",
     "_channel_normalize_batch": "AVVe",
+    "_channel_normalize_batch_grad": "AAVVVe",
     "_channel_normalize_masked": "AVVMe",
 }
 
@@ -172,3 +179,15 @@ def test_a_second_term_needs_both_its_factors():
     for pair in (array, None), (None, vector):
         with pytest.raises(ValueError, match="other and weight must be given together"):
             OPS._channel_affine(array, vector, vector, vector, *pair, [1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_outputs_round_as_torch_does(dtype, kernel_device):
+    ties_and_limits = torch.tensor(
+        [0x3F808000, 0x3F818000, 0x7F7FFFFF, 0x7F800000, 0x7FFFFFFF, -1, 1]
+    )
+    bits = torch.cat([ties_and_limits, torch.randint(-(2**31), 2**31, (500,))])
+    offset = bits.int().view(torch.float32).to(kernel_device)
+    x = torch.zeros_like(offset, dtype=dtype)[None]
+    found = tfops.batch_norm_with_global_normalization(x, x[0], x[0], offset, None, 1, False)
+    assert_close(found[0], offset.to(dtype), rtol=0, atol=0, equal_nan=True)

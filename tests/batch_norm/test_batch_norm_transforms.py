@@ -140,3 +140,12 @@ def test_a_large_mean_cancels_in_neither_values_nor_gradients(device):
     for ours, theirs in zip(found, exact, strict=True):
         # float32 holds this mean to 5e-4 deviations.
         assert (ours - theirs).abs().max() < 1e-3 * theirs.abs().max()
+
+
+@pytest.mark.parametrize("rows", [0, 4])
+def test_gradients_of_the_parameters_alone(rows, device):
+    x = torch.randn(rows, 1, 1, 3, device=device)
+    inputs = leaves(x, *parameters(3, device=device)[:2])
+    expected = torch.autograd.grad(tfops.fused_batch_norm(*inputs)[0], inputs[1:], x)
+    y = tfops.fused_batch_norm(x, *inputs[1:])[0]
+    assert_close(torch.autograd.grad(y, inputs[1:], x), expected)

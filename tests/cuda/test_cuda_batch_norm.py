@@ -55,6 +55,7 @@ def check(x, axes, grad=None):
         (SCALE_AND_SUMS, x, grad, center, scale),
         (AFFINE, x, center, scale, offset, grad, weight),
         (NORMALIZE, x, center, weight.abs(), scale, None, 0.3),
+        (OPS._channel_normalize_batch_grad.default, x, grad, center, weight.abs(), scale, 0.3),
     ]:
         assert_same(run_cuda(op, *args, axes), op(*args, axes))
     assert_same(run_cuda(MOMENTS, x, axes), MOMENTS(x, axes))

@@ -26,11 +26,6 @@ def per_channel(x: Tensor, axes: Axes) -> int:
     return math.prod([x.shape[axis] for axis in other_axes(x, axes)])
 
 
-def kept_per_channel(mask: Tensor, axes: Axes) -> Tensor:
-    """At least 1, so that a channel with nothing kept has a mean and variance of 0, as in Keras."""
-    return total(mask, axes).long().clamp(min=1)
-
-
 def total(array: Tensor, axes: Axes) -> Tensor:
     summed = other_axes(array, axes)
     return (array.sum(summed) if summed else array.clone()).contiguous()

@@ -17,7 +17,8 @@ from torch_tfops.batch_norm._checks import (
     as_parameter,
     cast,
 )
-from torch_tfops.batch_norm._primitives import Normalize, NormalizeBatch
+from torch_tfops.batch_norm._primitives import Normalize
+from torch_tfops.batch_norm._training import NormalizeBatch
 
 _NAME = "fused_batch_norm"
 _IS_CHANNELS_FIRST = {"NHWC": False, "NCHW": True, "NDHWC": False, "NCDHW": True}

@@ -61,3 +61,22 @@ def normalize_batch(
 ) -> tuple[Tensor, Tensor, Tensor]:
     mean, variance = moments(x, axes)
     return normalize(x, mean, variance, scale, offset, epsilon, axes), mean, variance
+
+
+def normalize_batch_grad(
+    x: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    scale: Tensor | None,
+    epsilon: float,
+    axes: Axes,
+) -> tuple[Tensor, Tensor, Tensor]:
+    by_offset, dot = sums(x, grad, mean, axes)
+    if x.numel() == 0:
+        return torch.empty_like(x), dot, by_offset
+    inverse = (variance + epsilon).rsqrt()
+    slope = inverse if scale is None else inverse * scale
+    by_scale, share = inverse * dot, slope / -per_channel(x, axes)
+    by_x = affine(x, mean, share * inverse * by_scale, share * by_offset, grad, slope, axes)
+    return by_x, by_scale, by_offset

@@ -1,9 +1,8 @@
-"""Moments, normalisation by given statistics, and the two together.
+"""Moments, and normalisation by given statistics.
 
 `_channels.py` explains the arguments.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -23,7 +22,6 @@ from torch_tfops.batch_norm._bilinear import (
 from torch_tfops.batch_norm._channels import (
     Axes,
     as_more_channels,
-    kept_per_channel,
     or_zeros,
     per_channel,
     spread,
@@ -54,7 +52,7 @@ class Moments(Primitive):
     @staticmethod
     def jvp(saved: list[Any], d_x: Tensor, _: None) -> tuple[Tensor, Tensor]:
         x, mean, axes = saved
-        return _moment_tangents(x, d_x, mean, per_channel(x, axes), axes)
+        return moment_tangents(x, d_x, mean, per_channel(x, axes), axes)
 
     @staticmethod
     def vmap(*args: Any) -> tuple[Any, Any]:
@@ -80,15 +78,15 @@ class Normalize(Primitive):
     def vjp(saved: list[Any], needs_grad: tuple[bool, ...], grad: Tensor) -> Grads:
         _x, mean, variance, scale, epsilon, axes = saved
         if not any(needs_grad[1:]):  # a frozen layer need not read x
-            zeros, slope = torch.zeros_like(mean), _slopes(variance, scale, epsilon)[1]
+            zeros, slope = torch.zeros_like(mean), slopes(variance, scale, epsilon)[1]
             return (Affine.op(grad, zeros, slope, zeros, None, None, axes),)
-        return _only_needed(normalize_gradients(grad, *saved), needs_grad)
+        return only_needed(normalize_gradients(grad, *saved), needs_grad)
 
     @staticmethod
     def jvp(saved: list[Any], *tangents: Tensor | None) -> Tensor:
         x, mean, variance, scale, epsilon, axes = saved
         d_x, d_mean, d_variance, d_scale, d_offset = tangents[:5]
-        inverse, slope = _slopes(variance, scale, epsilon)
+        inverse, slope = slopes(variance, scale, epsilon)
         d_slope = None if d_scale is None else inverse * d_scale
         if d_variance is not None:
             d_slope = or_zeros(d_slope, slope) - 0.5 * slope * inverse * (inverse * d_variance)
@@ -97,75 +95,6 @@ class Normalize(Primitive):
     @staticmethod
     def vmap(*args: Any) -> tuple[Any, Any]:
         return as_more_channels(Normalize.op, *args)
-
-
-class NormalizeBatch(Primitive):
-    """Normalises `x` by its own moments, and returns those too.
-
-    Autograd would take three passes over `Moments` and `Normalize` and write three arrays. This vjp
-    takes two and writes one. Forward and backward, only vectors cross from the first pass to the
-    second, and that is where the shards of a batch would meet.
-
-    `NormalizeMasked` shares the derivatives, and is what saves a mask for them.
-    """
-
-    schema = (
-        "_channel_normalize_batch(Tensor x, Tensor? scale, Tensor? offset, float epsilon, "
-        "int[] axes) -> (Tensor, Tensor, Tensor)"
-    )
-    portable = staticmethod(_portable.normalize_batch)
-
-    @staticmethod
-    def fake(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-        return fake_array(*args), *fake_vectors(*args)
-
-    @staticmethod
-    def save(out: tuple[Tensor, ...], *args: Any) -> tuple[Any, ...]:
-        x, scale, _offset, epsilon, axes = args
-        return x, out[1], out[2], scale, None, epsilon, axes
-
-    @staticmethod
-    def vjp(saved: list[Any], needs_grad: tuple[bool, ...], *grads: Tensor | None) -> Grads:
-        x, mean, variance, scale, mask, epsilon, axes = saved
-        grad, of_mean, of_variance = or_zeros(grads[0], x), grads[1], grads[2]
-        count = per_channel(x, axes) if mask is None else kept_per_channel(mask, axes)
-        if not (isinstance(count, int) and count > 0):
-            # An empty batch must give zeros. Any other NaN variance makes the sums NaN too.
-            variance = variance.nan_to_num(1, math.inf)
-        inverse, slope = _slopes(variance, scale, epsilon)
-        if mask is None:
-            total, dot = Sums.op(x, grad, mean, axes)
-        else:
-            total, dot, unmasked = ScaleAndSums.op(x, grad, mean, slope, axes)
-        by_scale, by_x = inverse * dot, None
-        if needs_grad[0]:
-            share = slope / -count
-            tilt, shift = share * inverse * by_scale, share * total
-            if of_variance is not None:
-                tilt = tilt + 2 * of_variance / count
-            if of_mean is not None:
-                shift = shift + of_mean / count
-            by_x = Affine.op(x, mean, tilt, shift, grad, slope, axes)
-            if mask is not None:
-                by_x = torch.where(mask, by_x, unmasked)
-        return _only_needed((by_x, by_scale, total), needs_grad)
-
-    @staticmethod
-    def jvp(saved: list[Any], d_x: Tensor | None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
-        x, mean, variance, scale, mask, epsilon, axes = saved
-        if d_x is None:
-            d_moments = torch.zeros_like(mean), torch.zeros_like(mean)
-        elif mask is None:
-            d_moments = _moment_tangents(x, d_x, mean, per_channel(x, axes), axes)
-        else:
-            kept, d_kept = torch.where(mask, x, 0), torch.where(mask, d_x, 0)
-            d_moments = _moment_tangents(kept, d_kept, mean, kept_per_channel(mask, axes), axes)
-        point = [x, mean, variance, scale, epsilon, axes]
-        return Normalize.jvp(point, d_x, *d_moments, *tangents[:2]), *d_moments
-
-    @staticmethod
-    def vmap(*args: Any) -> tuple[Any, Any]:
-        return as_more_channels(NormalizeBatch.op, *args)
 
 
 def normalize_gradients(
@@ -178,25 +107,25 @@ def normalize_gradients(
     axes: Axes,
 ) -> tuple[Tensor, ...]:
     """The gradients of `Normalize`'s five tensors, from one pass."""
-    inverse, slope = _slopes(variance, scale, epsilon)
+    inverse, slope = slopes(variance, scale, epsilon)
     total, dot, by_x = ScaleAndSums.op(x, grad, mean, slope, axes)
     by_scale = inverse * dot
     return by_x, -slope * total, -0.5 * slope * inverse * by_scale, by_scale, total
 
 
-def _slopes(variance: Tensor, scale: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
+def slopes(variance: Tensor, scale: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
     """The slope of the normalised value before scaling, and after."""
     inverse = (variance + epsilon).rsqrt()
     return inverse, inverse if scale is None else inverse * scale
 
 
-def _moment_tangents(
+def moment_tangents(
     x: Tensor, d_x: Tensor, mean: Tensor, count: int | Tensor, axes: Axes
 ) -> tuple[Tensor, Tensor]:
     total, dot = Sums.op(x, d_x, mean, axes)
     return total / count, 2 * dot / count
 
 
-def _only_needed(grads: Grads, needs_grad: tuple[bool, ...]) -> Grads:
+def only_needed(grads: Grads, needs_grad: tuple[bool, ...]) -> Grads:
     """Autograd refuses a gradient for an argument that was None."""
     return tuple(grad if needed else None for grad, needed in zip(grads, needs_grad, strict=False))

@@ -16,7 +16,8 @@ from torch_tfops._core.registry import composite
 from torch_tfops.batch_norm import _checks
 from torch_tfops.batch_norm._channels import widened
 from torch_tfops.batch_norm._masked import NormalizeMasked
-from torch_tfops.batch_norm._primitives import Normalize, NormalizeBatch
+from torch_tfops.batch_norm._primitives import Normalize
+from torch_tfops.batch_norm._training import NormalizeBatch
 
 __all__ = ["BatchNormalization"]
 

@@ -6,33 +6,8 @@
 namespace tfops::cpu::TFOPS_ISA {
 namespace {
 
-template <class T, bool kHasOther>
-struct Arrays {
-  using Value = Accumulator<T>;
-  const T *x, *other;
-  Output<T> out;
-
-  TFOPS_INLINE Arrays from(int64_t start) const {
-    return {x + start, kHasOther ? other + start : nullptr, out.from(start)};
-  }
-
-  TFOPS_INLINE void prefetch(int64_t index) const {
-    prefetch_step(x + index);
-    if constexpr (kHasOther) prefetch_step(other + index);
-    out.prefetch(index);
-  }
-
-  template <int kLanes>
-  TFOPS_INLINE void map(int64_t index, const Coefficients<Vector<Value, kLanes>>& line) const {
-    Vector<Value, kLanes> second{};
-    if constexpr (kHasOther) second = load<Value, kLanes>(other + index);
-    out.template write<kLanes>(
-        index, line.template apply<kHasOther>(load<Value, kLanes>(x + index), second));
-  }
-};
-
 template <class T, bool kHasOther, class Value = Accumulator<T>>
-void map_columns(const Arrays<T, kHasOther> arrays, const Coefficients<Value>* lines,
+void map_columns(const Arrays<T, kHasOther, true> arrays, const Coefficients<Value>* lines,
                  const Tile& tile, const ColumnTile shape) {
   using Line = Coefficients<Value>;
   alignas(kCacheLine) Value center[kMaxColumns], slope[kMaxColumns], offset[kMaxColumns],
@@ -48,37 +23,36 @@ void map_columns(const Arrays<T, kHasOther> arrays, const Coefficients<Value>* l
   for (int64_t index = 0; index < shape.rows + (shape.rest > 0); ++index) {
     const auto row = arrays.from(tile.start + index * shape.stride);
     const int64_t width = index < shape.rows ? shape.width : shape.rest;
-    for_each_vector<Value>(width, row, [&]<int kLanes>(int64_t column) TFOPS_INLINE_LAMBDA {
+    row.apply(width, [&]<int kLanes>(int64_t column, auto x, auto other) TFOPS_INLINE_LAMBDA {
       Coefficients<Vector<Value, kLanes>> line{load<Value, kLanes>(center + column),
                                                load<Value, kLanes>(slope + column),
                                                load<Value, kLanes>(offset + column)};
       if constexpr (kHasOther) line.weight = load<Value, kLanes>(weight + column);
-      row.template map<kLanes>(column, line);
+      return line.template apply<kHasOther>(x, other);
     });
   }
 }
 
 // The last vector of a run overlaps the one before it, instead of leaving a scalar tail.
 template <class T, bool kHasOther, class Value = Accumulator<T>>
-void map_runs(const Arrays<T, kHasOther> arrays, const Coefficients<Value>* lines, const Tile tile,
-              const ChannelLayout layout) {
+void map_runs(const Arrays<T, kHasOther, true> arrays, const Coefficients<Value>* lines,
+              const Tile tile, const ChannelLayout layout) {
   constexpr int kLanes = kMaxLanes<Value>;
   const int64_t count = tile.inner.size();
   for (int64_t row = 0; row < tile.rows.size(); ++row) {
     for (int64_t nth = 0; nth < tile.channels.size(); ++nth) {
       const auto run = arrays.from(tile.start + row * layout.width() + nth * layout.inner);
       const Coefficients<Value> line = lines[tile.channels.begin + nth];
-      const Coefficients<Vector<Value, kLanes>> wide{
-          splat<kLanes>(line.center), splat<kLanes>(line.slope), splat<kLanes>(line.offset),
-          splat<kLanes>(line.weight)};
-      int64_t index = for_whole_steps<kLanes>(count, run, [&](int64_t at, int) TFOPS_INLINE_LAMBDA {
-        run.template map<kLanes>(at, wide);
-      });
-      if (count < kLanes) {
-        for (; index < count; ++index) run.template map<1>(index, line);
-      }
+      const auto formula = [line]<int kCount>(int64_t, auto x, auto other) TFOPS_INLINE_LAMBDA {
+        const Coefficients<Vector<Value, kCount>> wide{
+            splat<kCount>(line.center), splat<kCount>(line.slope), splat<kCount>(line.offset),
+            splat<kCount>(line.weight)};
+        return wide.template apply<kHasOther>(x, other);
+      };
+      int64_t index = run.apply_to_steps(count, [&](int) TFOPS_INLINE_LAMBDA { return formula; });
+      for (; index < count && count < kLanes; ++index) run.template apply_at<1>(index, formula);
       for (; index < count; index += kLanes) {
-        run.template map<kLanes>(std::min(index, count - kLanes), wide);
+        run.template apply_at<kLanes>(std::min(index, count - kLanes), formula);
       }
     }
   }
@@ -95,15 +69,14 @@ void map(const ChannelMapCall& call) {
     }
   });
 
-  const Walk walk = layout.inner < kStep ? Walk::kByColumns : Walk::kByRuns;
-  const Tiles tiles(layout, walk, (2 + kHasOther) * sizeof(T));
-  const Arrays<T, kHasOther> arrays{static_cast<const T*>(call.x),
-                                    static_cast<const T*>(call.other),
-                                    output_for<T>(call.out, tiles)};
+  const Tiles tiles = Tiles::for_map(layout, (2 + kHasOther) * sizeof(T));
+  const Arrays<T, kHasOther, true> arrays{
+      static_cast<const T*>(call.x), static_cast<const T*>(call.other),
+      output_for<T>(call.out, tiles), tiles.lookahead(sizeof(T))};
   // Whatever made or summed x went forwards, so its end is the part that is still in the cache.
   tiles.run(Order::kBackwards, [&](const Tile& tile) {
     const Coefficients<Value>* of_group = lines.get() + tile.group * layout.channels;
-    if (walk == Walk::kByRuns) {
+    if (tiles.walk() == Walk::kByRuns) {
       map_runs(arrays, of_group, tile, layout);
     } else {
       map_columns(arrays, of_group, tile, ColumnTile(layout, tile, tiles.joined_rows()));

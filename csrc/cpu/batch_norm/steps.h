@@ -1,100 +1,64 @@
 // The loops that the batch norm kernels share.
 #pragma once
 
-#include "cpu/batch_norm/tiles.h"
-#include "cpu/memory.h"
-#include "cpu/simd.h"
+#include "cpu/batch_norm/output.h"
 
 namespace tfops::cpu::TFOPS_ISA {
 
-// The processor's own prefetcher stops at the end of each page.
-template <class T>
-TFOPS_INLINE void prefetch_step(const T* address) {
-  constexpr uintptr_t kBytesAhead = 3072;
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(address) + kBytesAhead;
-  TFOPS_UNROLL
-  for (size_t byte = 0; byte < kStep * sizeof(T); byte += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
-  }
-}
+// The arrays that a loop moves through together.
+template <class T, bool kHasOther, bool kHasOutput>
+struct Arrays {
+  using Value = Accumulator<T>;
+  static constexpr int kLanes = kMaxLanes<Value>;
 
-// An ordinary store first reads its line from memory. A streaming store does not, but needs
-// alignment and leaves nothing in the cache, so it serves calls that would overflow the cache
-// anyway.
-template <class T>
-struct Output {
-  T* data;
-  bool streams;
+  const T *x, *other;
+  Output<T> out;
+  int64_t ahead;  // how far to prefetch; the processor itself stops at the end of each page
 
-  TFOPS_INLINE Output from(int64_t start) const { return {data + start, streams}; }
-
-  TFOPS_INLINE void prefetch(int64_t index) const {
-    if (!streams) prefetch_step(data + index);
+  TFOPS_INLINE Arrays from(int64_t start) const {
+    return {x + start, other + start * kHasOther, out.from(start * kHasOutput), ahead};
   }
 
-  template <int kLanes>
-  TFOPS_INLINE void write(int64_t index, Vector<Accumulator<T>, kLanes> value) const {
-#ifdef __AVX2__
-    if constexpr (kLanes > 1) {
-      if (streams) return stream<kLanes>(data + index, value);
+  // `formula` takes the index and the values of x and other there, and returns the output's.
+  template <int kCount, class Formula>
+  TFOPS_INLINE auto evaluate(int64_t index, const Formula& formula) const {
+    Vector<Value, kCount> second{};
+    if constexpr (kHasOther) second = load<Value, kCount>(other + index);
+    return formula.template operator()<kCount>(index, load<Value, kCount>(x + index), second);
+  }
+
+  template <int kCount, class Formula>
+  TFOPS_INLINE void apply_at(int64_t index, const Formula& formula) const {
+    const auto value = evaluate<kCount>(index, formula);
+    if constexpr (kHasOutput) store<kCount>(out.data + index, value);
+  }
+
+  // Applies formula_for(nth) to the nth vector of each whole step. Returns where those end.
+  template <class FormulaFor>
+  TFOPS_INLINE int64_t apply_to_steps(int64_t count, const FormulaFor& formula_for) const {
+    int64_t index = 0;
+    for (; index + kStep <= count; index += kStep) {
+      prefetch_step(x + index, ahead);
+      if constexpr (kHasOther) prefetch_step(other + index, ahead);
+      Step<Value> step;
+      TFOPS_UNROLL
+      for (int nth = 0; nth < kStep / kLanes; ++nth) {
+        step[nth] = evaluate<kLanes>(index + nth * kLanes, formula_for(nth));
+      }
+      if constexpr (kHasOutput) out.write(index, step, ahead);
     }
-#endif
-    store<kLanes>(data + index, value);
+    return index;
   }
 
-  // Other threads see streamed data only after this.
-  TFOPS_INLINE void finish() const {
-#ifdef __AVX2__
-    if (streams) _mm_sfence();
-#endif
-  }
-
- private:
-#ifdef __AVX2__
-  template <int kLanes>
-  static TFOPS_INLINE void stream(T* target, Vector<Accumulator<T>, kLanes> value) {
-    Vector<long long, kLanes * sizeof(T) / 8> bits;
-    store<kLanes>(reinterpret_cast<T*>(&bits), value);
-    auto* aligned = reinterpret_cast<decltype(bits)*>(target);
-    if constexpr (sizeof(bits) == 16) {
-      _mm_stream_si128(aligned, bits);
-    } else if constexpr (sizeof(bits) == 32) {
-      _mm256_stream_si256(aligned, bits);
-    } else {
-      _mm512_stream_si512(aligned, bits);
+  template <class Formula>
+  TFOPS_INLINE void apply(int64_t count, const Formula& formula) const {
+    int64_t index = apply_to_steps(count, [&](int) TFOPS_INLINE_LAMBDA { return formula; });
+    for (; index < count; ++index) {
+      apply_at<1>(index, formula);
+      asm volatile("");  // vectorising this tail would only make code
     }
   }
-#endif
 };
-
-template <class T>
-Output<T> output_for(void* data, const Tiles& tiles) {
-  const bool is_aligned = reinterpret_cast<uintptr_t>(data) % kVectorBytes == 0;
-  return {static_cast<T*>(data), is_aligned && tiles.has_whole_steps() && tiles.overflow_cache()};
-}
-
-// Prefetches `arrays` for each whole step below `count`, and calls visit(index, nth) for each of
-// the step's vectors. Returns the number of elements that these cover.
-template <int kLanes, class Arrays, class Visit>
-TFOPS_INLINE int64_t for_whole_steps(int64_t count, const Arrays& arrays, const Visit& visit) {
-  int64_t index = 0;
-  for (; index + kStep <= count; index += kStep) {
-    arrays.prefetch(index);
-    TFOPS_UNROLL
-    for (int nth = 0; nth < kStep / kLanes; ++nth) visit(index + nth * kLanes, nth);
-  }
-  return index;
-}
-
-// Calls visit.template operator()<kLanes>(index) to cover each index below `count` once.
-template <class Value, class Arrays, class Visit>
-TFOPS_INLINE void for_each_vector(int64_t count, const Arrays& arrays, const Visit& visit) {
-  constexpr int kLanes = kMaxLanes<Value>;
-  int64_t index = for_whole_steps<kLanes>(count, arrays, [&](int64_t at, int) TFOPS_INLINE_LAMBDA {
-    visit.template operator()<kLanes>(at);
-  });
-  for (; index < count; ++index) visit.template operator()<1>(index);
-}
 
 // A tile walked by columns: `rows` rows of `width`, then one of `rest` if joining left some over.
 struct ColumnTile {

@@ -11,38 +11,16 @@ constexpr int64_t kBlock = 64;
 
 enum class Kind { kMoments, kSums, kScaleAndSums };
 
+// The other array is the gradient.
 template <class T, Kind kKind>
-struct Arrays {
-  using Value = Accumulator<T>;
-  static constexpr bool kMoments = kKind == Kind::kMoments, kScales = kKind == Kind::kScaleAndSums;
-  const T *x, *grad;
-  Output<T> scaled;
-
-  TFOPS_INLINE Arrays from(int64_t start) const {
-    return {x + start, kMoments ? nullptr : grad + start, scaled.from(kScales ? start : 0)};
-  }
-
-  TFOPS_INLINE void prefetch(int64_t index) const {
-    prefetch_step(x + index);
-    if constexpr (!kMoments) prefetch_step(grad + index);
-    if constexpr (kScales) scaled.prefetch(index);
-  }
-
-  template <int kLanes, class Lanes = Vector<Value, kLanes>>
-  TFOPS_INLINE void add(int64_t index, Lanes center, Lanes scale, Lanes& first,
-                        Lanes& second) const {
-    Lanes weight{};
-    if constexpr (!kMoments) weight = load<Value, kLanes>(grad + index);
-    add_terms<kMoments>(load<Value, kLanes>(x + index), weight, center, first, second);
-    if constexpr (kScales) scaled.template write<kLanes>(index, weight * scale);
-  }
-};
+using ArraysFor = Arrays<T, kKind != Kind::kMoments, kKind == Kind::kScaleAndSums>;
 
 template <class T, Kind kKind>
 class ColumnSums {
  public:
   using Value = Accumulator<T>;
-  using Row = Arrays<T, kKind>;
+  using Row = ArraysFor<T, kKind>;
+  static constexpr bool kMoments = kKind == Kind::kMoments, kScales = kKind == Kind::kScaleAndSums;
 
   ColumnSums(const ChannelSumsCall& call, const Row& arrays, const Tile& tile,
              const ColumnTile& shape)
@@ -51,14 +29,15 @@ class ColumnSums {
       const Value* values = static_cast<const Value*>(vector) + tile.group * call.layout.channels;
       shape.spread(tile, columns, [&](int64_t channel) { return values[channel]; });
     };
-    if constexpr (Row::kMoments) {
+    if constexpr (kMoments) {
       shape.spread(tile, channel_pivot_,
                    [&](int64_t channel) { return channel_pivot<T>(call, tile.group, channel); });
     } else {
       spread(center_, call.center);
     }
-    if constexpr (Row::kScales) spread(scale_, call.scale);
-    std::fill_n(totals_, shape.width, Totals{});
+    if constexpr (kScales) spread(scale_, call.scale);
+    std::fill_n(first_total_, shape.width, 0);
+    std::fill_n(second_total_, shape.width, 0);
   }
 
   // Adds to `totals`, which has an element for each channel of the tile.
@@ -68,52 +47,58 @@ class ColumnSums {
     }
     if (shape_.rest > 0) add_block(shape_.rows, 1, shape_.rest);
 
-    for (int64_t column = shape_.width; column-- > shape_.period;) {
-      totals_[column - shape_.period] += totals_[column];
-    }
-    const Totals* column = totals_;
-    for (int64_t nth = 0; nth < tile_.channels.size(); ++nth) {
-      Totals total{};
-      for (int64_t index = 0; index < tile_.inner.size(); ++index) total += *column++;
-      totals[nth] += total;
+    const int64_t inner = tile_.inner.size();
+    for (int64_t start = 0; start < shape_.width; start += shape_.period) {
+      for (int64_t nth = 0, column = start; nth < tile_.channels.size(); ++nth) {
+        Totals total{first_total_[column], second_total_[column]};
+        for (const int64_t end = column++ + inner; column < end; ++column) {
+          total += {first_total_[column], second_total_[column]};
+        }
+        totals[nth] += total;
+      }
     }
   }
 
  private:
   [[gnu::noinline]] void add_block(int64_t first_row, int64_t rows, int64_t width) {
     const int64_t start = tile_.start + first_row * shape_.stride;
-    if constexpr (Row::kMoments) {
+    if constexpr (kMoments) {
       transform(center_, width, [](auto x) { return as_pivot(x); }, arrays_.x + start);
     }
     std::fill_n(first_, width, 0);
     std::fill_n(second_, width, 0);
     for (int64_t index = 0; index < rows; ++index) {
       const Row row = arrays_.from(start + index * shape_.stride);
-      for_each_vector<Value>(width, row, [&]<int kLanes>(int64_t column) TFOPS_INLINE_LAMBDA {
+      row.apply(width, [&]<int kLanes>(int64_t column, auto x, auto grad) TFOPS_INLINE_LAMBDA {
         auto first = load<Value, kLanes>(first_ + column);
         auto second = load<Value, kLanes>(second_ + column);
-        Vector<Value, kLanes> scale{};
-        if constexpr (Row::kScales) scale = load<Value, kLanes>(scale_ + column);
-        row.template add<kLanes>(column, load<Value, kLanes>(center_ + column), scale, first,
-                                 second);
+        add_terms<kMoments>(x, grad, load<Value, kLanes>(center_ + column), first, second);
         store<kLanes>(first_ + column, first);
         store<kLanes>(second_ + column, second);
+        return kScales ? grad * load<Value, kLanes>(scale_ + column) : grad;
       });
     }
-    for (int64_t column = 0; column < width; ++column) {
-      Totals block{first_[column], second_[column]};
-      if constexpr (Row::kMoments) {
-        block = shifted(block, rows, double{center_[column]} - channel_pivot_[column]);
-      }
-      totals_[column] += block;
-    }
+    constexpr int kLanes = kMaxLanes<double>;
+    int64_t column = 0;
+    for (; column + kLanes <= width; column += kLanes) keep_block<kLanes>(column, rows);
+    for (; column < width; ++column) keep_block<1>(column, rows);
+  }
+
+  template <int kLanes>
+  TFOPS_INLINE void keep_block(int64_t column, int64_t rows) {
+    const auto at = [column](const auto* array)
+                        TFOPS_INLINE_LAMBDA { return load<double, kLanes>(array + column); };
+    TotalsOf<Vector<double, kLanes>> block{at(first_), at(second_)};
+    if constexpr (kMoments) block = shifted(block, rows, at(center_) - at(channel_pivot_));
+    store<kLanes>(first_total_ + column, at(first_total_) + block.first);
+    store<kLanes>(second_total_ + column, at(second_total_) + block.second);
   }
 
   // The padding keeps the arrays from sharing cache sets.
   static constexpr int64_t kSize = kMaxColumns + 3 * kStep;
   alignas(kCacheLine) Value first_[kSize], second_[kSize], center_[kSize], scale_[kSize],
       channel_pivot_[kSize];
-  Totals totals_[kMaxColumns];
+  alignas(kCacheLine) double first_total_[kSize], second_total_[kSize];
   const Row arrays_;
   const Tile& tile_;
   const ColumnTile shape_;
@@ -142,7 +127,7 @@ template <class T, class Value = Accumulator<T>>
 TFOPS_INLINE Value run_pivot(const T* x, int64_t count) {
   constexpr int kLanes = kMaxLanes<Value>;
   if (count < kStep) return as_pivot<Value>(*x);
-  Vector<Value, kLanes> step[kStep / kLanes];
+  Step<Value> step;
   TFOPS_UNROLL
   for (int nth = 0; nth < kStep / kLanes; ++nth) {
     step[nth] = load<Value, kLanes>(x + nth * kLanes) / kStep;
@@ -151,25 +136,28 @@ TFOPS_INLINE Value run_pivot(const T* x, int64_t count) {
 }
 
 template <class T, Kind kKind, class Value = Accumulator<T>>
-TFOPS_INLINE Totals sum_block(const Arrays<T, kKind> run, int64_t count, Value center,
+TFOPS_INLINE Totals sum_block(const ArraysFor<T, kKind> run, int64_t count, Value center,
                               Value scale) {
   constexpr int kLanes = kMaxLanes<Value>;
-  Vector<Value, kLanes> firsts[kStep / kLanes] = {}, seconds[kStep / kLanes] = {};
-  int64_t index = for_whole_steps<kLanes>(count, run, [&](int64_t at, int nth) TFOPS_INLINE_LAMBDA {
-    run.template add<kLanes>(at, splat<kLanes>(center), splat<kLanes>(scale), firsts[nth],
-                             seconds[nth]);
-  });
+  const auto adding_to = [=](auto& first, auto& second) TFOPS_INLINE_LAMBDA {
+    return [=, &first, &second]<int kCount>(int64_t, auto x, auto grad) TFOPS_INLINE_LAMBDA {
+      add_terms<kKind == Kind::kMoments>(x, grad, splat<kCount>(center), first, second);
+      return grad * scale;
+    };
+  };
+  Step<Value> firsts = {}, seconds = {};
+  int64_t index = run.apply_to_steps(
+      count, [&](int nth) TFOPS_INLINE_LAMBDA { return adding_to(firsts[nth], seconds[nth]); });
   Value first = 0, second = 0;
-  for (; index < count; ++index) run.template add<1>(index, center, scale, first, second);
+  for (; index < count; ++index) run.template apply_at<1>(index, adding_to(first, second));
   return {first + sum_of_lanes<Value, kLanes>(firsts),
           second + sum_of_lanes<Value, kLanes>(seconds)};
 }
 
 template <class T, Kind kKind>
-void sum_runs(const ChannelSumsCall call, const Arrays<T, kKind> arrays, const Tile tile,
+void sum_runs(const ChannelSumsCall call, const ArraysFor<T, kKind> arrays, const Tile tile,
               Totals* totals) {
   using Value = Accumulator<T>;
-  using Run = Arrays<T, kKind>;
   const ChannelLayout& layout = call.layout;
   for (int64_t row = 0; row < tile.rows.size(); ++row) {
     for (int64_t nth = 0; nth < tile.channels.size(); ++nth) {
@@ -177,15 +165,16 @@ void sum_runs(const ChannelSumsCall call, const Arrays<T, kKind> arrays, const T
       const int64_t start = tile.start + row * layout.width() + nth * layout.inner;
       for (int64_t done = 0; done < tile.inner.size(); done += kBlock * kStep) {
         const int64_t count = std::min(kBlock * kStep, tile.inner.size() - done);
-        const Run run = arrays.from(start + done);
-        if constexpr (Run::kMoments) {
+        const auto run = arrays.from(start + done);
+        if constexpr (kKind == Kind::kMoments) {
           const Value pivot = run_pivot(run.x, count);
-          totals[nth] += shifted(sum_block(run, count, pivot, Value{}), count,
+          totals[nth] += shifted(sum_block<T, kKind>(run, count, pivot, Value{}), count,
                                  pivot - channel_pivot<T>(call, tile.group, channel));
         } else {
           const int64_t index = tile.group * layout.channels + channel;
-          totals[nth] += sum_block(run, count, static_cast<const Value*>(call.center)[index],
-                                   element_or<Value>(call.scale, index, 1));
+          totals[nth] +=
+              sum_block<T, kKind>(run, count, static_cast<const Value*>(call.center)[index],
+                                  element_or<Value>(call.scale, index, 1));
         }
       }
     }
@@ -193,26 +182,23 @@ void sum_runs(const ChannelSumsCall call, const Arrays<T, kKind> arrays, const T
 }
 
 template <class T, Kind kKind>
-void sum_tile(const ChannelSumsCall& call, const Tiles& tiles, Walk walk, const Tile& tile,
-              Totals* totals) {
-  const Arrays<T, kKind> arrays{static_cast<const T*>(call.x), static_cast<const T*>(call.grad),
-                                call.scaled ? output_for<T>(call.scaled, tiles) : Output<T>{}};
-  if (walk == Walk::kByRuns) {
-    sum_runs(call, arrays, tile, totals);
+void sum_tile(const ChannelSumsCall& call, const Tiles& tiles, const Tile& tile, Totals* totals) {
+  const ArraysFor<T, kKind> arrays{static_cast<const T*>(call.x), static_cast<const T*>(call.grad),
+                                   call.scaled ? output_for<T>(call.scaled, tiles) : Output<T>{},
+                                   tiles.lookahead(sizeof(T))};
+  if (tiles.walk() == Walk::kByRuns) {
+    sum_runs<T, kKind>(call, arrays, tile, totals);
   } else {
     const ColumnTile shape(call.layout, tile, tiles.joined_rows());
     ColumnSums<T, kKind>(call, arrays, tile, shape).add_to(totals);
   }
-  arrays.scaled.finish();
+  arrays.out.finish();
 }
 
 template <class T>
 void sums(const ChannelSumsCall& call) {
   const ChannelLayout& layout = call.layout;
-  // A run ends in a sum across lanes, which costs more than the columns of a short one do.
-  const bool has_short_runs = layout.inner == 1 || (layout.inner < 8 * kStep && layout.outer >= 8);
-  const Walk walk = has_short_runs ? Walk::kByColumns : Walk::kByRuns;
-  const Tiles tiles(layout, walk, (1 + !!call.grad + !!call.scaled) * sizeof(T));
+  const Tiles tiles = Tiles::for_sums(layout, (1 + !!call.grad + !!call.scaled) * sizeof(T));
   const auto add_tile = call.scaled ? sum_tile<T, Kind::kScaleAndSums>
                         : call.grad ? sum_tile<T, Kind::kSums>
                                     : sum_tile<T, Kind::kMoments>;
@@ -222,7 +208,7 @@ void sums(const ChannelSumsCall& call) {
     Totals* totals =
         &parts[tile.part * channels + tile.group * layout.channels + tile.channels.begin];
     std::fill_n(totals, tile.channels.size(), Totals{});
-    add_tile(call, tiles, walk, tile, totals);
+    add_tile(call, tiles, tile, totals);
   });
 
   run_ranges(channels, tiles.parts() * sizeof(Totals), [&](Range range) {

@@ -7,10 +7,15 @@ namespace tfops::cpu {
 namespace {
 
 constexpr int64_t kTileElements = 1 << 16;
+// Not the system's figure, which counts cache that these cores cannot reach or must share.
+constexpr int64_t kUsableCache = 16 << 20;
+
+// The fewest pieces of `size` elements that make whole steps.
+int64_t pieces_for_whole_steps(int64_t size) { return kStep / std::gcd<int64_t>(size, kStep); }
 
 int64_t rows_to_join(int64_t rows, int64_t width) {
   constexpr int64_t kWideEnough = 256, kMinJoinedRows = 16;
-  const int64_t whole_steps = kStep / std::gcd<int64_t>(width, kStep);
+  const int64_t whole_steps = pieces_for_whole_steps(width);
   const int64_t wanted = whole_steps * ceil_div(kWideEnough, whole_steps * width);
   // Each column costs a tile some set-up, which a few rows would not repay.
   return std::max<int64_t>(1, std::min({wanted, kMaxColumns / width, rows / kMinJoinedRows}));
@@ -22,12 +27,33 @@ Range nth_range(int64_t index, int64_t size, int64_t total) {
 
 }  // namespace
 
+Tiles Tiles::for_sums(const ChannelLayout& layout, int64_t element_bytes) {
+  // A run ends in a sum across lanes, which costs more than the columns of a short one do.
+  const bool has_short_runs = layout.inner == 1 || (layout.inner < 8 * kStep && layout.outer >= 8);
+  return {layout, has_short_runs ? Walk::kByColumns : Walk::kByRuns, element_bytes};
+}
+
+Tiles Tiles::for_map(const ChannelLayout& layout, int64_t element_bytes) {
+  const Tiles by_runs(layout, Walk::kByRuns, element_bytes);
+  if (layout.inner > kMaxColumns || by_runs.should_stream()) return by_runs;
+  // Runs of 7 x 7 or 14 x 14 cannot be streamed one by one, but several together can.
+  const Tiles by_columns(layout, Walk::kByColumns, element_bytes);
+  const bool streams_repay = by_columns.should_stream() && layout.outer >= 16;
+  return layout.inner < kStep || streams_repay ? by_columns : by_runs;
+}
+
 Tiles::Tiles(const ChannelLayout& layout, Walk walk, int64_t element_bytes)
-    : layout_(layout), bytes_(layout.all_channels() * layout.per_channel() * element_bytes) {
+    : layout_(layout),
+      walk_(walk),
+      bytes_(layout.all_channels() * layout.per_channel() * element_bytes) {
   if (walk == Walk::kByColumns) {
-    constexpr int64_t kMinRows = 128;
+    constexpr int64_t kMinRows = 256;
     inner_ = layout.inner;
     channels_ = std::min(layout.channels, kMaxColumns / inner_);
+    if (const int64_t unit = pieces_for_whole_steps(inner_);
+        unit < channels_ && channels_ < layout.channels) {
+      channels_ -= channels_ % unit;
+    }
     joined_rows_ = rows_to_join(layout.outer, layout.width());
     const int64_t columns = joined_rows_ * channels_ * inner_;
     rows_ = joined_rows_ * std::max(kMinRows, kTileElements / columns);
@@ -55,10 +81,11 @@ Tile Tiles::at(int64_t index) const {
   return tile;
 }
 
-bool Tiles::overflow_cache() const {
-  // Not the system's figure, which counts cache that these cores cannot reach or must share.
-  constexpr int64_t kUsableCache = 16 << 20;
-  return bytes_ > kUsableCache;
+bool Tiles::should_stream() const { return has_whole_steps_ && bytes_ > kUsableCache; }
+
+int64_t Tiles::lookahead(int64_t itemsize) const {
+  constexpr int64_t kBytesAhead = 3072;
+  return walk_ == Walk::kByColumns && strips_ > 1 ? layout_.width() : kBytesAhead / itemsize;
 }
 
 void Tiles::run(Order order, const std::function<void(const Tile&)>& work) const {

@@ -31,23 +31,29 @@ struct Tile {
 class Tiles {
  public:
   // Each element moves `element_bytes`.
-  Tiles(const ChannelLayout& layout, Walk walk, int64_t element_bytes);
+  static Tiles for_sums(const ChannelLayout& layout, int64_t element_bytes);
+  static Tiles for_map(const ChannelLayout& layout, int64_t element_bytes);
 
+  Walk walk() const { return walk_; }
   int64_t parts() const { return row_parts_ * inner_parts_; }
   // By columns: how many rows to take as one. Above 1, tiles hold whole rows.
   int64_t joined_rows() const { return joined_rows_; }
 
-  // Whether every row or run starts at a multiple of kStep.
-  bool has_whole_steps() const { return has_whole_steps_; }
-  bool overflow_cache() const;
+  // Whether the call overflows the cache, and every row or run is made of whole steps.
+  bool should_stream() const;
+  // How many elements ahead lies what a tile will read soon.
+  int64_t lookahead(int64_t itemsize) const;
 
   // Calls `work` on every tile, in parallel.
   void run(Order order, const std::function<void(const Tile&)>& work) const;
 
  private:
+  Tiles(const ChannelLayout& layout, Walk walk, int64_t element_bytes);
+
   Tile at(int64_t index) const;
 
   ChannelLayout layout_;
+  Walk walk_;
   int64_t bytes_;
   bool has_whole_steps_;
   int64_t joined_rows_ = 1;

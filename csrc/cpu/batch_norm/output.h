@@ -1,0 +1,96 @@
+// Writes an array, a step at a time.
+#pragma once
+
+#include "cpu/batch_norm/tiles.h"
+#include "cpu/memory.h"
+#include "cpu/simd.h"
+
+namespace tfops::cpu::TFOPS_ISA {
+
+// kStep values, in as many vectors as that takes.
+template <class Value>
+using Step = Vector<Value, kMaxLanes<Value>>[kStep / kMaxLanes<Value>];
+
+template <class T>
+TFOPS_INLINE void prefetch_step(const T* address, int64_t ahead) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(address) + ahead * sizeof(T);
+  TFOPS_UNROLL
+  for (size_t byte = 0; byte < kStep * sizeof(T); byte += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(start + byte));
+  }
+}
+
+template <class T>
+TFOPS_INLINE void store_step(T* target, const Step<Accumulator<T>>& step) {
+  constexpr int kLanes = kMaxLanes<Accumulator<T>>;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    // The two vectors share the work of narrowing, and of making NaN a word of ones.
+    const auto rounded = [](Vector<uint32_t, 8> bits) {
+      return (__m256i)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    };
+    const __m256i bits =
+        _mm256_packus_epi32(rounded((Vector<uint32_t, 8>)step[0]),
+                            rounded((Vector<uint32_t, 8>)step[1])) |
+        _mm256_packs_epi32((__m256i)(step[0] != step[0]), (__m256i)(step[1] != step[1]));
+    return _mm256_storeu_si256(reinterpret_cast<__m256i*>(target),
+                               _mm256_permute4x64_epi64(bits, 0xd8));
+  }
+#endif
+  TFOPS_UNROLL
+  for (int nth = 0; nth < kStep / kLanes; ++nth) store<kLanes>(target + nth * kLanes, step[nth]);
+}
+
+// `target` is aligned to a vector.
+template <class T>
+TFOPS_INLINE void stream_step(T* target, const Step<Accumulator<T>>& step) {
+#ifdef __AVX2__
+  constexpr int kBytes = std::min<int>(kVectorBytes, kStep * sizeof(T));
+  constexpr int kCount = kStep * sizeof(T) / kBytes;
+  using Bits = Vector<long long, kBytes / 8>;
+  Bits bits[kCount];
+  store_step(reinterpret_cast<T*>(bits), step);
+  TFOPS_UNROLL
+  for (int nth = 0; nth < kCount; ++nth) {
+    if constexpr (kBytes == 32) {
+      _mm256_stream_si256(reinterpret_cast<Bits*>(target) + nth, bits[nth]);
+    } else {
+      _mm512_stream_si512(reinterpret_cast<Bits*>(target) + nth, bits[nth]);
+    }
+  }
+#else
+  store_step(target, step);
+#endif
+}
+
+// An ordinary store first reads its line from memory. A streaming store does not, but needs
+// alignment and leaves nothing in the cache, so it serves calls that would overflow the cache
+// anyway.
+template <class T>
+struct Output {
+  T* data;
+  bool streams;
+
+  TFOPS_INLINE Output from(int64_t start) const { return {data + start, streams}; }
+
+  TFOPS_INLINE void write(int64_t index, const Step<Accumulator<T>>& step, int64_t ahead) const {
+    if (streams) return stream_step(data + index, step);
+    prefetch_step(data + index, ahead);
+    store_step(data + index, step);
+  }
+
+  // Other threads see streamed data only after this.
+  TFOPS_INLINE void finish() const {
+#ifdef __AVX2__
+    if (streams) _mm_sfence();
+#endif
+  }
+};
+
+template <class T>
+Output<T> output_for(void* data, const Tiles& tiles) {
+  const bool is_aligned = reinterpret_cast<uintptr_t>(data) % kVectorBytes == 0;
+  return {static_cast<T*>(data), is_aligned && tiles.should_stream()};
+}
+
+}  // namespace tfops::cpu::TFOPS_ISA

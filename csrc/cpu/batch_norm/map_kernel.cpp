@@ -20,16 +20,21 @@ void map_columns(const Arrays<T, kHasOther, true> arrays, const Coefficients<Val
   spread(offset, &Line::offset);
   if constexpr (kHasOther) spread(weight, &Line::weight);
 
+  const auto formula = [&]<int kLanes>(int64_t column, auto x, auto other) TFOPS_INLINE_LAMBDA {
+    Coefficients<Vector<Value, kLanes>> line{load<Value, kLanes>(center + column),
+                                             load<Value, kLanes>(slope + column),
+                                             load<Value, kLanes>(offset + column)};
+    if constexpr (kHasOther) line.weight = load<Value, kLanes>(weight + column);
+    return line.template apply<kHasOther>(x, other);
+  };
   for (int64_t index = 0; index < shape.rows + (shape.rest > 0); ++index) {
     const auto row = arrays.from(tile.start + index * shape.stride);
     const int64_t width = index < shape.rows ? shape.width : shape.rest;
-    row.apply(width, [&]<int kLanes>(int64_t column, auto x, auto other) TFOPS_INLINE_LAMBDA {
-      Coefficients<Vector<Value, kLanes>> line{load<Value, kLanes>(center + column),
-                                               load<Value, kLanes>(slope + column),
-                                               load<Value, kLanes>(offset + column)};
-      if constexpr (kHasOther) line.weight = load<Value, kLanes>(weight + column);
-      return line.template apply<kHasOther>(x, other);
-    });
+    int64_t column = row.apply_to_steps(width, [&](int) TFOPS_INLINE_LAMBDA { return formula; });
+    for (; column < width; ++column) {
+      row.template apply_at<1>(column, formula);
+      asm volatile("");  // vectorising this tail would only make code
+    }
   }
 }
 

@@ -33,32 +33,35 @@ struct Arrays {
     if constexpr (kHasOutput) store<kCount>(out.data + index, value);
   }
 
-  // Applies formula_for(nth) to the nth vector of each whole step. Returns where those end.
+  // Applies formula_for(nth) to the nth vector of one step.
+  template <class FormulaFor>
+  TFOPS_INLINE void apply_to_step(int64_t index, const FormulaFor& formula_for) const {
+    prefetch_step(x + index, ahead);
+    if constexpr (kHasOther) prefetch_step(other + index, ahead);
+    Step<Value> step;
+    TFOPS_UNROLL
+    for (int nth = 0; nth < kStep / kLanes; ++nth) {
+      step[nth] = evaluate<kLanes>(index + nth * kLanes, formula_for(nth));
+    }
+    if constexpr (kHasOutput) out.write(index, step, ahead);
+  }
+
+  // Does so for each whole step below `count`, and returns where those end.
   template <class FormulaFor>
   TFOPS_INLINE int64_t apply_to_steps(int64_t count, const FormulaFor& formula_for) const {
     int64_t index = 0;
-    for (; index + kStep <= count; index += kStep) {
-      prefetch_step(x + index, ahead);
-      if constexpr (kHasOther) prefetch_step(other + index, ahead);
-      Step<Value> step;
-      TFOPS_UNROLL
-      for (int nth = 0; nth < kStep / kLanes; ++nth) {
-        step[nth] = evaluate<kLanes>(index + nth * kLanes, formula_for(nth));
-      }
-      if constexpr (kHasOutput) out.write(index, step, ahead);
-    }
+    for (; index + kStep <= count; index += kStep) apply_to_step(index, formula_for);
     return index;
   }
-
-  template <class Formula>
-  TFOPS_INLINE void apply(int64_t count, const Formula& formula) const {
-    int64_t index = apply_to_steps(count, [&](int) TFOPS_INLINE_LAMBDA { return formula; });
-    for (; index < count; ++index) {
-      apply_at<1>(index, formula);
-      asm volatile("");  // vectorising this tail would only make code
-    }
-  }
 };
+
+template <class Value, class T>
+TFOPS_INLINE void load_step(Step<Value>& step, const T* source) {
+  constexpr int kLanes = kMaxLanes<Value>;
+  TFOPS_UNROLL
+  for (int nth = 0; nth < kStep / kLanes; ++nth)
+    step[nth] = load<Value, kLanes>(source + nth * kLanes);
+}
 
 // A tile walked by columns: `rows` rows of `width`, then one of `rest` if joining left some over.
 struct ColumnTile {

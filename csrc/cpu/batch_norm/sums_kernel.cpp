@@ -8,12 +8,24 @@ namespace tfops::cpu::TFOPS_ISA {
 namespace {
 
 constexpr int64_t kBlock = 64;
+// By columns, sums stay in registers for a row from each of a block's bands. Adjacent rows would
+// share pages, and reading those out of order defeats the prefetcher.
+constexpr int64_t kBands = 4;
 
 enum class Kind { kMoments, kSums, kScaleAndSums };
 
 // The other array is the gradient.
 template <class T, Kind kKind>
 using ArraysFor = Arrays<T, kKind != Kind::kMoments, kKind == Kind::kScaleAndSums>;
+
+// A formula that adds to `first` and `second`, which are scalars or vectors.
+template <Kind kKind, class Lanes>
+TFOPS_INLINE auto adding_to(Lanes& first, Lanes& second, Lanes center, Lanes scale) {
+  return [=, &first, &second]<int>(int64_t, Lanes x, Lanes grad) TFOPS_INLINE_LAMBDA {
+    add_terms<kKind == Kind::kMoments>(x, grad, center, first, second);
+    return grad * scale;
+  };
+}
 
 template <class T, Kind kKind>
 class ColumnSums {
@@ -67,21 +79,39 @@ class ColumnSums {
     }
     std::fill_n(first_, width, 0);
     std::fill_n(second_, width, 0);
-    for (int64_t index = 0; index < rows; ++index) {
-      const Row row = arrays_.from(start + index * shape_.stride);
-      row.apply(width, [&]<int kLanes>(int64_t column, auto x, auto grad) TFOPS_INLINE_LAMBDA {
-        auto first = load<Value, kLanes>(first_ + column);
-        auto second = load<Value, kLanes>(second_ + column);
-        add_terms<kMoments>(x, grad, load<Value, kLanes>(center_ + column), first, second);
-        store<kLanes>(first_ + column, first);
-        store<kLanes>(second_ + column, second);
-        return kScales ? grad * load<Value, kLanes>(scale_ + column) : grad;
-      });
+    const int64_t band = ceil_div(rows, kBands);
+    for (int64_t row = 0; row < band; ++row) {
+      add_rows(arrays_.from(start + row * shape_.stride), ceil_div(rows - row, band),
+               band * shape_.stride, width);
     }
     constexpr int kLanes = kMaxLanes<double>;
     int64_t column = 0;
     for (; column + kLanes <= width; column += kLanes) keep_block<kLanes>(column, rows);
     for (; column < width; ++column) keep_block<1>(column, rows);
+  }
+
+  TFOPS_INLINE void add_rows(const Row arrays, int64_t rows, int64_t stride, int64_t width) {
+    int64_t column = 0;
+    for (; column + kStep <= width; column += kStep) {
+      Step<Value> first, second, center, scale = {};
+      load_step<Value>(first, first_ + column);
+      load_step<Value>(second, second_ + column);
+      load_step<Value>(center, center_ + column);
+      if constexpr (kScales) load_step<Value>(scale, scale_ + column);
+      for (int64_t row = 0; row < rows; ++row) {
+        arrays.apply_to_step(row * stride + column, [&](int nth) TFOPS_INLINE_LAMBDA {
+          return adding_to<kKind>(first[nth], second[nth], center[nth], scale[nth]);
+        });
+      }
+      store_step(first_ + column, first);
+      store_step(second_ + column, second);
+    }
+    for (; column < width; ++column) {
+      const auto formula = adding_to<kKind>(first_[column], second_[column], center_[column],
+                                            kScales ? scale_[column] : 0);
+      for (int64_t row = 0; row < rows; ++row)
+        arrays.template apply_at<1>(row * stride + column, formula);
+    }
   }
 
   template <int kLanes>
@@ -128,10 +158,9 @@ TFOPS_INLINE Value run_pivot(const T* x, int64_t count) {
   constexpr int kLanes = kMaxLanes<Value>;
   if (count < kStep) return as_pivot<Value>(*x);
   Step<Value> step;
+  load_step<Value>(step, x);
   TFOPS_UNROLL
-  for (int nth = 0; nth < kStep / kLanes; ++nth) {
-    step[nth] = load<Value, kLanes>(x + nth * kLanes) / kStep;
-  }
+  for (auto& vector : step) vector /= kStep;
   return as_pivot(sum_of_lanes<Value, kLanes>(step));
 }
 
@@ -139,17 +168,13 @@ template <class T, Kind kKind, class Value = Accumulator<T>>
 TFOPS_INLINE Totals sum_block(const ArraysFor<T, kKind> run, int64_t count, Value center,
                               Value scale) {
   constexpr int kLanes = kMaxLanes<Value>;
-  const auto adding_to = [=](auto& first, auto& second) TFOPS_INLINE_LAMBDA {
-    return [=, &first, &second]<int kCount>(int64_t, auto x, auto grad) TFOPS_INLINE_LAMBDA {
-      add_terms<kKind == Kind::kMoments>(x, grad, splat<kCount>(center), first, second);
-      return grad * scale;
-    };
-  };
   Step<Value> firsts = {}, seconds = {};
-  int64_t index = run.apply_to_steps(
-      count, [&](int nth) TFOPS_INLINE_LAMBDA { return adding_to(firsts[nth], seconds[nth]); });
+  int64_t index = run.apply_to_steps(count, [&](int nth) TFOPS_INLINE_LAMBDA {
+    return adding_to<kKind>(firsts[nth], seconds[nth], splat<kLanes>(center), splat<kLanes>(scale));
+  });
   Value first = 0, second = 0;
-  for (; index < count; ++index) run.template apply_at<1>(index, adding_to(first, second));
+  for (; index < count; ++index)
+    run.template apply_at<1>(index, adding_to<kKind>(first, second, center, scale));
   return {first + sum_of_lanes<Value, kLanes>(firsts),
           second + sum_of_lanes<Value, kLanes>(seconds)};
 }

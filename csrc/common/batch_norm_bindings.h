@@ -25,7 +25,7 @@ class ChannelOperands {
       vector_dtype_ = torch::headeronly::CppTypeToScalarType<Accumulator<T>>::value;
     });
     std::optional<ChannelLayout> layout = is_empty() ? ChannelLayout{} : axes_.layout(strides_);
-    if (is_empty() || !layout) strides_ = torch::stable::empty_like(x).strides().vec();
+    if (is_empty() || !layout) strides_ = dense_strides();
     out_strides_ = strides_;
     if (!layout) layout = axes_.layout(strides_);
     if (!layout) layout = axes_.layout(strides_ = axes_.strides_by_channel());
@@ -88,11 +88,24 @@ class ChannelOperands {
     try {
       return body();
     } catch (const std::bad_alloc&) {
-      fail<std::runtime_error>(call_.op, ": out of memory for x of shape ", shape_text(x_.sizes()));
+      fail_for_memory();
     }
   }
 
  private:
+  [[noreturn]] void fail_for_memory() const {
+    fail<std::runtime_error>(call_.op, ": out of memory for x of shape ", shape_text(x_.sizes()));
+  }
+
+  // Only torch knows exactly how it orders the dimensions of an input with gaps or repeats.
+  std::vector<int64_t> dense_strides() const {
+    try {
+      return torch::stable::empty_like(x_).strides().vec();
+    } catch (const std::runtime_error&) {
+      fail_for_memory();
+    }
+  }
+
   Tensor new_array(Shape strides) const {
     Tensor tensor =
         reporting_memory([&] { return allocate_strided(x_, x_.sizes(), strides, call_.dtype); });

@@ -179,3 +179,8 @@ def test_each_bad_tensor_is_named(function):
 def test_other_bad_arguments(function, changes, error, message):
     with pytest.raises(error, match=f"{function.__name__}: {message}"):
         call(function, **changes)
+
+
+def test_an_input_too_large_to_copy_is_refused():
+    with pytest.raises(RuntimeError, match=r"out of memory for x of shape \[35184372088832, 3\]"):
+        tfops.moments(V.expand(2**45, 3), 0)

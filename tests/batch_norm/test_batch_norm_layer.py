@@ -145,6 +145,7 @@ def test_an_ensemble_trains_under_vmap():
             lambda _: BatchNormalization(64)(torch.ones(2, 64)),
             "axis must .* got 64; .* num_features",
         ),
+        (lambda _: BatchNormalization(dtype=torch.int32), "dtype must .* got torch.int32"),
         (lambda _: BatchNormalization(momentum=2), "momentum must be from 0 to 1, got 2"),
         (lambda _: BatchNormalization(num_features=-1), "num_features must not be negative"),
     ],

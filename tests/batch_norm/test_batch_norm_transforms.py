@@ -149,3 +149,18 @@ def test_gradients_of_the_parameters_alone(rows, device):
     expected = torch.autograd.grad(tfops.fused_batch_norm(*inputs)[0], inputs[1:], x)
     y = tfops.fused_batch_norm(x, *inputs[1:])[0]
     assert_close(torch.autograd.grad(y, inputs[1:], x), expected)
+
+
+def test_a_batch_size_that_depends_on_data_compiles():
+    def loss(x, scale, offset, keep):
+        y = tfops.fused_batch_norm(x[keep], scale, offset)[0].sin()
+        statistics = tfops.moments(y, [1, 2], keepdims=True)
+        return tfops.batch_normalization(y, *statistics, offset, scale, 0.1).sin().sum()
+
+    torch.compiler.reset()
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    inputs = leaves(*fused_inputs()[:3])
+    for keep in torch.tensor([[True, True], [False, True], [False, False]]):
+        with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+            found = torch.autograd.grad(compiled(*inputs, keep), inputs)
+        assert_close(found, torch.autograd.grad(loss(*inputs, keep), inputs))

@@ -204,7 +204,7 @@ def _broadcast(
         parameters.append(tensor)
 
     axes = _varying_axes(x, parameters)
-    if any(size != 1 for axis, size in enumerate(x.shape) if axis not in axes):
+    if not all(_is_one(size) for axis, size in enumerate(x.shape) if axis not in axes):
         return _normalize(x, parameters, epsilon, axes)
     # As in layer norm, the parameters together vary along every axis. Expanding each of them to the
     # size of x would cost more than scaling and shifting afterwards.
@@ -214,12 +214,17 @@ def _broadcast(
     return (out if offset is None else out + offset).to(x.dtype)
 
 
+def _is_one(size: int) -> bool:
+    """A symbolic size never broadcasts, and may be known only when the graph runs."""
+    return (size == 1) is True
+
+
 def _expanded_to_fit(x: Tensor, name: str, tensor: Tensor) -> Tensor:
     shape = [1] * (tensor.ndim - x.ndim) + list(x.shape)
     for axis, size in enumerate(tensor.shape, len(shape) - tensor.ndim):
-        if size == 1 or size == shape[axis]:
+        if _is_one(size) or size == shape[axis]:
             continue
-        if shape[axis] != 1:
+        if not _is_one(shape[axis]):
             raise ValueError(
                 f"{_BROADCAST}: {name} must broadcast with shape {list(x.shape)}, "
                 f"got {list(tensor.shape)}"
@@ -231,21 +236,17 @@ def _expanded_to_fit(x: Tensor, name: str, tensor: Tensor) -> Tensor:
 def _varying_axes(x: Tensor, parameters: list[Tensor | None]) -> list[int]:
     shapes = [tensor.shape for tensor in parameters if tensor is not None]
     sizes = [pair for shape in shapes for pair in enumerate(shape, x.ndim - len(shape))]
-    return sorted({axis for axis, size in sizes if size != 1})
+    return sorted({axis for axis, size in sizes if not _is_one(size)})
 
 
 def _normalize(x: Tensor, parameters: list[Tensor | None], epsilon: float, axes: Axes) -> Tensor:
     shape = [x.shape[axis] for axis in axes]
 
     def as_vector(tensor: Tensor | None) -> Tensor | None:
-        if tensor is None:
-            return None
+        if tensor is None or (tensor.ndim == len(axes) == 1 and not _is_one(tensor.shape[0])):
+            return tensor
         padded = [1] * (x.ndim - tensor.ndim) + list(tensor.shape)
-        own = [padded[axis] for axis in axes]
-        tensor = (
-            tensor if len(own) == tensor.ndim and own == list(tensor.shape) else tensor.reshape(own)
-        )
-        return tensor if own == shape else tensor.expand(shape)
+        return tensor.reshape([padded[axis] for axis in axes]).expand(shape)
 
     return Normalize.op(x, *map(as_vector, parameters), epsilon, axes)
 

@@ -11,6 +11,7 @@ from torch.nn import Module, Parameter, UninitializedBuffer, UninitializedParame
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
+from torch_tfops._core import dtypes
 from torch_tfops._core.arguments import Number, Size, TensorLike, as_size, as_tensor
 from torch_tfops._core.registry import composite
 from torch_tfops.batch_norm import _checks
@@ -76,6 +77,8 @@ class BatchNormalization(LazyModuleMixin, Module):
         self.epsilon = _checks.as_float(_NAME, "epsilon", epsilon)
         self.center = _checks.as_flag(_NAME, "center", center)
         self.scale = _checks.as_flag(_NAME, "scale", scale)
+        if dtype is not None and dtype not in dtypes.FLOATS:
+            raise ValueError(f"{_NAME}: dtype must be a float dtype, got {dtype}")
 
         options: dict[str, Any] = {"device": device, "dtype": dtype}
         for name, wanted in ("gamma", self.scale), ("beta", self.center):
@@ -135,6 +138,8 @@ class BatchNormalization(LazyModuleMixin, Module):
 
     def set_weights(self, weights: Sequence[TensorLike]) -> None:
         """Loads what `get_weights` returns, here or in Keras. An error changes nothing."""
+        if not hasattr(weights, "__len__"):
+            raise TypeError(f"{_NAME}: weights must be a list of arrays, got {weights!r}")
         targets = self._weights()
         if len(weights) != len(targets):
             raise ValueError(

@@ -6,6 +6,14 @@
 namespace tfops::cpu::TFOPS_ISA {
 namespace {
 
+// The formula of a line, on scalars or vectors.
+template <bool kHasOther, class Lanes>
+TFOPS_INLINE auto along(Lanes center, Lanes slope, Lanes offset, Lanes weight) {
+  return [=](Lanes x, Lanes other) TFOPS_INLINE_LAMBDA {
+    return Coefficients<Lanes>{center, slope, offset, weight}.template apply<kHasOther>(x, other);
+  };
+}
+
 template <class T, bool kHasOther, class Value = Accumulator<T>>
 void map_columns(const Arrays<T, kHasOther, true> arrays, const Coefficients<Value>* lines,
                  const Tile& tile, const ColumnTile shape) {
@@ -20,19 +28,30 @@ void map_columns(const Arrays<T, kHasOther, true> arrays, const Coefficients<Val
   spread(offset, &Line::offset);
   if constexpr (kHasOther) spread(weight, &Line::weight);
 
-  const auto formula = [&]<int kLanes>(int64_t column, auto x, auto other) TFOPS_INLINE_LAMBDA {
-    Coefficients<Vector<Value, kLanes>> line{load<Value, kLanes>(center + column),
-                                             load<Value, kLanes>(slope + column),
-                                             load<Value, kLanes>(offset + column)};
-    if constexpr (kHasOther) line.weight = load<Value, kLanes>(weight + column);
-    return line.template apply<kHasOther>(x, other);
-  };
-  for (int64_t index = 0; index < shape.rows + (shape.rest > 0); ++index) {
-    const auto row = arrays.from(tile.start + index * shape.stride);
-    const int64_t width = index < shape.rows ? shape.width : shape.rest;
-    int64_t column = row.apply_to_steps(width, [&](int) TFOPS_INLINE_LAMBDA { return formula; });
+  // In the cache, two rows that share their coefficients go faster. Streaming goes slower.
+  const int64_t band = arrays.out.streams ? shape.rows : ceil_div(shape.rows, 2);
+  for (int64_t index = 0; index < band + (shape.rest > 0); ++index) {
+    const bool is_rest = index == band, has_partner = !is_rest && index + band < shape.rows;
+    const auto row = arrays.from(tile.start + (is_rest ? shape.rows : index) * shape.stride);
+    const int64_t width = is_rest ? shape.rest : shape.width, partner = band * shape.stride;
+    int64_t column = 0;
+    for (; column + kStep <= width; column += kStep) {
+      Step<Value> centers, slopes, offsets, weights = {};
+      load_step<Value>(centers, center + column);
+      load_step<Value>(slopes, slope + column);
+      load_step<Value>(offsets, offset + column);
+      if constexpr (kHasOther) load_step<Value>(weights, weight + column);
+      const auto formula_for = [&](int nth) TFOPS_INLINE_LAMBDA {
+        return along<kHasOther>(centers[nth], slopes[nth], offsets[nth], weights[nth]);
+      };
+      row.apply_to_step(column, formula_for);
+      if (has_partner) row.apply_to_step(column + partner, formula_for);
+    }
     for (; column < width; ++column) {
+      const auto formula = along<kHasOther>(center[column], slope[column], offset[column],
+                                            kHasOther ? weight[column] : 0);
       row.template apply_at<1>(column, formula);
+      if (has_partner) row.template apply_at<1>(column + partner, formula);
       asm volatile("");  // vectorising this tail would only make code
     }
   }
@@ -48,14 +67,11 @@ void map_runs(const Arrays<T, kHasOther, true> arrays, const Coefficients<Value>
     for (int64_t nth = 0; nth < tile.channels.size(); ++nth) {
       const auto run = arrays.from(tile.start + row * layout.width() + nth * layout.inner);
       const Coefficients<Value> line = lines[tile.channels.begin + nth];
-      const auto formula = [line]<int kCount>(int64_t, auto x, auto other) TFOPS_INLINE_LAMBDA {
-        const Coefficients<Vector<Value, kCount>> wide{
-            splat<kCount>(line.center), splat<kCount>(line.slope), splat<kCount>(line.offset),
-            splat<kCount>(line.weight)};
-        return wide.template apply<kHasOther>(x, other);
-      };
+      const auto scalar = along<kHasOther>(line.center, line.slope, line.offset, line.weight);
+      const auto formula = along<kHasOther>(splat<kLanes>(line.center), splat<kLanes>(line.slope),
+                                            splat<kLanes>(line.offset), splat<kLanes>(line.weight));
       int64_t index = run.apply_to_steps(count, [&](int) TFOPS_INLINE_LAMBDA { return formula; });
-      for (; index < count && count < kLanes; ++index) run.template apply_at<1>(index, formula);
+      for (; index < count && count < kLanes; ++index) run.template apply_at<1>(index, scalar);
       for (; index < count; index += kLanes) {
         run.template apply_at<kLanes>(std::min(index, count - kLanes), formula);
       }

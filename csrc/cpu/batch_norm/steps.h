@@ -19,12 +19,12 @@ struct Arrays {
     return {x + start, other + start * kHasOther, out.from(start * kHasOutput), ahead};
   }
 
-  // `formula` takes the index and the values of x and other there, and returns the output's.
+  // `formula` takes the values of x and other, and returns the output's.
   template <int kCount, class Formula>
   TFOPS_INLINE auto evaluate(int64_t index, const Formula& formula) const {
     Vector<Value, kCount> second{};
     if constexpr (kHasOther) second = load<Value, kCount>(other + index);
-    return formula.template operator()<kCount>(index, load<Value, kCount>(x + index), second);
+    return formula(load<Value, kCount>(x + index), second);
   }
 
   template <int kCount, class Formula>

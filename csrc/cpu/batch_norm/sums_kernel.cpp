@@ -21,7 +21,7 @@ using ArraysFor = Arrays<T, kKind != Kind::kMoments, kKind == Kind::kScaleAndSum
 // A formula that adds to `first` and `second`, which are scalars or vectors.
 template <Kind kKind, class Lanes>
 TFOPS_INLINE auto adding_to(Lanes& first, Lanes& second, Lanes center, Lanes scale) {
-  return [=, &first, &second]<int>(int64_t, Lanes x, Lanes grad) TFOPS_INLINE_LAMBDA {
+  return [=, &first, &second](Lanes x, Lanes grad) TFOPS_INLINE_LAMBDA {
     add_terms<kKind == Kind::kMoments>(x, grad, center, first, second);
     return grad * scale;
   };

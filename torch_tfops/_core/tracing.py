@@ -1,0 +1,103 @@
+"""Questions to torch's tracers and transforms. The private names stay here."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch._C._dynamo import eval_frame
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
+
+__all__ = ["pytree"]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward AD is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_inside_vmap() -> bool:
+    levels = _functorch.get_interpreter_stack() or ()
+    return any(level.key() == _functorch.TransformType.Vmap for level in levels)
+
+
+def is_static(size: int | torch.SymInt) -> bool:
+    """Whether `size` is a plain number. To Dynamo, a symbolic one passes for an `int` too."""
+    if not torch.compiler.is_dynamo_compiling():
+        return type(size) is int
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
+
+    return has_static_value(size)
+
+
+def holds(condition: Any) -> bool:
+    """The value of a condition on sizes. One that depends on data is checked as the graph runs."""
+    if type(condition) is bool and not torch.compiler.is_dynamo_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+    if not guard_or_true(condition):
+        return False
+    torch._check(condition)
+    return True
+
+
+def values_of(tensor: Tensor) -> tuple[list[Any], bool] | None:
+    """The flattened values of every vmap member, and whether there are members. None if traced."""
+    if torch.compiler.is_compiling() or torch._C._get_dispatch_mode(_PROXY_MODE) is not None:
+        return None
+    plain = torch.func.debug_unwrap(tensor)
+    if plain.is_meta or isinstance(plain, torch._subclasses.FakeTensor):
+        return None
+    if plain is tensor and tensor.ndim == 0:
+        return [tensor.item()], False
+    with torch._C._DisableFuncTorch():
+        return plain.flatten().tolist(), plain.ndim > tensor.ndim
+
+
+def traced_whole_or_not_at_all(function: _Function) -> _Function:
+    """After a graph break inside `function`, Python runs all of it. Dynamo would trace pieces."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+def run_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def dynamo_output() -> Any:
+    """The graph that Dynamo is building in this thread, or None."""
+    from torch._dynamo.symbolic_convert import tls
+
+    return getattr(getattr(tls, "current_tx", None), "output", None)
+
+
+@run_while_tracing
+def is_tracing_a_subgraph() -> bool:
+    """Whether Dynamo is in the body of a loop or branch, where outer objects must not change."""
+    return not dynamo_output().is_root_tracer()
+
+
+@run_while_tracing
+def warn_if_traced_result_is_dropped(message: str, package: str) -> None:
+    """Warns if the call into `package` that Dynamo is tracing is a statement by itself."""
+    frame = dynamo_output().current_tx
+    while frame is not None and frame.f_globals.get("__package__") == package:
+        frame = getattr(frame, "parent", None)
+    if frame is not None and frame.next_instruction.opname == "POP_TOP":
+        warnings.warn_explicit(message, UserWarning, frame.f_code.co_filename, frame.lineno)
+
+
+@run_while_tracing
+def warn_deprecated(message: str) -> None:
+    """Warns the caller's caller. Dynamo cannot trace `warnings.warn` itself."""
+    warnings.warn(message, DeprecationWarning, stacklevel=3)

@@ -1,0 +1,140 @@
+"""Loop state in the form that torch's loop operators take."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torch_tfops.tensor_array._array import TensorArray, make_array
+from torch_tfops.tensor_array._buffer import Buffer
+from torch_tfops.tensor_array._nest import Leaf, State
+from torch_tfops.tensor_array._slots import Slots
+from torch_tfops.tensor_array._spec import is_compatible
+
+
+class Carry:
+    """Converts loop state to and from tensors whose shapes and strides stay the same.
+
+    Args:
+        steps: The most steps that can run, if known. An array that grows gets room for as many.
+        step: Traced once more, with its result unused, if an array's element shape is not known.
+    """
+
+    def __init__(
+        self, op: str, state: State, steps: int | None, step: Callable[[State], State]
+    ) -> None:
+        self.op = op
+        if any(_lacks_shape(leaf) for leaf in state):
+            state = [_shaped_as(op, *pair) for pair in zip(state, step(state), strict=True)]
+        devices = [leaf.device for leaf in state if leaf.device is not None]
+        self.first = [_with_room(op, _placed(op, leaf, devices), steps) for leaf in state]
+
+    def pack(self, state: State) -> list[Tensor]:
+        tensors = []
+        for position, (first, leaf) in enumerate(zip(self.first, state, strict=True)):
+            wanted, parts = _parts(self.op, first), _parts(self.op, leaf)
+            if len(wanted) != len(parts) or not all(
+                one.dtype == other.dtype and is_compatible(one.shape, other.shape)
+                for one, other in zip(wanted, parts, strict=True)
+            ):
+                raise ValueError(
+                    f"{self.op}: compiled loop state must keep its dtype and shape, but leaf "
+                    f"{position} goes from {_describe(wanted)} to {_describe(parts)}"
+                )
+            # Torch's loops take no aliases, and do not differentiate complex state.
+            tensors += [
+                as_floats(part) if part.is_complex() else dense_copy(part) for part in parts
+            ]
+        return tensors
+
+    def unpack(self, tensors: Sequence[Tensor], is_inside: bool) -> State:
+        state: State = []
+        start = 0
+        for first in self.first:
+            parts = []
+            for part in _parts(self.op, first):
+                tensor = tensors[start]
+                parts.append(from_floats(tensor, part.dtype) if part.is_complex() else tensor)
+                start += 1
+            if isinstance(first, Tensor):
+                state.append(parts[0])
+                continue
+            old = _buffer(self.op, first)
+            size = None if old.size is None else parts[1]
+            lengths = None if old.lengths is None else parts[-1]
+            buffer = Buffer(parts[0], size, lengths, is_inside or old.is_carried)
+            state.append(make_array(first._spec, buffer))
+        return state
+
+
+def as_floats(tensor: Tensor) -> Tensor:
+    """An exact copy. Torch cannot differentiate a branch or a scan that returns anything else."""
+    if tensor.is_floating_point():
+        return dense_copy(tensor)
+    if tensor.is_complex():
+        return torch.stack([tensor.real, tensor.imag], -1)
+    return torch.stack([tensor.long() >> 32, tensor.long() & 0xFFFFFFFF], -1).double()
+
+
+def from_floats(floats: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype.is_floating_point:
+        return floats
+    if dtype.is_complex:
+        return torch.complex(floats[..., 0], floats[..., 1])
+    return (floats[..., 0].long() * 2**32 + floats[..., 1].long()).to(dtype)
+
+
+def dense_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _lacks_shape(leaf: Leaf) -> bool:
+    if isinstance(leaf, Tensor) or not isinstance(leaf._store, Slots):
+        return False
+    return not leaf._spec.has_full_shape and not leaf._store.written()
+
+
+def _shaped_as(op: str, leaf: Leaf, later: Leaf) -> Leaf:
+    if isinstance(leaf, Tensor) or isinstance(later, Tensor) or not _lacks_shape(leaf):
+        return leaf
+    shape = tuple(_buffer(op, later).values.shape[1:])
+    store = leaf._store
+    assert isinstance(store, Slots)
+    return make_array(later._spec, Buffer.zeros(later._spec, store.size, shape))
+
+
+def _placed(op: str, leaf: Leaf, devices: list[torch.device]) -> Leaf:
+    """An array that has no device yet goes beside the rest of the state."""
+    if isinstance(leaf, Tensor) or leaf.device is not None or not devices:
+        return leaf
+    return make_array(leaf._spec._replace(device=devices[0]), leaf._open(op))
+
+
+def _with_room(op: str, leaf: Leaf, steps: int | None) -> Leaf:
+    if isinstance(leaf, Tensor):
+        return leaf
+    buffer = _buffer(op, leaf)
+    if leaf.dynamic_size and not buffer.is_carried:
+        if steps is None:
+            raise ValueError(
+                f"{op}: a compiled loop cannot grow a TensorArray without bound. Pass "
+                "maximum_iterations as an int, or give the array a fixed size."
+            )
+        buffer = buffer.with_room(steps)
+    return make_array(leaf._spec._replace(device=buffer.values.device), buffer)
+
+
+def _buffer(op: str, array: TensorArray) -> Buffer:
+    store = array._open(op)
+    return store if isinstance(store, Buffer) else store.to_buffer(op, array._spec)
+
+
+def _parts(op: str, leaf: Leaf) -> list[Tensor]:
+    if isinstance(leaf, Tensor):
+        return [leaf]
+    buffer = _buffer(op, leaf)
+    return [part for part in (buffer.values, buffer.size, buffer.lengths) if part is not None]
+
+
+def _describe(parts: list[Tensor]) -> str:
+    return " and ".join(f"{part.dtype} {list(part.shape)}" for part in parts)

@@ -182,7 +182,7 @@ def each_program(ways, quick):
 
 @each_program(
     ["aot_eager", "inductor"],
-    {"aot_eager": [growing, scans, map_and_folds, without_a_loop], "inductor": [constant_start]},
+    {"aot_eager": [scans, map_and_folds, without_a_loop], "inductor": [constant_start]},
 )
 def test_one_graph_serves_every_trip_count(program, way, device):
     backend = CompileCounterWithBackend(way)
@@ -192,7 +192,7 @@ def test_one_graph_serves_every_trip_count(program, way, device):
     assert backend.frame_count == 1
 
 
-@each_program(["dynamic"], {"dynamic": [fixed]})
+@each_program(["dynamic"], {})
 def test_one_graph_serves_every_size(program, way, device):
     backend = CompileCounterWithBackend("aot_eager")
     traced = compiled(program, backend, dynamic=True)
@@ -372,6 +372,7 @@ def test_what_cannot_compile_says_why(function, message):
         compiled(function, "eager")(*requiring_grad([torch.ones(2), T(1j)]))
 
 
+@slow
 @pytest.mark.skipif(not loops.SCAN_DIFFERENTIATES, reason="this torch has while_loop do the map")
 def test_a_loop_in_a_map_is_refused_only_with_gradients():
     traced = compiled(lambda xs: tfops.map_fn(lambda x: repeat(torch.square, x), xs), "eager")

@@ -48,6 +48,13 @@ def holds(condition: Any) -> bool:
     return True
 
 
+def larger(first: int, second: int) -> int:
+    """The larger size, with no guard. In torch 2.11, Dynamo cannot trace `sym_max` of two ints."""
+    if torch.compiler.is_dynamo_compiling():
+        return max(first, second)
+    return torch.sym_max(first, second)
+
+
 def values_of(tensor: Tensor) -> tuple[list[Any], bool] | None:
     """The flattened values of every vmap member, and whether there are members. None if traced."""
     if torch.compiler.is_compiling() or torch._C._get_dispatch_mode(_PROXY_MODE) is not None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tfops._core.tracing import holds, is_static, values_of
+from torch_tfops._core.tracing import holds, is_static, larger, values_of
 from torch_tfops.tensor_array import _ops
 from torch_tfops.tensor_array._primitives import out_of_range
 from torch_tfops.tensor_array._spec import Spec, is_compatible
@@ -110,7 +110,7 @@ class Buffer:
                 lengths = indices.new_full(values.shape[:1], values.shape[1], dtype=torch.int64)
             if rows is None:
                 rows = lengths.new_full(indices.shape, value.shape[dim])
-            width = torch.sym_max(values.shape[1], value.shape[dim])
+            width = larger(values.shape[1], value.shape[dim])
             values, value = _ops.pad(values, 1, width), _ops.pad(value, dim, width)
             lengths = put(lengths, indices, rows, grow)
         values = put(values, indices, value, grow, spec.accumulate)

@@ -6,7 +6,7 @@ Every tensor is copied on its way in and out, so nothing outside can change one 
 import torch
 from torch import Tensor
 
-from torch_tfops._core.tracing import holds, is_static, values_of
+from torch_tfops._core.tracing import holds, is_static, larger, values_of
 from torch_tfops.tensor_array import _ops, _trie
 from torch_tfops.tensor_array._buffer import Buffer
 from torch_tfops.tensor_array._primitives import CheckedIndices, different_sizes, out_of_range
@@ -164,7 +164,7 @@ class Slots:
     def _keep(self, op: str, spec: Spec, index: int, element: Tensor) -> "Slots":
         size, sizes = self.size, self.sizes
         if spec.dynamic_size and index >= 0:
-            size = torch.sym_max(size, index + 1)
+            size = larger(size, index + 1)
             sizes = None if sizes is None else sizes.clamp(min=index + 1)
         else:
             self._check(op, index)

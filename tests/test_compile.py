@@ -45,10 +45,12 @@ def ramp(like):
 def test_inductor(info, dynamic, device):
     backend = CompileCounterWithBackend("inductor")
     compiled = torch.compile(info.function, fullgraph=True, dynamic=dynamic, backend=backend)
+    compiles = set()  # Dynamo restarts the first one if the op takes a float
     for size in (1, 4, 9) if dynamic else (0,):
         args = info.sample(torch.float32, device, size)
         assert_close(value_and_gradients(compiled, args), value_and_gradients(info.function, args))
-    assert backend.frame_count == 1
+        compiles.add(backend.frame_count)
+    assert compiles in ({1}, {2})
 
 
 @each_op()

@@ -109,6 +109,7 @@ def test_export(training):
     layer, x = loaded().train(training), torch.randn(7, 3)
     shapes = ({0: torch.export.Dim.DYNAMIC},)
     program = torch.export.export(copy.deepcopy(layer), (torch.randn(5, 3),), dynamic_shapes=shapes)
+    assert "tfops._" not in str(program)  # internal ops may change
     module = program.run_decompositions().module()
     assert_close(module(x), layer(x))
     assert_close(module.moving_mean, layer.moving_mean)

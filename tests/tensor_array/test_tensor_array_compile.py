@@ -205,6 +205,7 @@ def test_one_graph_serves_every_size(program, way, device):
 def test_export_survives_saving_and_differentiates(program, way, device):
     # Nothing here requires a gradient, so the program cannot count on knowing what will.
     exported = torch.export.export(Model(program), (*arguments(1, device),), strict=way == "strict")
+    assert "tfops._" not in str(exported)  # internal ops may change
     file = io.BytesIO()
     torch.export.save(exported, file)
     check(program, torch.export.load(file).module(), *arguments(3, device))

@@ -219,14 +219,14 @@ def _train(x: Tensor, gamma: Any, beta: Any, mask: Tensor | None, *options: Any)
     return NormalizeMasked.op(x, gamma, beta, mask, *options)
 
 
-# Dynamo traces the layer, and must meet an op before it reaches a primitive.
+# Dynamo must meet an op before it reaches a primitive. Exported programs name these, so they last.
 _TRAIN = composite(
-    "_batch_norm_layer_training(Tensor x, Tensor? gamma, Tensor? beta, Tensor? mask, "
+    "batch_norm_layer_training(Tensor x, Tensor? gamma, Tensor? beta, Tensor? mask, "
     "float epsilon, int[] axes) -> (Tensor, Tensor, Tensor)",
     _train,
 )
 _INFER = composite(
-    "_batch_norm_layer_inference(Tensor x, Tensor mean, Tensor variance, Tensor? gamma, "
+    "batch_norm_layer_inference(Tensor x, Tensor mean, Tensor variance, Tensor? gamma, "
     "Tensor? beta, float epsilon, int[] axes) -> Tensor",
     Normalize.op,
 )

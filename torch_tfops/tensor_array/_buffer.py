@@ -100,9 +100,7 @@ class Buffer:
         grow = size is not None and not self.is_carried
         if size is not None:
             if self.is_carried:
-                indices = torch.ops.tfops._tensor_array_checked_indices(
-                    indices, None, values.shape[0], op, True
-                )
+                indices = _ops.check_room(indices, values.shape[0], op)
             size = torch.cat([size.unsqueeze(0), indices.flatten() + 1]).max()
         dim = indices.ndim
         if not self._takes_as_is(spec, value.shape[dim:], rows):

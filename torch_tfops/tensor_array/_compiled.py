@@ -20,7 +20,7 @@ Slices = list[Tensor]
 Stepped = tuple[State, Any]
 Step = Callable[[State, Slices], Stepped]
 
-_ENTER = loops.define_loop_entry("_tensor_array_loop_entry")
+_ENTER = loops.define_loop_entry("loop_entry")  # exported programs name it, so it lasts
 
 _HAZARDS = {
     "random": "draws random numbers. Draw them before the loop",

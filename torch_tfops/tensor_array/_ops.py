@@ -263,3 +263,10 @@ def _check_value(op: str, array: Tensor, value: Tensor, leading: Sequence[int]) 
         holds(found == wanted) for found, wanted in zip(value.shape, shape, strict=True)
     ):
         raise ValueError(f"{op}: value must have shape {list(shape)}, got {list(value.shape)}")
+
+
+# For an array that grows inside a compiled loop. Exported programs name this, so it lasts.
+check_room = composite(
+    "loop_check_room(Tensor indices, SymInt capacity, str op) -> Tensor",
+    lambda indices, capacity, op: CheckedIndices.op(indices, None, capacity, op, True),
+)

@@ -131,6 +131,40 @@ TFOPS_INLINE void store(T* target, Vector<Accumulator<T>, kLanes> value) {
   }
 }
 
+// Stores kLanes whole numbers from 0 to 255 as bytes.
+template <int kLanes, class T>
+TFOPS_INLINE void store_bytes(uint8_t* target, Vector<T, kLanes> value) {
+  const auto words = __builtin_convertvector(value, Vector<int32_t, kLanes>);
+#ifdef __AVX2__
+  if constexpr (kLanes == 8) {  // GCC would narrow the lanes one by one
+    const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)words),
+                                           _mm256_extracti128_si256((__m256i)words, 1));
+    return _mm_storeu_si64(target, _mm_packus_epi16(shorts, shorts));
+  }
+#endif
+  const auto shorts = __builtin_convertvector(words, Vector<int16_t, kLanes>);
+  store<kLanes>(target, __builtin_convertvector(shorts, Vector<uint8_t, kLanes>));
+}
+
+// The signed integer that fills a lane of T.
+template <class T>
+using LaneIndex =
+    std::conditional_t<sizeof(T) <= 2, std::conditional_t<sizeof(T) == 1, int8_t, int16_t>,
+                       std::conditional_t<sizeof(T) == 4, int32_t, int64_t>>;
+
+// Lane i of the result is value[picks[i] % lanes]. `picks` is a vector of LaneIndex.
+template <class V, class Picks>
+TFOPS_INLINE V permute(V value, Picks picks) {
+#if __has_builtin(__builtin_shuffle)
+  return __builtin_shuffle(value, picks);
+#else
+  constexpr int kLanes = sizeof(V) / sizeof(value[0]);
+  V result;
+  for (int lane = 0; lane < kLanes; ++lane) result[lane] = value[picks[lane] & (kLanes - 1)];
+  return result;
+#endif
+}
+
 // How a row is covered: by up to kVectors vectors of kLanes, or by any number if kVectors is 0.
 // The last vector overlaps the one before it instead of leaving a scalar tail.
 template <int kLaneCount, int kVectorCount>

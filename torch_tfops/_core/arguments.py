@@ -6,6 +6,7 @@ Dynamo traces this code, and there a symbolic size passes for an `int`.
 import numbers
 import operator
 import reprlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,16 @@ from torch_tfops._core.dtypes import INTEGERS
 
 TensorLike = Tensor | npt.ArrayLike
 Size = int | torch.SymInt | np.integer[Any] | Tensor
+Sizes = Size | Sequence[Size] | npt.NDArray[np.integer[Any]]
 Number = int | float | np.number[Any] | Tensor
 
 INT64_MAX = 2**63 - 1
 
 # Tuples, because Dynamo cannot trace a union of these types.
 _NUMPY_VALUES = (np.ndarray, np.generic)
+_ARRAYS = (np.ndarray, Tensor)
+_FLAGS = (int, np.bool_)
+_SEQUENCES = (list, tuple, range)
 _REAL_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
 
@@ -64,6 +69,31 @@ def as_size(op: str, name: str, value: Size) -> int | torch.SymInt:
     if not torch.compiler.is_compiling() and type(size) is int and abs(size) > INT64_MAX:
         raise ValueError(f"{op}: {name} must fit in 64 bits, got {size}")
     return size
+
+
+def as_sizes(op: str, name: str, value: Sizes) -> list[Any]:
+    """Takes one integer, or a sequence, array or tensor of them."""
+    items = as_items(value)
+    return [as_size(op, name, item) for item in ([value] if items is None else items)]
+
+
+def as_items(value: Any) -> list[Any] | None:
+    """The items of a sequence, array or tensor, or None if `value` is a single thing."""
+    if isinstance(value, _SEQUENCES) or (isinstance(value, _ARRAYS) and value.ndim > 0):
+        return list(value)
+    return None
+
+
+def as_flag(op: str, name: str, value: Any) -> bool:
+    if not isinstance(value, _FLAGS) or value not in (0, 1):
+        raise TypeError(f"{op}: {name} must be True or False, got {reprlib.repr(value)}")
+    return bool(value)
+
+
+def as_text(op: str, name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{op}: {name} must be a string, got {reprlib.repr(value)}")
+    return value
 
 
 def as_number(op: str, name: str, value: Number) -> Any:

@@ -1,0 +1,250 @@
+// Finds the choices of max pooling, and moves values along them in both directions.
+#include <array>
+
+#include "cpu/memory.h"
+#include "cpu/parallel.h"
+#include "cpu/pooling/kernels.h"
+#include "cpu/simd.h"
+
+namespace tfops::cpu::TFOPS_ISA {
+namespace {
+
+// Some adjacent output pixels of one row.
+struct Run {
+  int64_t plane;
+  Pixel<int64_t> first;
+  int64_t pixels;
+  int64_t offset;  // of the first element, in the whole output
+};
+
+void for_each_run(const PoolCall& call, const std::function<void(const Run&)>& work) {
+  const auto& [depth, height, width, inner] = call.windows;
+  const int64_t pixels = call.planes * depth.output * height.output * width.output;
+  run_ranges(pixels, 32 * inner, [&](Range range) {
+    for (int64_t pixel = range.begin; pixel < range.end;) {
+      const int64_t row = pixel / width.output, slice = row / height.output;
+      const Pixel<int64_t> first{slice % depth.output, row % height.output, pixel % width.output};
+      const int64_t count = std::min(width.output - first.width, range.end - pixel);
+      work({slice / depth.output, first, count, pixel * inner});
+      pixel += count;
+    }
+  });
+}
+
+// Reads choices of either form as indices. Anyone may have written them, so an index can lie
+// outside the plane, as it does where nothing was chosen.
+class Choices {
+ public:
+  explicit Choices(const PoolCall& call) : call_(call) {
+    if (!call.taps) return;
+    offsets_.fill(INT64_MIN / 2);
+    for (int tap = 0; tap < call.windows.taps(); ++tap) offsets_[tap] = call.windows.offset(tap);
+  }
+
+  // Calls visit(element of the run, index - base).
+  template <class Visit>
+  TFOPS_INLINE void for_each(const Run& run, uint64_t base, const Visit& visit) const {
+    const int64_t inner = call_.windows.inner, size = run.pixels * inner;
+    if (!call_.taps) {
+      const int64_t* indices = call_.indices + run.offset;
+      for (int64_t at = 0; at < size; ++at) visit(at, indices[at] - base);
+      return;
+    }
+    const uint8_t* taps = call_.taps + run.offset;
+    const int64_t* offsets = offsets_.data();
+    const uint64_t stride = call_.windows.width.stride;
+    uint64_t origin = call_.windows.origin(run.first) - base;
+    if (inner == 1) {
+      for (int64_t at = 0; at < size; ++at, origin += stride) visit(at, origin + offsets[taps[at]]);
+      return;
+    }
+    for (int64_t at = 0; at < size; origin += (stride - 1) * inner) {
+      for (const int64_t end = at + inner; at < end; ++at) {
+        visit(at, origin + at + offsets[taps[at]]);
+      }
+    }
+  }
+
+ private:
+  const PoolCall& call_;
+  std::array<int64_t, kNoTap + 1> offsets_;
+};
+
+// As find_in_window, for a vector of channels. The plane's indices must fit in a lane.
+template <class T, int kLanes>
+TFOPS_INLINE void find_lanes(const PoolCall& call, const T* plane, Pixel<int64_t> out,
+                             const T* wanted_at, int64_t* target) {
+  using Value = Accumulator<T>;
+  using Index = LaneIndex<Value>;
+  const Windows windows = call.windows;
+  const bool nans_match = call.propagates_nans;
+  const auto depth = windows.depth.inputs_of(out.depth);
+  const auto height = windows.height.inputs_of(out.height);
+  const auto width = windows.width.inputs_of(out.width);
+  const int64_t first = windows.input_index({depth.first, height.first, width.first});
+  const int64_t depth_step = windows.input_index({windows.depth.dilation, 0, 0});
+  const int64_t height_step = windows.input_index({0, windows.height.dilation, 0});
+  const int64_t width_step = windows.input_index({0, 0, windows.width.dilation});
+  Vector<Index, kLanes> lanes;
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  for (int64_t next = 0; next < windows.inner; next += kLanes) {
+    const int64_t channel = std::min(next, windows.inner - kLanes);
+    const auto wanted = load<Value, kLanes>(wanted_at + channel);
+    auto found = splat<kLanes, Index>(call.or_first ? first + channel : kNoIndex);
+    for (int64_t d = depth.count; d-- > 0;) {  // backwards, so that the first has the last word
+      for (int64_t h = height.count; h-- > 0;) {
+        for (int64_t w = width.count; w-- > 0;) {
+          const int64_t index = first + channel + d * depth_step + h * height_step + w * width_step;
+          const auto matches = is_wanted(load<Value, kLanes>(plane + index), wanted, nans_match);
+          found = matches ? splat<kLanes, Index>(index) : found;
+        }
+      }
+    }
+    found = found < 0 ? found : found + lanes;
+    for (int lane = 0; lane < kLanes; ++lane) target[channel + lane] = found[lane];
+  }
+}
+
+template <class T>
+void find(const PoolCall& call) {
+  for_each_run(call, [&](const Run& run) {
+    constexpr int kLanes = kMaxLanes<Accumulator<T>>;
+    const Windows windows = call.windows;
+    const T* plane = static_cast<const T*>(call.source) + run.plane * windows.input_plane();
+    const T* wanted = static_cast<const T*>(call.wanted) + run.offset;
+    int64_t* target = static_cast<int64_t*>(call.target) + run.offset;
+    for (Pixel out = run.first; out.width < run.first.width + run.pixels;
+         ++out.width, wanted += windows.inner, target += windows.inner) {
+      if constexpr (!kIsInteger<T>) {
+        if (windows.inner >= kLanes && windows.input_plane() <= INT32_MAX) {
+          find_lanes<T, kLanes>(call, plane, out, wanted, target);
+          continue;
+        }
+      }
+      for (int64_t channel = 0; channel < windows.inner; ++channel) {
+        target[channel] = find_in_window(windows, plane, out, channel, wanted[channel],
+                                         call.propagates_nans, call.or_first);
+      }
+    }
+  });
+}
+
+template <class T>
+void gather(const PoolCall& call) {
+  const Choices choices(call);
+  for_each_run(call, [&](const Run& run) {
+    const uint64_t size = call.windows.input_plane();
+    const T* plane = static_cast<const T*>(call.source) + run.plane * size;
+    T* target = static_cast<T*>(call.target) + run.offset;
+    choices.for_each(run, 0, [=](int64_t at, uint64_t index) TFOPS_INLINE_LAMBDA {
+      target[at] = index < size ? plane[index] : T{};
+    });
+  });
+}
+
+// Cuts each plane along its outermost axis. A thread owns a band, and visits in order all the
+// outputs that reach into it, so the order of each sum is the same however the plane is cut.
+struct Bands {
+  Bands(const PoolCall& call, int64_t value_bytes) {
+    constexpr int64_t kBandBytes = 1 << 20, kBandsPerWorker = 4, kWindowsPerBand = 4;
+    const Windows& windows = call.windows;
+    dim = windows.depth.input > 1 ? 0 : windows.height.input > 1 ? 1 : 2;
+    axis = dim == 0 ? windows.depth : dim == 1 ? windows.height : windows.width;
+    const int64_t plane_bytes = windows.input_plane() * value_bytes;
+    workers = workers_for(call.planes * (plane_bytes + 4 * windows.output_plane() * value_bytes));
+    const int64_t wanted = std::max(ceil_div(plane_bytes, kBandBytes),
+                                    ceil_div(kBandsPerWorker * (workers - 1), call.planes));
+    // Outputs that reach into two bands are visited twice.
+    const int64_t overlap = std::max<int64_t>(axis.extent() - axis.stride, 1);
+    count = std::max<int64_t>(std::min(wanted, axis.input / overlap / kWindowsPerBand), 1);
+    slab = windows.input_plane() / axis.input;
+  }
+
+  Range outputs(Range inputs) const {
+    const int64_t early = inputs.begin + axis.before - axis.extent();
+    return {early < 0 ? 0 : axis.strides_in(early) + 1,
+            std::min(axis.strides_in(inputs.end - 1 + axis.before) + 1, axis.output)};
+  }
+
+  int dim;
+  Axis axis;
+  int64_t workers, count, slab;  // a slab is the elements at one position of the axis
+};
+
+template <class T>
+void scatter_band(const PoolCall& call, const Choices& choices, const Bands& bands, int64_t plane,
+                  Range inputs, Accumulator<T>* sums) {
+  using Value = Accumulator<T>;
+  const Windows& windows = call.windows;
+  const int64_t base = inputs.begin * bands.slab, size = inputs.size() * bands.slab;
+  Range outputs[] = {
+      {0, windows.depth.output}, {0, windows.height.output}, {0, windows.width.output}};
+  outputs[bands.dim] = bands.outputs(inputs);
+  const auto last = [](const Axis& axis, int64_t out) {
+    return std::min(axis.start(out) + axis.extent(), axis.input) - 1;
+  };
+  int64_t cleared = 0;  // just ahead of the sums, which then find their rows in the cache
+  const auto clear_up_to = [&](int64_t end) {
+    if (end > cleared) std::fill(sums + cleared, sums + end, 0), cleared = end;
+  };
+  Value unwanted = 0;
+  for (int64_t d = outputs[0].begin; d < outputs[0].end; ++d) {
+    for (int64_t h = outputs[1].begin; h < outputs[1].end; ++h) {
+      const Pixel next_row{last(windows.depth, d), last(windows.height, h) + 1, int64_t{0}};
+      clear_up_to(std::min(windows.input_index(next_row) - base, size));
+      const Pixel first{d, h, outputs[2].begin};
+      const int64_t offset = plane * windows.output_plane() + windows.output_index(first);
+      const T* source = static_cast<const T*>(call.source) + offset;
+      const auto add = [=, &unwanted](int64_t at, uint64_t index) TFOPS_INLINE_LAMBDA {
+        // At the edge of a band, a branch would be mispredicted half of the time.
+        const bool is_ours = __builtin_expect_with_probability(index < uint64_t(size), true, 0.5);
+        *(is_ours ? sums + index : &unwanted) += Value(source[at]);
+      };
+      choices.for_each({plane, first, outputs[2].size(), offset}, base, add);
+    }
+  }
+  clear_up_to(size);
+}
+
+// One scalar add for each output is less work than comparing every tap of every window in vectors.
+template <class T>
+void scatter(const PoolCall& call) {
+  using Value = Accumulator<T>;
+  const Choices choices(call);
+  const Bands bands(call, sizeof(Value));
+  const int64_t largest = kIsHalf<T> ? ceil_div(bands.axis.input, bands.count) * bands.slab : 0;
+  const Scratch<Value> scratch(bands.workers * largest);
+  const int64_t total = call.planes * bands.count, parts = std::min(16 * bands.workers, total);
+  run_tasks(parts, bands.workers, [&](int64_t part, int64_t worker) {
+    const Range range = part_of(total, part, parts);
+    for (int64_t index = range.begin; index < range.end; ++index) {
+      const int64_t plane = index / bands.count;
+      const Range inputs = part_of(bands.axis.input, index % bands.count, bands.count);
+      T* target =
+          static_cast<T*>(call.target) + (plane * bands.axis.input + inputs.begin) * bands.slab;
+      if constexpr (kIsHalf<T>) {
+        Value* sums = scratch.get() + worker * largest;
+        scatter_band<T>(call, choices, bands, plane, inputs, sums);
+        transform(target, inputs.size() * bands.slab, std::identity{}, sums);
+      } else {
+        scatter_band<T>(call, choices, bands, plane, inputs, target);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void pool_find(const PoolCall& call) {
+  visit_real(call, [&]<class T>() { find<Comparable<T>>(call); });
+}
+
+void pool_gather(const PoolCall& call) {
+  visit_float(call, [&]<class T>() { gather<std::conditional_t<kIsHalf<T>, uint16_t, T>>(call); });
+}
+
+void pool_scatter(const PoolCall& call) {
+  visit_float(call, [&]<class T>() { scatter<T>(call); });
+}
+
+}  // namespace tfops::cpu::TFOPS_ISA

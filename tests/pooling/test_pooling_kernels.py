@@ -1,0 +1,125 @@
+"""Every kernel, on every instruction set, and the portable forms, against the definition."""
+
+import functools
+import random
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_tfops._core import native
+from torch_tfops._core.registry import Primitive
+
+from instruction_sets import using_isa
+from op_info import FLOATS, INTEGERS
+from pooling_reference import LARGE, TYPICAL, Case, make_data, passes, random_case
+
+pytestmark = pytest.mark.kernel
+
+KINDS = [("max", {}), ("max", {"propagate_nans": True}), ("avg", {})]
+PORTABLE = {cls.schema.partition("(")[0]: cls.portable for cls in Primitive.__subclasses__()}
+
+
+class PortableForms(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return (PORTABLE[op._opname] if op.namespace == "tfops" else op)(*args, **(kwargs or {}))
+
+
+def builds():
+    """Yields a device while each build of the kernels is active."""
+    for isa in native.ISAS:
+        with using_isa(isa):
+            yield "cpu"
+    if torch.cuda.is_available():
+        yield "cuda"
+
+
+def portable_forms():
+    with PortableForms():
+        yield "cpu"
+
+
+def our_passes(case, kind, input, tangent, grad, channels_first, options):
+    def call(x):
+        return case.call(kind, x, channels_first, **options)
+
+    if not input.is_floating_point():
+        return [call(input)]
+    with torch.autograd.forward_ad.dual_level():
+        dual = call(torch.autograd.forward_ad.make_dual(input, tangent))
+        out, out_tangent = torch.autograd.forward_ad.unpack_dual(dual)
+    leaf = input.detach().requires_grad_()
+    trained = call(leaf)
+    assert_close(trained, out, rtol=0, atol=0, equal_nan=True)
+    return [out, out_tangent, *torch.autograd.grad(trained, leaf, grad)]
+
+
+def check(case, dtype, devices=builds):
+    for kind, options in KINDS if dtype in FLOATS else KINDS[:1]:
+        input = make_data(case.shape, dtype, special=kind == "max")
+        tensors = input, make_data(case.shape, dtype), make_data(case.output_shape(), dtype)
+        expected = passes(case, kind, *tensors, **options)
+        closeness = {"rtol": 0, "atol": 0, "equal_nan": True} if kind == "max" else {}
+        for device in devices():
+            for channels_first in False, True:
+                placed = (tensor.to(device) for tensor in tensors)
+                found = our_passes(case, kind, *placed, channels_first, options)
+                message = functools.partial("{}\n{}".format, (case, kind, options, channels_first))
+                assert_close(found, expected, check_device=False, msg=message, **closeness)
+
+
+@pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
+def test_every_dtype(dtype):
+    for case in TYPICAL:
+        check(case, dtype)
+        check(case, dtype, portable_forms)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(1, 9))]
+)
+def test_random_windows(seed):
+    source = random.Random(seed)
+    for index in range(120):
+        case = random_case(source)
+        check(case, torch.float32)
+        if index % 4 == 0:
+            check(case, torch.float32, portable_forms)
+
+
+@pytest.mark.parametrize("case", LARGE, ids=str)
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.float32,
+        *(
+            pytest.param(d, marks=pytest.mark.exhaustive)
+            for d in (torch.bfloat16, torch.float64, torch.uint8)
+        ),
+    ],
+    ids=str,
+)
+def test_large_inputs(case, dtype):
+    check(case, dtype)
+
+
+@pytest.mark.parametrize(
+    "case", [*LARGE[:2], LARGE[3], LARGE[8], Case((1, 400_000, 1), (3,), (1,))], ids=str
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("kind", ["max", "avg"])
+def test_bits_do_not_depend_on_threads_or_instruction_set(case, dtype, kind, set_threads):
+    input = torch.randn(case.shape).to(dtype).requires_grad_()
+    grad = torch.randn_like(case.call(kind, input))
+    results = []
+    for threads, isa in [
+        (1, native.ISAS[-1]),
+        (2, native.ISAS[0]),
+        *((5, i) for i in native.ISAS[1:]),
+    ]:
+        set_threads(threads)
+        with using_isa(isa):
+            out = case.call(kind, input)
+            results.append((out, *torch.autograd.grad(out, input, grad)))
+        assert_close(results[-1], results[0], rtol=0, atol=0)

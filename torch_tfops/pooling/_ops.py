@@ -1,0 +1,265 @@
+"""The public ops in `torch.ops.tfops`. They check their arguments, and call primitives."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torch_tfops._core.registry import composite
+from torch_tfops.pooling._axes import has_taps
+from torch_tfops.pooling._primitives import (
+    Average,
+    Find,
+    Gather,
+    Max,
+    MaxWithTaps,
+    Scatter,
+    Spread,
+    choose,
+)
+from torch_tfops.pooling._windows import (
+    Options,
+    Windows,
+    channel_dim,
+    check_input,
+    check_like,
+    per_dimension,
+    place_windows,
+)
+
+Ints = Sequence[int]
+
+
+def _largest(input: Tensor, windows: Windows, propagate_nans: bool) -> Tensor:
+    arguments = windows.stored(input), windows.axes, windows.inner_dims, propagate_nans
+    if input.requires_grad and torch.is_grad_enabled() and has_taps(windows.axes):
+        return windows.shown(MaxWithTaps.op(*arguments)[0])
+    return windows.shown(Max.op(*arguments))
+
+
+def _average(input: Tensor, windows: Windows) -> Tensor:
+    return windows.shown(Average.op(windows.stored(input), windows.axes, windows.inner_dims))
+
+
+def _max_pool(
+    op: str,
+    rank: int | None,
+    input: Tensor,
+    ksize: Ints,
+    strides: Ints,
+    padding: str,
+    data_format: str | None = None,
+    *,
+    explicit_paddings: Ints = (),
+    propagate_nans: bool = False,
+) -> Tensor:
+    check_input(op, "input", input, True, rank)
+    options = Options(ksize, strides, padding, data_format, explicit_paddings)
+    windows = place_windows(op, input.shape, options, input, across_channels=True)
+    return _largest(input, windows, propagate_nans)
+
+
+def _avg_pool(
+    op: str,
+    rank: int | None,
+    input: Tensor,
+    ksize: Ints,
+    strides: Ints,
+    padding: str,
+    data_format: str | None = None,
+    *,
+    explicit_paddings: Ints = (),
+) -> Tensor:
+    check_input(op, "input", input, False, rank)
+    options = Options(ksize, strides, padding, data_format, explicit_paddings)
+    return _average(input, place_windows(op, input.shape, options, input))
+
+
+def _pool(
+    input: Tensor,
+    window_shape: Ints,
+    pooling_type: str,
+    strides: Ints | None = None,
+    padding: str = "VALID",
+    data_format: str | None = None,
+    dilations: Ints | None = None,
+    *,
+    explicit_paddings: Ints = (),
+    propagate_nans: bool = False,
+) -> Tensor:
+    op, kind = "pool", pooling_type.upper()
+    if kind not in ("MAX", "AVG"):
+        raise ValueError(f"{op}: pooling_type must be 'MAX' or 'AVG', got {pooling_type!r}")
+    check_input(op, "input", input, kind == "MAX", None)
+    layout = input.ndim, channel_dim(op, data_format, input.ndim)
+    strides, dilations = (
+        [1] if strides is None else strides,
+        [1] if dilations is None else dilations,
+    )
+    ksize = per_dimension(op, "window_shape", window_shape, *layout)
+    steps = per_dimension(op, "strides", strides, *layout)
+    gaps = per_dimension(op, "dilations", dilations, *layout)
+    if any(gap > 1 for gap in gaps) and (padding.upper() != "VALID" or any(s > 1 for s in steps)):
+        raise ValueError(
+            f"{op}: dilations above 1 need padding='VALID' and strides of 1, got dilations "
+            f"{list(dilations)}, padding {padding!r} and strides {list(strides)}"
+        )
+    if any(step > window for step, window in zip(steps, ksize, strict=True)):
+        raise ValueError(
+            f"{op}: strides must not exceed window_shape, {list(window_shape)}, got {list(strides)}"
+        )
+    options = Options(ksize, steps, padding, data_format, explicit_paddings, gaps)
+    windows = place_windows(op, input.shape, options, input, ksize_name="window_shape")
+    return _largest(input, windows, propagate_nans) if kind == "MAX" else _average(input, windows)
+
+
+def _max_pool_with_argmax(
+    input: Tensor,
+    ksize: Ints,
+    strides: Ints,
+    padding: str,
+    data_format: str | None = None,
+    output_dtype: torch.dtype | None = None,
+    include_batch_in_index: bool = False,
+    *,
+    explicit_paddings: Ints = (),
+    propagate_nans: bool = False,
+) -> tuple[Tensor, Tensor]:
+    op = "max_pool_with_argmax"
+    check_input(op, "input", input, True, 4)
+    if channel_dim(op, data_format, 4) == 1:
+        raise ValueError(f"{op}: data_format must be 'NHWC', got {data_format!r}")
+    if output_dtype not in (None, torch.int32, torch.int64):
+        raise ValueError(f"{op}: output_dtype must be torch.int32 or int64, got {output_dtype}")
+    plane = math.prod(input.shape[1:])
+    count = plane * input.shape[0] if include_batch_in_index else plane
+    if output_dtype == torch.int32 and count > 2**31:
+        raise ValueError(f"{op}: output_dtype {output_dtype} cannot number {count} elements")
+    options = Options(ksize, strides, padding, data_format, explicit_paddings)
+    windows = place_windows(op, input.shape, options, None)
+    input = input.contiguous()  # once for both primitives
+    out = _largest(input, windows, propagate_nans)
+    indices = Find.op(input.detach(), out.detach(), windows.axes, 1, propagate_nans, True)
+    if include_batch_in_index:
+        indices += torch.arange(input.shape[0], device=input.device)[:, None, None, None] * plane
+    return out, indices.to(output_dtype or torch.int64)
+
+
+def _original_windows(op: str, input: Tensor, output: Tensor, options: Options) -> Windows:
+    check_input(op, "orig_input", input, False, None)
+    windows = place_windows(op, input.shape, options, input, across_channels=True)
+    check_like(op, "orig_output", output, windows.output_shape, input)
+    return windows
+
+
+def _max_pool_grad(
+    orig_input: Tensor,
+    orig_output: Tensor,
+    grad: Tensor,
+    ksize: Ints,
+    strides: Ints,
+    padding: str,
+    explicit_paddings: Ints = (),
+    data_format: str | None = "NHWC",
+    *,
+    propagate_nans: bool = False,
+) -> Tensor:
+    options = Options(ksize, strides, padding, data_format, explicit_paddings)
+    windows = _original_windows("max_pool_grad", orig_input, orig_output, options)
+    check_like("max_pool_grad", "grad", grad, windows.output_shape, orig_input)
+    choices = choose(windows.stored(orig_input), windows.axes, windows.inner_dims, propagate_nans)
+    out = Scatter.op(windows.stored(grad), choices, windows.axes, windows.inner_dims)
+    return windows.shown(out)
+
+
+def _max_pool_grad_grad(
+    orig_input: Tensor,
+    orig_output: Tensor,
+    grad: Tensor,
+    ksize: Ints,
+    strides: Ints,
+    padding: str,
+    data_format: str | None = "NHWC",
+    *,
+    explicit_paddings: Ints = (),
+    propagate_nans: bool = False,
+) -> Tensor:
+    options = Options(ksize, strides, padding, data_format, explicit_paddings)
+    windows = _original_windows("max_pool_grad_grad", orig_input, orig_output, options)
+    check_like("max_pool_grad_grad", "grad", grad, orig_input.shape, orig_input)
+    point = windows.stored(orig_input.detach()), windows.stored(orig_output.detach())
+    choices = Find.op(*point, windows.axes, windows.inner_dims, propagate_nans, False)
+    return windows.shown(Gather.op(windows.stored(grad), choices, windows.axes, windows.inner_dims))
+
+
+def _avg_pool_grad(
+    orig_input_shape: Ints,
+    grad: Tensor,
+    ksize: Ints,
+    strides: Ints,
+    padding: str,
+    data_format: str | None = "NHWC",
+    *,
+    explicit_paddings: Ints = (),
+) -> Tensor:
+    op, shape = "avg_pool_grad", list(orig_input_shape)
+    check_input(op, "grad", grad, False, None)
+    if len(shape) != grad.ndim or any(size < 0 for size in shape):
+        raise ValueError(
+            f"{op}: orig_input_shape must be a shape with grad's {grad.ndim} dimensions, "
+            f"got {shape}"
+        )
+    options = Options(ksize, strides, padding, data_format, explicit_paddings)
+    windows = place_windows(op, shape, options, grad)
+    check_like(op, "grad", grad, windows.output_shape, grad)
+    return windows.shown(Spread.op(windows.stored(grad), windows.axes, windows.inner_dims))
+
+
+_WINDOW = "SymInt[1] ksize, SymInt[1] strides, str padding"
+_PADS = "SymInt[] explicit_paddings=[]"
+_NANS = "bool propagate_nans=False"
+_ORIGINALS = "Tensor orig_input, Tensor orig_output, Tensor grad"
+
+
+def _define_for_each_rank(
+    kind: str, function: Callable[..., Tensor], keywords: str
+) -> dict[str, Callable[..., Tensor]]:
+    arguments = f"Tensor input, {_WINDOW}, str? data_format=None, *, {keywords}"
+    ranks = {kind: None, f"{kind}1d": 3, f"{kind}2d": 4, f"{kind}3d": 5}
+    return {
+        name: composite(f"{name}({arguments}) -> Tensor", functools.partial(function, name, rank))
+        for name, rank in ranks.items()
+    }
+
+
+MAX_POOLS = _define_for_each_rank("max_pool", _max_pool, f"{_PADS}, {_NANS}")
+AVG_POOLS = _define_for_each_rank("avg_pool", _avg_pool, _PADS)
+POOL = composite(
+    "pool(Tensor input, SymInt[1] window_shape, str pooling_type, SymInt[1]? strides=None, "
+    "str padding='VALID', str? data_format=None, SymInt[1]? dilations=None, *, "
+    f"{_PADS}, {_NANS}) -> Tensor",
+    _pool,
+)
+MAX_POOL_WITH_ARGMAX = composite(
+    f"max_pool_with_argmax(Tensor input, {_WINDOW}, str? data_format=None, "
+    "ScalarType? output_dtype=None, bool include_batch_in_index=False, *, "
+    f"{_PADS}, {_NANS}) -> (Tensor, Tensor)",
+    _max_pool_with_argmax,
+)
+MAX_POOL_GRAD = composite(
+    f"max_pool_grad({_ORIGINALS}, {_WINDOW}, {_PADS}, str? data_format='NHWC', *, {_NANS}) "
+    "-> Tensor",
+    _max_pool_grad,
+)
+MAX_POOL_GRAD_GRAD = composite(
+    f"max_pool_grad_grad({_ORIGINALS}, {_WINDOW}, str? data_format='NHWC', *, {_PADS}, {_NANS}) "
+    "-> Tensor",
+    _max_pool_grad_grad,
+)
+AVG_POOL_GRAD = composite(
+    f"avg_pool_grad(SymInt[] orig_input_shape, Tensor grad, {_WINDOW}, str? data_format='NHWC', "
+    f"*, {_PADS}) -> Tensor",
+    _avg_pool_grad,
+)

@@ -131,6 +131,23 @@ TFOPS_INLINE void store(T* target, Vector<Accumulator<T>, kLanes> value) {
   }
 }
 
+// Loads kLanes bytes as wider integers.
+template <class To, int kLanes>
+TFOPS_INLINE Vector<To, kLanes> load_bytes(const uint8_t* source) {
+  // GCC would widen the lanes one by one.
+#ifdef __AVX512F__
+  if constexpr (kLanes == 16 && sizeof(To) == 4) {
+    return (Vector<To, 16>)_mm512_maskz_cvtepu8_epi32(0xffff, (__m128i)load<uint8_t, 16>(source));
+  }
+#endif
+#ifdef __AVX2__
+  if constexpr (kLanes == 8 && sizeof(To) == 4) {
+    return (Vector<To, 8>)_mm256_cvtepu8_epi32(_mm_loadu_si64(source));
+  }
+#endif
+  return __builtin_convertvector(load<uint16_t, kLanes>(source), Vector<To, kLanes>);
+}
+
 // Stores kLanes whole numbers from 0 to 255 as bytes.
 template <int kLanes, class T>
 TFOPS_INLINE void store_bytes(uint8_t* target, Vector<T, kLanes> value) {

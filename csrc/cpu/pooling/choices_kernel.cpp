@@ -1,35 +1,13 @@
 // Finds the choices of max pooling, and moves values along them in both directions.
 #include <array>
 
-#include "cpu/memory.h"
-#include "cpu/parallel.h"
 #include "cpu/pooling/kernels.h"
-#include "cpu/simd.h"
+#include "cpu/pooling/sweeps.h"
 
 namespace tfops::cpu::TFOPS_ISA {
 namespace {
 
-// Some adjacent output pixels of one row.
-struct Run {
-  int64_t plane;
-  Pixel<int64_t> first;
-  int64_t pixels;
-  int64_t offset;  // of the first element, in the whole output
-};
-
-void for_each_run(const PoolCall& call, const std::function<void(const Run&)>& work) {
-  const auto& [depth, height, width, inner] = call.windows;
-  const int64_t pixels = call.planes * depth.output * height.output * width.output;
-  run_ranges(pixels, 32 * inner, [&](Range range) {
-    for (int64_t pixel = range.begin; pixel < range.end;) {
-      const int64_t row = pixel / width.output, slice = row / height.output;
-      const Pixel<int64_t> first{slice % depth.output, row % height.output, pixel % width.output};
-      const int64_t count = std::min(width.output - first.width, range.end - pixel);
-      work({slice / depth.output, first, count, pixel * inner});
-      pixel += count;
-    }
-  });
-}
+constexpr int64_t kScalarCost = 32;  // of one element, in bytes that could be moved meanwhile
 
 // Reads choices of either form as indices. Anyone may have written them, so an index can lie
 // outside the plane, as it does where nothing was chosen.
@@ -41,31 +19,45 @@ class Choices {
     for (int tap = 0; tap < call.windows.taps(); ++tap) offsets_[tap] = call.windows.offset(tap);
   }
 
-  // Calls visit(element of the run, index - base).
-  template <class Visit>
-  TFOPS_INLINE void for_each(const Run& run, uint64_t base, const Visit& visit) const {
+  // Calls visit(element of the run, locate(index - base)). Several are located before any is
+  // visited: many virtual machines keep a load waiting until every earlier store has its address.
+  template <class Locate, class Visit>
+  TFOPS_INLINE void for_each(const Run& run, uint64_t base, const Locate& locate,
+                             const Visit& visit) const {
     const int64_t inner = call_.windows.inner, size = run.pixels * inner;
     if (!call_.taps) {
       const int64_t* indices = call_.indices + run.offset;
-      for (int64_t at = 0; at < size; ++at) visit(at, indices[at] - base);
+      for (int64_t at = 0; at < size; ++at) visit(at, locate(indices[at] - base));
       return;
     }
     const uint8_t* taps = call_.taps + run.offset;
     const int64_t* offsets = offsets_.data();
+    const uint64_t origin = call_.windows.origin(run.first) - base;
     const uint64_t stride = call_.windows.width.stride;
-    uint64_t origin = call_.windows.origin(run.first) - base;
-    if (inner == 1) {
-      for (int64_t at = 0; at < size; ++at, origin += stride) visit(at, origin + offsets[taps[at]]);
-      return;
-    }
-    for (int64_t at = 0; at < size; origin += (stride - 1) * inner) {
-      for (const int64_t end = at + inner; at < end; ++at) {
-        visit(at, origin + at + offsets[taps[at]]);
-      }
+    // Takes the elements from `at` to `end`, whose windows start `step` apart from `start` on.
+    const auto take = [&](int64_t at, int64_t end, uint64_t start, uint64_t step)
+                          TFOPS_INLINE_LAMBDA {
+                            for (; at + kBatch <= end; at += kBatch) {
+                              std::decay_t<decltype(locate(start))> places[kBatch];
+                              TFOPS_UNROLL
+                              for (int k = 0; k < kBatch; ++k, start += step)
+                                places[k] = locate(start + offsets[taps[at + k]]);
+                              TFOPS_UNROLL
+                              for (int k = 0; k < kBatch; ++k) visit(at + k, places[k]);
+                            }
+                            for (; at < end; ++at, start += step)
+                              visit(at, locate(start + offsets[taps[at]]));
+                          };
+    const bool is_one_stretch = inner == 1 || stride == 1;
+    const int64_t stretch = is_one_stretch ? size : inner;
+    for (int64_t at = 0; at < size; at += stretch) {
+      take(at, at + stretch, origin + at * stride, inner == 1 ? stride : 1);
     }
   }
 
  private:
+  static constexpr int kBatch = 8;
+
   const PoolCall& call_;
   std::array<int64_t, kNoTap + 1> offsets_;
 };
@@ -107,7 +99,7 @@ TFOPS_INLINE void find_lanes(const PoolCall& call, const T* plane, Pixel<int64_t
 
 template <class T>
 void find(const PoolCall& call) {
-  for_each_run(call, [&](const Run& run) {
+  for_each_run(call, false, kScalarCost, [&](const Run& run) {
     constexpr int kLanes = kMaxLanes<Accumulator<T>>;
     const Windows windows = call.windows;
     const T* plane = static_cast<const T*>(call.source) + run.plane * windows.input_plane();
@@ -132,11 +124,11 @@ void find(const PoolCall& call) {
 template <class T>
 void gather(const PoolCall& call) {
   const Choices choices(call);
-  for_each_run(call, [&](const Run& run) {
+  for_each_run(call, false, kScalarCost, [&](const Run& run) {
     const uint64_t size = call.windows.input_plane();
     const T* plane = static_cast<const T*>(call.source) + run.plane * size;
     T* target = static_cast<T*>(call.target) + run.offset;
-    choices.for_each(run, 0, [=](int64_t at, uint64_t index) TFOPS_INLINE_LAMBDA {
+    choices.for_each(run, 0, std::identity{}, [=](int64_t at, uint64_t index) TFOPS_INLINE_LAMBDA {
       target[at] = index < size ? plane[index] : T{};
     });
   });
@@ -195,18 +187,20 @@ void scatter_band(const PoolCall& call, const Choices& choices, const Bands& ban
       const Pixel first{d, h, outputs[2].begin};
       const int64_t offset = plane * windows.output_plane() + windows.output_index(first);
       const T* source = static_cast<const T*>(call.source) + offset;
-      const auto add = [=, &unwanted](int64_t at, uint64_t index) TFOPS_INLINE_LAMBDA {
+      const auto locate = [=, &unwanted](uint64_t index) TFOPS_INLINE_LAMBDA {
         // At the edge of a band, a branch would be mispredicted half of the time.
         const bool is_ours = __builtin_expect_with_probability(index < uint64_t(size), true, 0.5);
-        *(is_ours ? sums + index : &unwanted) += Value(source[at]);
+        return is_ours ? sums + index : &unwanted;
       };
-      choices.for_each({plane, first, outputs[2].size(), offset}, base, add);
+      choices.for_each({plane, first, outputs[2].size(), offset}, base, locate,
+                       [=](int64_t at, Value* sum)
+                           TFOPS_INLINE_LAMBDA { *sum += Value(source[at]); });
     }
   }
   clear_up_to(size);
 }
 
-// One scalar add for each output is less work than comparing every tap of every window in vectors.
+// One scalar add for each output, for narrow pixels and for windows that overlap a lot.
 template <class T>
 void scatter(const PoolCall& call) {
   using Value = Accumulator<T>;
@@ -244,7 +238,13 @@ void pool_gather(const PoolCall& call) {
 }
 
 void pool_scatter(const PoolCall& call) {
-  visit_float(call, [&]<class T>() { scatter<T>(call); });
+  visit_float(call, [&]<class T>() {
+    using R = Reducer<T, Fold::kScatter>;
+    const PoolCall simple = simplified(call);
+    if (!call.taps || !suits_pixels(simple.windows, R::kFold)) return scatter<T>(call);
+    walk_pixels(simple,
+                {R::kFold, R::kLanes, sizeof(T), sizeof(typename R::Value), into_pixels<R>});
+  });
 }
 
 }  // namespace tfops::cpu::TFOPS_ISA

@@ -1,28 +1,39 @@
 // Max and average pooling, and the average's transpose.
+#include "cpu/pooling/across.h"
 #include "cpu/pooling/kernels.h"
-#include "cpu/pooling/lines.h"
 
 namespace tfops::cpu::TFOPS_ISA {
+namespace {
+
+template <class R>
+void run(const PoolCall& given) {
+  const PoolCall call = simplified(given);
+  const auto walk = suits_pixels(call.windows, R::kFold) ? walk_pixels : walk_lines;
+  walk(call, {R::kFold, R::kLanes, sizeof(typename R::T), sizeof(typename R::Value), into_pixels<R>,
+              into_lines<R>, pad_line<R>, AcrossPass<R>::run});
+}
+
+}  // namespace
 
 void pool_max(const PoolCall& call) {
   visit_real(call, [&]<class T>() {
     if constexpr (!kIsInteger<T>) {
       if (call.target_taps) {
-        return call.propagates_nans ? LinePasses<T, Fold::kMaxWithTaps, true>::run(call)
-                                    : LinePasses<T, Fold::kMaxWithTaps>::run(call);
+        return call.propagates_nans ? run<Reducer<T, Fold::kMaxWithTaps, true>>(call)
+                                    : run<Reducer<T, Fold::kMaxWithTaps>>(call);
       }
-      if (call.propagates_nans) return LinePasses<T, Fold::kMax, true>::run(call);
+      if (call.propagates_nans) return run<Reducer<T, Fold::kMax, true>>(call);
     }
-    LinePasses<T, Fold::kMax>::run(call);
+    run<Reducer<T, Fold::kMax>>(call);
   });
 }
 
 void pool_average(const PoolCall& call) {
-  visit_float(call, [&]<class T>() { LinePasses<T, Fold::kAverage>::run(call); });
+  visit_float(call, [&]<class T>() { run<Reducer<T, Fold::kAverage>>(call); });
 }
 
 void pool_spread(const PoolCall& call) {
-  visit_float(call, [&]<class T>() { LinePasses<T, Fold::kSpread>::run(call); });
+  visit_float(call, [&]<class T>() { run<Reducer<T, Fold::kSpread>>(call); });
 }
 
 }  // namespace tfops::cpu::TFOPS_ISA

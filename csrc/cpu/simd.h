@@ -144,6 +144,9 @@ TFOPS_INLINE Vector<To, kLanes> load_bytes(const uint8_t* source) {
   if constexpr (kLanes == 8 && sizeof(To) == 4) {
     return (Vector<To, 8>)_mm256_cvtepu8_epi32(_mm_loadu_si64(source));
   }
+  if constexpr (kLanes == 4 && sizeof(To) == 8) {
+    return (Vector<To, 4>)_mm256_cvtepu8_epi64(_mm_loadu_si32(source));
+  }
 #endif
   return __builtin_convertvector(load<uint16_t, kLanes>(source), Vector<To, kLanes>);
 }

@@ -71,8 +71,10 @@ def as_size(op: str, name: str, value: Size) -> int | torch.SymInt:
     return size
 
 
-def as_sizes(op: str, name: str, value: Sizes) -> list[Any]:
+def as_sizes(op: str, name: str, value: Any) -> list[Any]:
     """Takes one integer, or a sequence, array or tensor of them."""
+    if type(value) is int:
+        return [as_size(op, name, value)]
     items = as_items(value)
     return [as_size(op, name, item) for item in ([value] if items is None else items)]
 

@@ -75,6 +75,11 @@ struct BasicWindows {
   TFOPS_SHARED Index output_index(Pixel<Index> at) const {
     return ((at.depth * height.output + at.height) * width.output + at.width) * inner;
   }
+  // Of the first real element of a window.
+  TFOPS_SHARED Index first_index(Pixel<Index> out) const {
+    return input_index({depth.inputs_of(out.depth).first, height.inputs_of(out.height).first,
+                        width.inputs_of(out.width).first});
+  }
 
   // The rest serve only windows that have taps.
   TFOPS_SHARED int taps() const { return depth.window * height.window * width.window; }
@@ -103,11 +108,11 @@ struct PoolCall {
   bool propagates_nans;
   const void* source;
   void* target;
-  uint8_t* target_taps;    // max: null, or where the choices go
-  const uint8_t* taps;     // gather and scatter: the choices, unless they are indices
-  const int64_t* indices;  // gather and scatter
-  const void* wanted;      // find: a value for each window
-  bool or_first;           // find: what a window without that value gives, its first index or none
+  uint8_t* target_taps;  // max: null, or where the choices go
+  const uint8_t* taps;   // the choices to read, unless they are indices
+  const int64_t* indices;
+  const void* wanted;  // find: a value for each window
+  bool or_first;       // find: what a window without that value gives, its first index or none
 };
 
 template <class Value>
@@ -143,8 +148,7 @@ TFOPS_SHARED int64_t find_in_window(const BasicWindows<Index>& windows, const T*
       }
     }
   }
-  if (!or_first) return kNoIndex;
-  return windows.input_index({depth.first, height.first, width.first}) + channel;
+  return or_first ? windows.first_index(out) + channel : kNoIndex;
 }
 
 // The bindings have refused every other dtype.

@@ -2,7 +2,7 @@
 // Anyone can call these ops, so nothing here relies on the checks in Python.
 //
 // `axes` holds the six fields of an Axis for each of 1 to 3 adjacent dimensions, which
-// `inner_dims` more dimensions follow. A Device supplies `allocate` and the six kernels.
+// `inner_dims` more dimensions follow. A Device supplies `allocate` and the kernels.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
@@ -22,6 +22,7 @@ class PoolingBindings {
     library.impl("_pool_max", TORCH_BOX(&max));
     library.impl("_pool_max_with_taps", TORCH_BOX(&max_with_taps));
     library.impl("_pool_find", TORCH_BOX(&find));
+    library.impl("_pool_locate", TORCH_BOX(&locate));
     library.impl("_pool_gather", TORCH_BOX(&gather));
     library.impl("_pool_scatter", TORCH_BOX(&scatter));
     library.impl("_pool_average", TORCH_BOX(&average));
@@ -30,10 +31,11 @@ class PoolingBindings {
 
  private:
   using Sizes = std::vector<int64_t>;
+  static constexpr int64_t kLimit = int64_t{1} << 60;  // so that a few sizes can be added
   enum class Side { kInput, kOutput };
-  enum class Takes { kFloats, kReals };
+  enum class Takes { kFloats, kReals, kTaps };
 
-  // A checked call that reads `source`, which has the shape of one side, and writes the other side.
+  // A checked call that reads `source`, which has the shape of one side.
   class Job {
    public:
     PoolCall call{};
@@ -45,14 +47,19 @@ class PoolingBindings {
       call.op = op;
       call.dtype = source.scalar_type();
       call.device_index = source.get_device_index();
-      visit_dtype(call.dtype, op, [&]<class T>() {
-        if (kIsComplex<T> || (kIsInteger<T> && takes == Takes::kFloats)) {
-          fail(op, ": dtype ", dtype_name(call.dtype), " is not supported");
-        }
-      });
+      bool is_taken = call.dtype == ScalarType::Byte;
+      if (takes != Takes::kTaps) {
+        visit_dtype(call.dtype, op, [&]<class T>() {
+          is_taken = !kIsComplex<T> && (!kIsInteger<T> || takes == Takes::kReals);
+        });
+      }
+      if (!is_taken) fail(op, ": dtype ", dtype_name(call.dtype), " is not supported");
       describe(axes, inner_dims);
       check_like(op, "input", source, side == Side::kInput ? input_shape : output_shape, "input",
                  source);
+      double elements = 1;
+      for (const int64_t size : input_shape) elements *= size;
+      if (elements > kLimit) fail(op, ": shape ", shape_text(input_shape), " is too large");
       call.source = read(source);
     }
 
@@ -93,9 +100,13 @@ class PoolingBindings {
       }
     }
 
-    Tensor run(void (*kernel)(const PoolCall&)) { return run(kernel, call.dtype); }
-    Tensor run(void (*kernel)(const PoolCall&), ScalarType dtype) {
-      Tensor target = allocate(side_ == Side::kInput ? output_shape : input_shape, dtype);
+    // Into the other side.
+    Tensor run(void (*kernel)(const PoolCall&)) {
+      return run(kernel, side_ == Side::kInput ? output_shape : input_shape, call.dtype);
+    }
+
+    Tensor run(void (*kernel)(const PoolCall&), Shape shape, ScalarType dtype) {
+      Tensor target = allocate(shape, dtype);
       call.target = target.mutable_data_ptr();
       try {
         if (target.numel() > 0) kernel(call);
@@ -141,7 +152,6 @@ class PoolingBindings {
     }
 
     static bool is_valid(const Axis& axis) {
-      constexpr int64_t kLimit = int64_t{1} << 60;  // so that sums of a few fields fit
       const auto [input, output, window, stride, dilation, before] = axis;
       if (std::min({input, output, before}) < 0 || std::min({window, stride, dilation}) < 1 ||
           std::max({input, output, window, stride, dilation, before}) > kLimit) {
@@ -181,7 +191,14 @@ class PoolingBindings {
     job.call.wanted = job.read(wanted);
     job.call.propagates_nans = nans_match;
     job.call.or_first = or_first;
-    return job.run(Device::find, ScalarType::Long);
+    return job.run(Device::find, job.output_shape, ScalarType::Long);
+  }
+
+  static Tensor locate(Tensor taps, Sizes axes, int64_t inner_dims) {
+    Job job("max_pool_with_argmax", Takes::kTaps, taps, Side::kOutput, axes, inner_dims);
+    job.check_has_taps();
+    job.call.taps = static_cast<const uint8_t*>(job.call.source);
+    return job.run(Device::locate, job.output_shape, ScalarType::Long);
   }
 
   static Tensor gather(Tensor input, Tensor choices, Sizes axes, int64_t inner_dims) {

@@ -13,6 +13,7 @@ from torch_tfops.pooling._primitives import (
     Average,
     Find,
     Gather,
+    Locate,
     Max,
     MaxWithTaps,
     Scatter,
@@ -139,9 +140,12 @@ def _max_pool_with_argmax(
         raise ValueError(f"{op}: output_dtype {output_dtype} cannot number {count} elements")
     options = Options(ksize, strides, padding, data_format, explicit_paddings)
     windows = place_windows(op, input.shape, options, None)
-    input = input.contiguous()  # once for both primitives
-    out = _largest(input, windows, propagate_nans)
-    indices = Find.op(input.detach(), out.detach(), windows.axes, 1, propagate_nans, True)
+    if input.is_floating_point() and has_taps(windows.axes):
+        out, taps = MaxWithTaps.op(input, windows.axes, 1, propagate_nans)
+        indices = Locate.op(taps, windows.axes, 1)
+    else:
+        out = Max.op(input, windows.axes, 1, propagate_nans)
+        indices = Find.op(input.detach(), out.detach(), windows.axes, 1, propagate_nans, True)
     if include_batch_in_index:
         indices += torch.arange(input.shape[0], device=input.device)[:, None, None, None] * plane
     return out, indices.to(output_dtype or torch.int64)
@@ -217,7 +221,7 @@ def _avg_pool_grad(
     return windows.shown(Spread.op(windows.stored(grad), windows.axes, windows.inner_dims))
 
 
-_WINDOW = "SymInt[1] ksize, SymInt[1] strides, str padding"
+_WINDOW = "SymInt[] ksize, SymInt[] strides, str padding"
 _PADS = "SymInt[] explicit_paddings=[]"
 _NANS = "bool propagate_nans=False"
 _ORIGINALS = "Tensor orig_input, Tensor orig_output, Tensor grad"
@@ -237,8 +241,8 @@ def _define_for_each_rank(
 MAX_POOLS = _define_for_each_rank("max_pool", _max_pool, f"{_PADS}, {_NANS}")
 AVG_POOLS = _define_for_each_rank("avg_pool", _avg_pool, _PADS)
 POOL = composite(
-    "pool(Tensor input, SymInt[1] window_shape, str pooling_type, SymInt[1]? strides=None, "
-    "str padding='VALID', str? data_format=None, SymInt[1]? dilations=None, *, "
+    "pool(Tensor input, SymInt[] window_shape, str pooling_type, SymInt[]? strides=None, "
+    "str padding='VALID', str? data_format=None, SymInt[]? dilations=None, *, "
     f"{_PADS}, {_NANS}) -> Tensor",
     _pool,
 )

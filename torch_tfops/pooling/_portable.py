@@ -35,7 +35,9 @@ def largest_with_taps(
         return values, torch.empty_like(values, dtype=torch.uint8)
     table = _pixels(axes, input.device, by_tap=True)
     found, taps = _first_match(input, values, table, axes, inner_dims, propagate_nans)
-    return values, taps.masked_fill(~found, NO_TAP).to(torch.uint8).reshape(values.shape)
+    return values, taps.masked_fill(~found, NO_TAP).to(torch.uint8).reshape(
+        values.shape
+    ).contiguous()
 
 
 def find(
@@ -51,7 +53,20 @@ def find(
     table = _pixels(axes, input.device, by_tap=False)
     found, slots = _first_match(input, wanted, table, axes, inner_dims, nans_match)
     indices = _indices(table, slots)
-    return (indices if or_first else indices.masked_fill(~found, -1)).reshape(wanted.shape)
+    return (
+        (indices if or_first else indices.masked_fill(~found, -1))
+        .reshape(wanted.shape)
+        .contiguous()
+    )
+
+
+def locate(taps: Tensor, axes: list[int], inner_dims: int) -> Tensor:
+    if taps.numel() == 0:
+        return taps.new_empty(taps.shape, dtype=torch.int64)
+    columns = torch.zeros_like(_planes(taps, axes, inner_dims), dtype=torch.int64)
+    firsts = _indices(_pixels(axes, taps.device, by_tap=False), columns).flatten(1)
+    chosen = _chosen(taps, axes, inner_dims)
+    return chosen.where(chosen >= 0, firsts).reshape(taps.shape).contiguous()
 
 
 def gather(input: Tensor, choices: Tensor, axes: list[int], inner_dims: int) -> Tensor:

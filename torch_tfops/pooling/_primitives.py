@@ -139,6 +139,23 @@ class Find(Primitive):
         return _batch_first(Find.op, *args)
 
 
+class Locate(Primitive):
+    """Turns taps into indices. A window that chose nothing gives its first index."""
+
+    schema = f"_pool_locate(Tensor taps, {_WINDOWS}) -> Tensor"
+    portable = staticmethod(_portable.locate)
+    # Integers have no derivative.
+    save = vjp = jvp = staticmethod(lambda *_: ())
+
+    @staticmethod
+    def fake(taps: Tensor, axes: list[int], inner_dims: int) -> Tensor:
+        return taps.new_empty(taps.shape, dtype=torch.int64)
+
+    @staticmethod
+    def vmap(*args: Any) -> tuple[Any, int]:
+        return _batch_first(Locate.op, *args)
+
+
 class Gather(Primitive):
     """The chosen element of each window, or 0 where there is none."""
 

@@ -9,6 +9,7 @@ struct Cpu {
   static constexpr auto allocate = cpu::allocate;
   static void max(const PoolCall& call) { TFOPS_ACTIVE_KERNEL(pool_max)(call); }
   static void find(const PoolCall& call) { TFOPS_ACTIVE_KERNEL(pool_find)(call); }
+  static void locate(const PoolCall& call) { TFOPS_ACTIVE_KERNEL(pool_locate)(call); }
   static void gather(const PoolCall& call) { TFOPS_ACTIVE_KERNEL(pool_gather)(call); }
   static void scatter(const PoolCall& call) { TFOPS_ACTIVE_KERNEL(pool_scatter)(call); }
   static void average(const PoolCall& call) { TFOPS_ACTIVE_KERNEL(pool_average)(call); }

@@ -1,4 +1,4 @@
-// Finds the choices of max pooling, and moves values along them in both directions.
+// Reads the choices of max pooling, and moves values along them in both directions.
 #include <array>
 
 #include "cpu/pooling/kernels.h"
@@ -6,8 +6,6 @@
 
 namespace tfops::cpu::TFOPS_ISA {
 namespace {
-
-constexpr int64_t kScalarCost = 32;  // of one element, in bytes that could be moved meanwhile
 
 // Reads choices of either form as indices. Anyone may have written them, so an index can lie
 // outside the plane, as it does where nothing was chosen.
@@ -62,65 +60,6 @@ class Choices {
   std::array<int64_t, kNoTap + 1> offsets_;
 };
 
-// As find_in_window, for a vector of channels. The plane's indices must fit in a lane.
-template <class T, int kLanes>
-TFOPS_INLINE void find_lanes(const PoolCall& call, const T* plane, Pixel<int64_t> out,
-                             const T* wanted_at, int64_t* target) {
-  using Value = Accumulator<T>;
-  using Index = LaneIndex<Value>;
-  const Windows windows = call.windows;
-  const bool nans_match = call.propagates_nans;
-  const auto depth = windows.depth.inputs_of(out.depth);
-  const auto height = windows.height.inputs_of(out.height);
-  const auto width = windows.width.inputs_of(out.width);
-  const int64_t first = windows.input_index({depth.first, height.first, width.first});
-  const int64_t depth_step = windows.input_index({windows.depth.dilation, 0, 0});
-  const int64_t height_step = windows.input_index({0, windows.height.dilation, 0});
-  const int64_t width_step = windows.input_index({0, 0, windows.width.dilation});
-  Vector<Index, kLanes> lanes;
-  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
-  for (int64_t next = 0; next < windows.inner; next += kLanes) {
-    const int64_t channel = std::min(next, windows.inner - kLanes);
-    const auto wanted = load<Value, kLanes>(wanted_at + channel);
-    auto found = splat<kLanes, Index>(call.or_first ? first + channel : kNoIndex);
-    for (int64_t d = depth.count; d-- > 0;) {  // backwards, so that the first has the last word
-      for (int64_t h = height.count; h-- > 0;) {
-        for (int64_t w = width.count; w-- > 0;) {
-          const int64_t index = first + channel + d * depth_step + h * height_step + w * width_step;
-          const auto matches = is_wanted(load<Value, kLanes>(plane + index), wanted, nans_match);
-          found = matches ? splat<kLanes, Index>(index) : found;
-        }
-      }
-    }
-    found = found < 0 ? found : found + lanes;
-    for (int lane = 0; lane < kLanes; ++lane) target[channel + lane] = found[lane];
-  }
-}
-
-template <class T>
-void find(const PoolCall& call) {
-  for_each_run(call, false, kScalarCost, [&](const Run& run) {
-    constexpr int kLanes = kMaxLanes<Accumulator<T>>;
-    const Windows windows = call.windows;
-    const T* plane = static_cast<const T*>(call.source) + run.plane * windows.input_plane();
-    const T* wanted = static_cast<const T*>(call.wanted) + run.offset;
-    int64_t* target = static_cast<int64_t*>(call.target) + run.offset;
-    for (Pixel out = run.first; out.width < run.first.width + run.pixels;
-         ++out.width, wanted += windows.inner, target += windows.inner) {
-      if constexpr (!kIsInteger<T>) {
-        if (windows.inner >= kLanes && windows.input_plane() <= INT32_MAX) {
-          find_lanes<T, kLanes>(call, plane, out, wanted, target);
-          continue;
-        }
-      }
-      for (int64_t channel = 0; channel < windows.inner; ++channel) {
-        target[channel] = find_in_window(windows, plane, out, channel, wanted[channel],
-                                         call.propagates_nans, call.or_first);
-      }
-    }
-  });
-}
-
 template <class T>
 void gather(const PoolCall& call) {
   const Choices choices(call);
@@ -171,13 +110,16 @@ void scatter_band(const PoolCall& call, const Choices& choices, const Bands& ban
   const int64_t base = inputs.begin * bands.slab, size = inputs.size() * bands.slab;
   Range outputs[] = {
       {0, windows.depth.output}, {0, windows.height.output}, {0, windows.width.output}};
-  outputs[bands.dim] = bands.outputs(inputs);
+  if (bands.count > 1) outputs[bands.dim] = bands.outputs(inputs);
   const auto last = [](const Axis& axis, int64_t out) {
     return std::min(axis.start(out) + axis.extent(), axis.input) - 1;
   };
   int64_t cleared = 0;  // just ahead of the sums, which then find their rows in the cache
   const auto clear_up_to = [&](int64_t end) {
-    if (end > cleared) std::fill(sums + cleared, sums + end, 0), cleared = end;
+    constexpr int64_t kLeast = 1024;
+    if (end <= cleared) return;
+    end = std::min(std::max(end, cleared + kLeast), size);
+    std::fill(sums + cleared, sums + end, 0), cleared = end;
   };
   Value unwanted = 0;
   for (int64_t d = outputs[0].begin; d < outputs[0].end; ++d) {
@@ -212,8 +154,11 @@ void scatter(const PoolCall& call) {
   run_tasks(parts, bands.workers, [&](int64_t part, int64_t worker) {
     const Range range = part_of(total, part, parts);
     for (int64_t index = range.begin; index < range.end; ++index) {
-      const int64_t plane = index / bands.count;
-      const Range inputs = part_of(bands.axis.input, index % bands.count, bands.count);
+      int64_t plane = index;
+      Range inputs{0, bands.axis.input};
+      if (bands.count > 1) {  // small planes cannot afford the divisions
+        plane /= bands.count, inputs = part_of(inputs.end, index % bands.count, bands.count);
+      }
       T* target =
           static_cast<T*>(call.target) + (plane * bands.axis.input + inputs.begin) * bands.slab;
       if constexpr (kIsHalf<T>) {
@@ -229,8 +174,21 @@ void scatter(const PoolCall& call) {
 
 }  // namespace
 
-void pool_find(const PoolCall& call) {
-  visit_real(call, [&]<class T>() { find<Comparable<T>>(call); });
+void pool_locate(const PoolCall& call) {
+  const Choices choices(call);
+  for_each_run(call, false, kScalarCost, [&](const Run& run) {
+    const Windows& windows = call.windows;
+    int64_t* target = static_cast<int64_t*>(call.target) + run.offset;
+    choices.for_each(run, 0, std::identity{},
+                     [&, target](int64_t at, int64_t index) TFOPS_INLINE_LAMBDA {
+                       if (index < 0) [[unlikely]] {
+                         const Pixel out{run.first.depth, run.first.height,
+                                         run.first.width + at / windows.inner};
+                         index = windows.first_index(out) + at % windows.inner;
+                       }
+                       target[at] = index;
+                     });
+  });
 }
 
 void pool_gather(const PoolCall& call) {
@@ -240,8 +198,9 @@ void pool_gather(const PoolCall& call) {
 void pool_scatter(const PoolCall& call) {
   visit_float(call, [&]<class T>() {
     using R = Reducer<T, Fold::kScatter>;
+    if (!call.taps) return scatter<T>(call);
     const PoolCall simple = simplified(call);
-    if (!call.taps || !suits_pixels(simple.windows, R::kFold)) return scatter<T>(call);
+    if (!suits_pixels(simple.windows, R::kFold)) return scatter<T>(simple);
     walk_pixels(simple,
                 {R::kFold, R::kLanes, sizeof(T), sizeof(typename R::Value), into_pixels<R>});
   });

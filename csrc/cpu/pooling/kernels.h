@@ -9,6 +9,7 @@ namespace tfops::cpu {
 TFOPS_DECLARE_KERNELS(
     void pool_max(const PoolCall&);
     void pool_find(const PoolCall&);
+    void pool_locate(const PoolCall&);
     void pool_gather(const PoolCall&);
     void pool_scatter(const PoolCall&);
     void pool_average(const PoolCall&);

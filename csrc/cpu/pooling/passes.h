@@ -26,13 +26,15 @@ constexpr bool is_transposed(Fold fold) { return fold >= Fold::kSpread; }
 constexpr int kWidePixel = 16;       // the fewest channels for a walk by pixels
 constexpr int64_t kSumBlock = 4096;  // long sums are added in blocks, or they would stop growing
 
-// A number in both precisions.
+// A number in each form that a loop may want, since converting it there would be slow.
 struct Number {
+  int32_t as_tap;
   float as_float;
   double as_double;
 
   Number() = default;
-  Number(double value) : as_float(value), as_double(value) {}
+  template <class Any>
+  Number(Any value) : as_tap(value), as_float(value), as_double(value) {}
   template <class Value>
   Value as() const {
     return sizeof(Value) == sizeof(float) ? Value(as_float) : Value(as_double);
@@ -172,6 +174,8 @@ struct Run {
   int64_t pixels;
   int64_t offset;  // of the first element, in the whole tensor
 };
+
+constexpr int64_t kScalarCost = 32;  // of one element, in bytes that could be moved meanwhile
 
 // Shares the pixels of one side among threads. Each element costs about `element_bytes`.
 void for_each_run(const PoolCall& call, bool is_input, int64_t element_bytes,

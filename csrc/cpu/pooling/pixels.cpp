@@ -8,6 +8,10 @@ constexpr int kMaxTerms = 64;
 
 bool changes_nothing(const Axis& axis) { return axis.window == 1 && axis.input == axis.output; }
 
+bool is_one_window(const Axis& axis) {
+  return axis.output == 1 && axis.window == axis.input && axis.before == 0;
+}
+
 int64_t most_terms(const Axis& axis, bool is_transposed) {
   return is_transposed ? std::min(ceil_div(axis.window, axis.stride), axis.output)
                        : std::min(axis.window, axis.input);
@@ -20,6 +24,12 @@ PoolCall simplified(PoolCall call) {
   for (int turn = 0; turn < 2 && changes_nothing(width); ++turn) {
     inner *= width.input;
     width = height, height = depth, depth = {};
+  }
+  // Windows of whole planes, whose rows would not fill a vector.
+  while (width.input * inner < kWidePixel && is_one_window(width) && is_one_window(height) &&
+         height.input > 1) {
+    width.input = width.window = width.stride = width.input * height.input;
+    height = depth, depth = {};
   }
   if (!changes_nothing(depth) || !changes_nothing(height)) return call;
   call.planes *= depth.input * height.input;

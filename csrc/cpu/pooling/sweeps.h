@@ -72,7 +72,7 @@ struct Group {
           totals[k] += value * term->label.as<Value>();
         } else if constexpr (R::kFold == Fold::kScatter) {
           const uint8_t* chosen = sweep.source_taps + at + term->offset + k * kLanes;
-          const LaneIndex<Value> tap = term->label.as<Value>();
+          const LaneIndex<Value> tap = term->label.as_tap;
           totals[k] += load_bytes<LaneIndex<Value>, kLanes>(chosen) == tap ? value : V{};
         } else if constexpr (R::kWritesTaps) {
           take(k, value, splat<kLanes>(term->label.as<Value>()));

@@ -1,9 +1,9 @@
 // Average pooling and its transpose.
-#include "cuda/pooling/kernels.h"
+#pragma once
+
 #include "cuda/pooling/pixels.h"
 
-namespace tfops::cuda {
-namespace {
+namespace tfops::cuda::pooling {
 
 template <class T, bool kSpreads>
 struct Average {
@@ -39,24 +39,4 @@ struct Average {
   }
 };
 
-template <bool kSpreads>
-void average(const PoolCall& call) {
-  constexpr int64_t kLongSum = 1 << 14;
-  int64_t terms = 1;
-  for (const Axis& axis : {call.windows.depth, call.windows.height, call.windows.width}) {
-    terms *= kSpreads ? std::min(ceil_div(axis.window, axis.stride), axis.output)
-                      : std::min(axis.window, axis.input);
-  }
-  visit_float(call, [&]<class T>() {
-    const Average<T, kSpreads> compute{static_cast<const T*>(call.source),
-                                       static_cast<T*>(call.target)};
-    for_each_pack(call, compute, terms > kLongSum);
-  });
-}
-
-}  // namespace
-
-void pool_average(const PoolCall& call) { average<false>(call); }
-void pool_spread(const PoolCall& call) { average<true>(call); }
-
-}  // namespace tfops::cuda
+}  // namespace tfops::cuda::pooling

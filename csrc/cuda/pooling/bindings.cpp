@@ -8,6 +8,7 @@ struct Cuda {
   static constexpr auto allocate = tfops::allocate;
   static constexpr auto max = pool_max;
   static constexpr auto find = pool_find;
+  static constexpr auto locate = pool_locate;
   static constexpr auto gather = pool_gather;
   static constexpr auto scatter = pool_scatter;
   static constexpr auto average = pool_average;

@@ -6,6 +6,7 @@ namespace tfops::cuda {
 
 void pool_max(const PoolCall& call);
 void pool_find(const PoolCall& call);
+void pool_locate(const PoolCall& call);
 void pool_gather(const PoolCall& call);
 void pool_scatter(const PoolCall& call);
 void pool_average(const PoolCall& call);

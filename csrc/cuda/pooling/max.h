@@ -1,9 +1,9 @@
 // Max pooling, its choices, and moving values along them.
-#include "cuda/pooling/kernels.h"
+#pragma once
+
 #include "cuda/pooling/pixels.h"
 
-namespace tfops::cuda {
-namespace {
+namespace tfops::cuda::pooling {
 
 template <class T, bool kWritesTaps>
 struct Largest {
@@ -67,6 +67,29 @@ struct Find {
   }
 };
 
+// Negative if the tap stands for nothing.
+template <class Index>
+__device__ __forceinline__ int64_t index_of(int tap, const BasicWindows<Index>& windows,
+                                            const Place<Index>& place) {
+  if (tap >= windows.taps()) return kNoIndex;
+  return windows.origin(place.pixel) + windows.offset(tap) + place.channel;
+}
+
+struct Locate {
+  using Packed = void;
+  static constexpr bool kTransposed = false;
+
+  const uint8_t* taps;
+  int64_t* target;
+
+  template <int kSize, class Index>
+  __device__ __forceinline__ void operator()(const BasicWindows<Index>& windows,
+                                             const Place<Index>& place) const {
+    const int64_t index = index_of(taps[place.target], windows, place);
+    target[place.target] = index < 0 ? windows.first_index(place.pixel) + place.channel : index;
+  }
+};
+
 // Anyone may have written the choices, so each is checked against the plane.
 template <class T>
 struct Gather {
@@ -81,12 +104,8 @@ struct Gather {
   template <int kSize, class Index>
   __device__ __forceinline__ void operator()(const BasicWindows<Index>& windows,
                                              const Place<Index>& place) const {
-    int64_t index = kNoIndex;
-    if (!taps) {
-      index = indices[place.target];
-    } else if (const int tap = taps[place.target]; tap < windows.taps()) {
-      index = windows.origin(place.pixel) + windows.offset(tap) + place.channel;
-    }
+    const int64_t index =
+        taps ? index_of(taps[place.target], windows, place) : indices[place.target];
     const bool is_inside = index >= 0 && index < windows.input_plane();
     target[place.target] = is_inside ? source[place.source_plane + index] : T{};
   }
@@ -133,46 +152,4 @@ struct Scatter {
   }
 };
 
-}  // namespace
-
-void pool_max(const PoolCall& call) {
-  visit_real(call, [&]<class T>() {
-    const T* source = static_cast<const T*>(call.source);
-    T* target = static_cast<T*>(call.target);
-    if constexpr (!kIsInteger<T>) {
-      if (call.target_taps) {
-        return for_each_pack(
-            call, Largest<T, true>{source, target, call.target_taps, call.propagates_nans});
-      }
-    }
-    for_each_pack(call, Largest<T, false>{source, target, nullptr, call.propagates_nans});
-  });
-}
-
-void pool_find(const PoolCall& call) {
-  visit_real(call, [&]<class Stored>() {
-    using T = Comparable<Stored>;
-    for_each_pack(call,
-                  Find<T>{static_cast<const T*>(call.source), static_cast<const T*>(call.wanted),
-                          static_cast<int64_t*>(call.target), call.propagates_nans, call.or_first});
-  });
-}
-
-void pool_gather(const PoolCall& call) {
-  visit_float(call, [&]<class Stored>() {
-    using T = std::conditional_t<kIsHalf<Stored>, uint16_t, Stored>;  // a copy needs no conversion
-    for_each_pack(call, Gather<T>{static_cast<const T*>(call.source), call.taps, call.indices,
-                                  static_cast<T*>(call.target)});
-  });
-}
-
-void pool_scatter(const PoolCall& call) {
-  visit_float(call, [&]<class T>() {
-    const T* source = static_cast<const T*>(call.source);
-    T* target = static_cast<T*>(call.target);
-    if (call.taps) return for_each_pack(call, Scatter<T, uint8_t>{source, call.taps, target});
-    for_each_pack(call, Scatter<T, int64_t>{source, call.indices, target});
-  });
-}
-
-}  // namespace tfops::cuda
+}  // namespace tfops::cuda::pooling

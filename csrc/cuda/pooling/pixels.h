@@ -3,6 +3,7 @@
 #pragma once
 
 #include <bit>
+#include <vector>
 
 #include "common/pooling.h"
 #include "cuda/pack.h"
@@ -13,7 +14,7 @@
 #define TFOPS_LARGEST_32_BIT_INDEX INT32_MAX
 #endif
 
-namespace tfops::cuda {
+namespace tfops::cuda::pooling {
 
 template <class Index>
 struct Divisor {
@@ -49,13 +50,14 @@ struct Place {
 
 template <class Index>
 struct Grid {
+  BasicWindows<Index> windows;
   Divisor<Index> packs, width, height, depth;
   int64_t source_plane, first_plane, first_target, threads;
 };
 
 template <int kSize, class Index, class Compute>
 __global__ void __launch_bounds__(kBlockSize, 3)
-    pixel_kernel(const Grid<Index> grid, const BasicWindows<Index> windows, const Compute compute) {
+    pixel_kernel(const Grid<Index> grid, const Compute compute) {
   if (thread_index() >= grid.threads) return;
   Index rest = thread_index();
   const auto take = [&](const Divisor<Index>& size) {
@@ -69,35 +71,38 @@ __global__ void __launch_bounds__(kBlockSize, 3)
                            grid.first_target + thread_index() * kSize,
                            {d, h, w},
                            pack * kSize};
-  compute.template operator()<kSize>(windows, place);
+  compute.template operator()<kSize>(grid.windows, place);
 }
 
-template <int kSize, class Index, class Compute>
-void launch_planes(const PoolCall& call, const Compute& compute) {
+// Each launch takes as many whole planes as 32 bits can number.
+template <class Index>
+std::vector<Grid<Index>> plan_grids(const PoolCall& call, bool is_transposed, int pack_size) {
   const auto narrow = [](const Axis& axis) {
     return BasicAxis<Index>{Index(axis.input),  Index(axis.output),   Index(axis.window),
                             Index(axis.stride), Index(axis.dilation), Index(axis.before)};
   };
-  const auto size = [](const Axis& axis) {
-    return Divisor<Index>(Compute::kTransposed ? axis.input : axis.output);
+  const auto size = [&](const Axis& axis) {
+    return Divisor<Index>(is_transposed ? axis.input : axis.output);
   };
   const auto& [depth, height, width, inner] = call.windows;
   const BasicWindows<Index> windows{narrow(depth), narrow(height), narrow(width), Index(inner)};
   int64_t source = call.windows.input_plane(), target = call.windows.output_plane();
-  if (Compute::kTransposed) std::swap(source, target);
-  const Queue queue(call.op, call.device_index);
+  if (is_transposed) std::swap(source, target);
+  std::vector<Grid<Index>> grids;
   const int64_t at_once = std::max<int64_t>(TFOPS_LARGEST_32_BIT_INDEX / target, 1);
   for (int64_t first = 0; first < call.planes; first += at_once) {
-    const int64_t threads = std::min(at_once, call.planes - first) * (target / kSize);
-    const Grid<Index> grid{Divisor<Index>(inner / kSize),
-                           size(width),
-                           size(height),
-                           size(depth),
-                           source,
-                           first,
-                           first * target,
-                           threads};
-    queue.launch(pixel_kernel<kSize, Index, Compute>, threads, grid, windows, compute);
+    const int64_t threads = std::min(at_once, call.planes - first) * (target / pack_size);
+    grids.push_back({windows, Divisor<Index>(inner / pack_size), size(width), size(height),
+                     size(depth), source, first, first * target, threads});
+  }
+  return grids;
+}
+
+template <int kSize, class Index, class Compute>
+void launch(const PoolCall& call, const Compute& compute) {
+  for (const Grid<Index>& grid : plan_grids<Index>(call, Compute::kTransposed, kSize)) {
+    Queue(call.op, call.device_index)
+        .launch(pixel_kernel<kSize, Index, Compute>, grid.threads, grid, compute);
   }
 }
 
@@ -115,17 +120,17 @@ inline bool fits_32_bits(const Windows& windows) {
 template <class Compute>
 void for_each_pack(const PoolCall& call, const Compute& compute, bool needs_64_bits = false) {
   using T = typename Compute::Packed;
-  if (needs_64_bits || !fits_32_bits(call.windows)) return launch_planes<1, int64_t>(call, compute);
+  if (needs_64_bits || !fits_32_bits(call.windows)) return launch<1, int64_t>(call, compute);
   if constexpr (std::is_void_v<T>) {
-    launch_planes<1, int32_t>(call, compute);
+    launch<1, int32_t>(call, compute);
   } else {
     const auto fits = [&](int size) {  // what we allocate ourselves is aligned
       return call.windows.inner % size == 0 &&
              reinterpret_cast<uintptr_t>(call.source) % (size * sizeof(T)) == 0 &&
              reinterpret_cast<uintptr_t>(call.taps) % size == 0;
     };
-    visit_pack_size<T, Accumulator<T>>(
-        fits, [&]<int kSize>() { launch_planes<kSize, int32_t>(call, compute); });
+    visit_pack_size<T, Accumulator<T>>(fits,
+                                       [&]<int kSize>() { launch<kSize, int32_t>(call, compute); });
   }
 }
 
@@ -177,4 +182,4 @@ __device__ __forceinline__ void for_each_term(const BasicWindows<Index>& windows
   }
 }
 
-}  // namespace tfops::cuda
+}  // namespace tfops::cuda::pooling

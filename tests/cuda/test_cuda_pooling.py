@@ -21,9 +21,9 @@ from cuda_harness import (
 
 pytestmark = pytest.mark.kernel
 
-MAX, MAX_WITH_TAPS, FIND, GATHER, SCATTER, AVERAGE, SPREAD = (
+MAX, MAX_WITH_TAPS, FIND, LOCATE, GATHER, SCATTER, AVERAGE, SPREAD = (
     getattr(torch.ops.tfops, f"_pool_{name}").default
-    for name in ("max", "max_with_taps", "find", "gather", "scatter", "average", "spread")
+    for name in ("max", "max_with_taps", "find", "locate", "gather", "scatter", "average", "spread")
 )
 DTYPES = [getattr(torch, name) for name in native.DTYPES if "complex" not in name]
 
@@ -74,6 +74,7 @@ def calls(layout, dtype):
         if has_taps(windows[0]):
             yield MAX_WITH_TAPS, (input, *windows, nans)
             choices.append(MAX_WITH_TAPS(input, *windows, nans)[1])
+            yield LOCATE, (choices[1], *windows)
         for chosen in choices:
             yield GATHER, (values, chosen, *windows)
             yield SCATTER, (grad, chosen, *windows)
@@ -110,7 +111,7 @@ def test_misaligned_and_strided_tensors():
 
 def test_overlapping_sums_repeat_in_any_order_of_threads():
     for op, (first, *rest) in calls(LAYOUTS["stride 1"], torch.float32):
-        args = torch.randn_like(first), *rest
+        args = (first if op is LOCATE else torch.randn_like(first)), *rest
         expected = run_cuda(op, *args)
         if EMULATOR:
             control("runs_backwards").value ^= 1

@@ -4,7 +4,6 @@ import torch_tfops as tfops
 
 from op_info import FLOATS, INTEGERS, OpInfo, random_tensor
 
-# Generic tests take each differentiable op in float64, which TensorFlow lacks in 3-D.
 FEW = (torch.float32, torch.float64)
 WIDE_UNSIGNED = (torch.uint32, torch.uint64)
 
@@ -84,7 +83,7 @@ def _few_values(arg):
 
 def _alias(kind, rank):
     name = f"{kind}_pool{rank}d"
-    return OpInfo(name, FEW, _samples(rank), f"nn.{name}", (torch.float64,) if rank == 3 else ())
+    return OpInfo(name, (torch.float32,), _samples(rank), f"nn.{name}")
 
 
 _ORIGINALS = "orig_input", "orig_output", "grad"

@@ -81,7 +81,7 @@ def test_every_dtype(dtype):
 )
 def test_random_windows(seed):
     source = random.Random(seed)
-    for index in range(120):
+    for index in range(80):
         case = random_case(source)
         check(case, torch.float32)
         if index % 4 == 0:

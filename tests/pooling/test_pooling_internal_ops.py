@@ -1,0 +1,87 @@
+"""The internal ops check their own arguments, since anyone can call them."""
+
+import random
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from torch_tfops.pooling import _portable
+
+pytestmark = pytest.mark.kernel
+
+OPS = torch.ops.tfops
+INPUT, OUTPUT = torch.ones(2, 5, 3), torch.ones(2, 3, 3)
+TAPS, AXES = torch.ones(2, 3, 3, dtype=torch.uint8), [5, 3, 3, 2, 1, 1]
+CALLS = [
+    ("_pool_max", (INPUT, AXES, 1, False)),
+    ("_pool_max_with_taps", (INPUT, AXES, 1, False)),
+    ("_pool_find", (INPUT, OUTPUT, AXES, 1, False, False)),
+    ("_pool_locate", (TAPS, AXES, 1)),
+    ("_pool_gather", (INPUT, TAPS, AXES, 1)),
+    ("_pool_scatter", (OUTPUT, TAPS, AXES, 1)),
+    ("_pool_average", (INPUT, AXES, 1)),
+    ("_pool_spread", (OUTPUT, AXES, 1)),
+]
+
+
+def spoiled(arg):
+    if isinstance(arg, torch.Tensor):
+        yield from (arg[:, :2], arg.repeat(1, 2, 1), arg[0, 0], arg.bool(), arg.cfloat())
+        yield arg.to_sparse()
+    elif arg is AXES:
+        yield from ([], AXES[:5], AXES * 2, AXES * 4, [5, 4, 3, 2, 1, 1], [5, 0, 3, 2, 1, 1])
+        yield from ([5, 3, 3, 2, 1, 3], [5, 3, 3, 2, 2, 0], [5, 3, 3, 1, 2, 0], [5, 3, 2, 1, 2, 1])
+        for field in range(6):
+            yield from ([*AXES[:field], bad, *AXES[field + 1 :]] for bad in (-1, 2**63 - 1))
+    elif type(arg) is int:
+        yield from (-1, 2, 3, 2**63 - 1)
+
+
+@pytest.mark.parametrize(("name", "args"), CALLS, ids=[name for name, _ in CALLS])
+def test_each_bad_argument_raises(name, args):
+    op = getattr(OPS, name)
+    op(*args)
+    for position, arg in enumerate(args):
+        for bad in spoiled(arg):
+            with pytest.raises((ValueError, RuntimeError)):
+                op(*args[:position], bad, *args[position + 1 :])
+
+
+def test_what_has_no_kernel_raises():
+    with pytest.raises(ValueError, match="avg_pool: dtype int64 is not supported"):
+        OPS._pool_average(INPUT.long(), AXES, 1)
+    with pytest.raises(ValueError, match="at most 255 elements"):
+        OPS._pool_max_with_taps(INPUT, [5, 3, 256, 2, 1, 1], 1, False)
+    with pytest.raises(ValueError, match="one device"):
+        OPS._pool_gather(INPUT, TAPS.to("meta"), AXES, 1)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 16])
+def test_wild_choices_touch_nothing_outside(channels):
+    axes = [5, 3, 3, 2, 1, 1] * 2
+    input, output = torch.ones(2, 5, 5, channels), torch.ones(2, 3, 3, channels)
+    taps = torch.randint(256, output.shape) // torch.randint(1, 30, output.shape)
+    for choices in taps.byte(), torch.randint(-(2**63), 2**63 - 1, output.shape) >> taps % 64:
+        assert OPS._pool_gather(input, choices, axes, 1).le(1).all()
+        assert OPS._pool_scatter(output, choices, axes, 1).sum() <= choices.numel()
+
+
+def test_any_accepted_axes_give_the_portable_result():
+    """Including those that no public op makes, such as fewer outputs than would fit."""
+    source, accepted = random.Random(0), 0
+    while accepted < 150:
+        limits = (1, 9), (1, 5), (1, 5), (1, 4), (1, 2), (0, 2)
+        axes = [source.randint(*limit) for limit in limits * source.randint(1, 2)]
+        input = torch.randn(2, *axes[::6], source.choice([1, 16, 64]))
+        try:
+            out = OPS._pool_average(input, axes, 1)
+        except ValueError:
+            continue
+        accepted += 1
+        assert_close(out, _portable.average(input, axes, 1))
+        assert_close(OPS._pool_spread(out, axes, 1), _portable.spread(out, axes, 1))
+        _, taps = chosen = OPS._pool_max_with_taps(input, axes, 1, False)
+        assert_close(chosen, _portable.largest_with_taps(input, axes, 1, False))
+        assert_close(OPS._pool_locate(taps, axes, 1), _portable.locate(taps, axes, 1))
+        assert_close(OPS._pool_scatter(out, taps, axes, 1), _portable.scatter(out, taps, axes, 1))

@@ -67,8 +67,8 @@ void LinePlan::list_steps(int lanes, int value_bytes) {
   if (std::max(tile_pixels, reach + 1) * windows.inner > INT32_MAX) throw std::bad_alloc();
   const int32_t inner = windows.inner;
   // The transpose stays on one source pixel for a stride, whose first phases have one more term.
-  const int64_t advance = is_transposed ? 1 : width.stride,
-                period = is_transposed ? width.stride : 1;
+  const int64_t advance = is_transposed ? 1 : width.stride;
+  const int64_t period = is_transposed ? width.stride : 1;
   const int64_t longer_phases = width.window % period;
   int64_t phase = width.before % period, from = 0;
   int used = lanes;

@@ -21,7 +21,8 @@ class ColumnFactors {
     interior_ = interior.begin;
     left_out_ = std::max<int64_t>(interior.size() - length, 0);
     const int64_t kept = width.output - left_out_;
-    const int64_t size = (kept + 2 * margin_) * repeats + passes.lanes;
+    // A short last tile may compute, and then drop, steps of a whole one.
+    const int64_t size = (margin_ + kept + length) * repeats + passes.lanes;
     bytes_ = Scratch<char>(size * passes.value_bytes);
     const auto fill = [&]<class Value>(Value* factors) {
       std::fill_n(factors, size, 1);

@@ -5,6 +5,7 @@ namespace tfops::cpu {
 namespace {
 
 constexpr int kMaxTerms = 64;
+constexpr size_t kMaxPrefetched = 4;  // more would cost more instructions than they save
 
 bool changes_nothing(const Axis& axis) { return axis.window == 1 && axis.input == axis.output; }
 
@@ -124,7 +125,7 @@ void walk_pixels(const PoolCall& call, const Passes& passes) {
           .source_taps = call.taps,
           .target = static_cast<char*>(call.target) + offset * passes.element_bytes,
           .target_taps = call.target_taps ? call.target_taps + offset : nullptr,
-          .fresh_offsets = {fresh, fresh_count},
+          .fresh_offsets = {fresh, fresh_count > kMaxPrefetched ? 0 : fresh_count},
           .divisor = count,
           .continues = false,
       });

@@ -83,6 +83,14 @@ struct Group {
     }
   }
 
+  TFOPS_INLINE void write(Value* line, Value* line_taps, int64_t at) const {
+    TFOPS_UNROLL
+    for (int k = 0; k < kVectors; ++k) {
+      store<kLanes>(line + at + k * kLanes, totals[k]);
+      if constexpr (R::kWritesTaps) store<kLanes>(line_taps + at + k * kLanes, taps[k]);
+    }
+  }
+
   // Terms come from last to first, so a tie goes to the new one.
   TFOPS_INLINE void take(int k, V value, V tap) {
     taps[k] = value >= totals[k] ? tap : taps[k];
@@ -155,26 +163,17 @@ TFOPS_INLINE void into_lines_by(const Sweep sweep) {
       }
       return group;
     };
-    const auto write = [&]<int kVectors>(int64_t at, const Group<R, kLanes, kVectors>& group)
-                           TFOPS_INLINE_LAMBDA {
-                             TFOPS_UNROLL
-                             for (int k = 0; k < kVectors; ++k) {
-                               store<kLanes>(line + at + k * kLanes, group.totals[k]);
-                               if constexpr (R::kWritesTaps)
-                                 store<kLanes>(taps + at + k * kLanes, group.taps[k]);
-                             }
-                           };
     // The last vector overlaps the one before it, so it must read the line first.
     const int64_t last = sweep.size - kLanes;
     const auto tail = compute.template operator()<1>(last);
     int64_t at = 0;
     if constexpr (R::kGroup > 1 && kLanes > 1) {
       for (; at + R::kGroup * kLanes <= sweep.size; at += R::kGroup * kLanes) {
-        write(at, compute.template operator()<R::kGroup>(at));
+        compute.template operator()<R::kGroup>(at).write(line, taps, at);
       }
     }
-    for (; at < last; at += kLanes) write(at, compute.template operator()<1>(at));
-    write(last, tail);
+    for (; at < last; at += kLanes) compute.template operator()<1>(at).write(line, taps, at);
+    tail.write(line, taps, last);
   }
 }
 

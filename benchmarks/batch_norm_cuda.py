@@ -1,7 +1,7 @@
 """Times fused batch norm on a GPU, beside torch's own and a copy of as many bytes."""
 
 import statistics
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 
 import torch
 
@@ -14,8 +14,7 @@ from benchmarks.batch_norm_workloads import (
     torch_contenders,
 )
 from benchmarks.harness import OURS
-from benchmarks.segment_cuda import median_seconds
-from torch_tfops._core import native
+from benchmarks.harness_cuda import median_seconds, parse_options
 
 TARGET_SHARE_OF_COPY = 0.7
 
@@ -55,18 +54,7 @@ def report(dtype: torch.dtype, options: Namespace) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = ArgumentParser(description=__doc__)
-    parser.add_argument("-k", default="", metavar="TEXT", help="only cases whose name has TEXT")
-    parser.add_argument("--other-shapes", action="store_true", help="in place of the core ones")
-    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
-    parser.add_argument("--scale", type=float, default=10, help="times the CPU benchmark's batch")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    options = parser.parse_args(arguments)
-    if options.device == "cuda":
-        if not (torch.cuda.is_available() and "cuda" in native.DEVICES):
-            raise SystemExit("this benchmark needs a GPU, and a build with the CUDA kernels")
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    options = parse_options(__doc__, arguments)
     for name in options.dtypes:
         report(getattr(torch, name), options)
 

@@ -1,11 +1,12 @@
 """Times pooling on a GPU, beside torch's own ops and a copy."""
 
 import statistics
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 
 import torch
 
 from benchmarks.harness import OURS, race
+from benchmarks.harness_cuda import parse_options, waited_for
 from benchmarks.pooling_workloads import (
     CORE,
     OTHER_SHAPES,
@@ -14,8 +15,6 @@ from benchmarks.pooling_workloads import (
     named_passes,
     torch_contenders,
 )
-from benchmarks.segment_cuda import waited_for
-from torch_tfops._core import native
 
 
 def measure(
@@ -64,18 +63,7 @@ def report(workloads: list[Workload], dtype: torch.dtype, options: Namespace) ->
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = ArgumentParser(description=__doc__)
-    parser.add_argument("-k", default="", metavar="TEXT", help="only cases whose name has TEXT")
-    parser.add_argument("--other-shapes", action="store_true", help="in place of the core ones")
-    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
-    parser.add_argument("--scale", type=float, default=10, help="times the CPU benchmark's batch")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    options = parser.parse_args(arguments)
-    if options.device == "cuda":
-        if not (torch.cuda.is_available() and "cuda" in native.DEVICES):
-            raise SystemExit("this benchmark needs a GPU, and a build with the CUDA kernels")
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    options = parse_options(__doc__, arguments)
     for name in options.dtypes:
         report(OTHER_SHAPES if options.other_shapes else CORE, getattr(torch, name), options)
 

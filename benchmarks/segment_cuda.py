@@ -2,22 +2,20 @@
 
 import contextlib
 import statistics
-import time
 import warnings
-from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator
+from argparse import Namespace
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from benchmarks.harness import OURS, Contender, race
+from benchmarks.harness import OURS, Contender
+from benchmarks.harness_cuda import median_seconds, parse_options
 from benchmarks.segment_torch_peers import torch_contenders
 from benchmarks.segment_workloads import CORE, OTHER_SHAPES, Workload, make_inputs
-from torch_tfops._core import native
 
 WIDE_ROW_BYTES = 128
-SLOW_SECONDS = 0.1  # a peer this slow is timed once
 
 
 class Result(NamedTuple):
@@ -35,30 +33,6 @@ def deterministic_mode() -> Iterator[None]:
         yield
     finally:
         torch.use_deterministic_algorithms(False)
-
-
-def waited_for(call: Contender, device: str) -> Callable[[], object]:
-    synchronize = torch.get_device_module(device).synchronize
-    return lambda: (call(), synchronize())
-
-
-def median_seconds(contenders: dict[str, Contender], options: Namespace) -> dict[str, float]:
-    """Leaves out the peers that torch's deterministic mode refuses."""
-    once, quick = {}, {}
-    for name, contender in contenders.items():
-        call = waited_for(contender, options.device)
-        try:
-            call()
-        except RuntimeError as error:
-            if "does not have a deterministic implementation" in str(error):
-                continue
-            raise
-        start = time.perf_counter()
-        call()
-        once[name] = time.perf_counter() - start
-        if once[name] < SLOW_SECONDS:
-            quick[name] = call
-    return once | race(quick, options.rounds)
 
 
 def check_agreement(
@@ -127,20 +101,8 @@ def report(workloads: list[Workload], dtype: torch.dtype, options: Namespace) ->
             print(f"- Speed over {what}: {mean:.2f} (target {target}), lowest {min(known):.2f}")
 
 
-def main() -> None:
-    parser = ArgumentParser(description=__doc__)
-    parser.add_argument("-k", default="", metavar="TEXT", help="only cases whose name has TEXT")
-    parser.add_argument("--other-shapes", action="store_true", help="in place of the core ones")
-    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
-    parser.add_argument("--scale", type=float, default=10, help="times the CPU benchmark's rows")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    options = parser.parse_args()
-    if options.device == "cuda":
-        if not (torch.cuda.is_available() and "cuda" in native.DEVICES):
-            raise SystemExit("this benchmark needs a GPU, and a build with the CUDA kernels")
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-
+def main(arguments: list[str] | None = None) -> None:
+    options = parse_options(__doc__, arguments)
     warnings.filterwarnings("ignore", "index_reduce")
     for name in options.dtypes:
         report(OTHER_SHAPES if options.other_shapes else CORE, getattr(torch, name), options)

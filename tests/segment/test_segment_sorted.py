@@ -259,6 +259,28 @@ def test_sparse_adam_moves_only_the_rows_used(compiled, device):
     assert table[:, 0].tolist() == pytest.approx([0, -0.5, 0, -0.5])
 
 
+def test_sparse_gradient_changes_nothing_in_compiled_inference(device):
+    def lookup(table):
+        return tfops.sparse_segment_sum(table, [0, 1], [0, 0], 1, sparse_gradient=True)
+
+    torch.compiler.reset()
+    table = torch.ones(2, device=device, requires_grad=True)
+    with torch.no_grad():
+        assert torch.compile(lookup, fullgraph=True, backend="aot_eager")(table).tolist() == [2]
+
+
+def test_a_graph_break_does_not_compile_our_internals():
+    def total(data, offsets):
+        return tfops.segment_reduce(data + 1, tfops.Segments.from_offsets(offsets), "sum") * 2
+
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("eager")
+    assert torch.compile(total, backend=counter)(
+        torch.ones(3), torch.tensor([0, 1, 3])
+    ).tolist() == [4, 8]
+    assert counter.frame_count == 2
+
+
 def test_the_sparse_gradient_refuses_all_else():
     table = torch.ones(3, 2, requires_grad=True)
 

@@ -46,7 +46,7 @@ def as_tensor(op: str, name: str, value: TensorLike, device: torch.device | None
         ) from error
 
 
-def as_indices(op: str, name: str, value: TensorLike, device: torch.device) -> Tensor:
+def as_indices(op: str, name: str, value: TensorLike, device: torch.device | None = None) -> Tensor:
     """As `as_tensor`, except that an empty list counts as integers."""
     if isinstance(value, Tensor):
         return value

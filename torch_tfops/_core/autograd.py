@@ -23,6 +23,8 @@ _KEYS_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 _BelowAutograd = torch._C._AutoDispatchBelowAutograd
 _are_transforms_active = torch._C._are_functorch_transforms_active
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
+_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality  # type: ignore[attr-defined]
 _unpack_dual = torch._unpack_dual
 # As made by `is_grads_batched=True` and `jacobian(vectorize=True)`.
 _is_legacy_batched = _functorch.is_legacy_batchedtensor
@@ -58,13 +60,15 @@ def _is_plain_call(args: Sequence[Any], tensor_positions: list[int]) -> bool:
     """Whether these are ordinary tensors, which nothing traces, transforms or differentiates."""
     if _are_transforms_active() or _count_dispatch_modes():
         return False
+    # True in inference mode, and inside a kernel, where asking for a tangent can fail.
+    autograd_is_off = _is_excluded(_AUTOGRAD)
     for position in tensor_positions:
         tensor = args[position]
         if tensor is None:
             continue
         if type(tensor) not in _PLAIN_TYPES or _is_legacy_batched(tensor):
             return False
-        if tensor.dtype in INTEGERS:
+        if autograd_is_off or tensor.dtype in INTEGERS:
             continue
         if tensor.requires_grad and torch.is_grad_enabled():
             return False

@@ -9,6 +9,7 @@ import torch
 
 from torch_tfops._core import native
 from torch_tfops._core.autograd import Op, make_autograd_kernel, make_caller
+from torch_tfops._core.tracing import traced_whole_or_not_at_all
 
 _LIBRARY = torch.library.Library("tfops", "DEF")
 _RULES = ("fake", "portable", "save", "vjp", "jvp", "vmap")
@@ -62,8 +63,14 @@ def composite(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
     arguments back to `function`, unless something wants to see the op by name.
     """
     op = _define(schema)
-    _LIBRARY.impl(op, function, "CompositeImplicitAutograd")
-    _LIBRARY.impl(op, function, "FuncTorchBatchedDecomposition")  # or vmap would loop
+
+    # Without fullgraph, a size that depends on data breaks the graph, and Python runs the op.
+    @traced_whole_or_not_at_all
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    _LIBRARY.impl(op, kernel, "CompositeImplicitAutograd")
+    _LIBRARY.impl(op, kernel, "FuncTorchBatchedDecomposition")  # or vmap would loop
 
     def call(*args: Any, **kwargs: Any) -> Any:
         is_observed = torch.compiler.is_compiling() or torch.overrides.has_torch_function(args)

@@ -22,6 +22,18 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def may_be_differentiated(*tensors: Tensor | None) -> bool:
+    """Whether anything could ask for the derivative of a result of `tensors` in them."""
+    if torch._C._are_functorch_transforms_active():
+        return True
+    return any(
+        (tensor.requires_grad and torch.is_grad_enabled())
+        or forward_ad.unpack_dual(tensor).tangent is not None
+        for tensor in tensors
+        if tensor is not None
+    )
+
+
 def is_inside_vmap() -> bool:
     levels = _functorch.get_interpreter_stack() or ()
     return any(level.key() == _functorch.TransformType.Vmap for level in levels)

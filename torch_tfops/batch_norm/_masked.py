@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.registry import Primitive
-from torch_tfops.batch_norm._bilinear import Affine, Grads, ScaleAndSums
+from torch_tfops.batch_norm._bilinear import Affine, Grads, ScaleAndSums, Sums
 from torch_tfops.batch_norm._channels import (
     Axes,
     as_more_channels,
@@ -37,7 +37,7 @@ class NormalizeMasked(Primitive):
     def portable(x: Tensor, *args: Any) -> Triple:
         scale, offset, mask, epsilon, axes = args
         mean, variance = _moments(x, mask, axes)
-        out = torch.ops.tfops._channel_normalize(x, mean, variance, scale, offset, epsilon, axes)
+        out = Normalize.op(x, mean, variance, scale, offset, epsilon, axes)
         return out, mean, variance
 
     @staticmethod
@@ -85,8 +85,7 @@ def _moments(x: Tensor, mask: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     def kept_averages(values: Tensor) -> list[Tensor]:
         """Of the values, and of their squares."""
         kept = torch.where(mask, values, 0)
-        # `Sums.op` would look for tangents, which cannot be done from inside a kernel.
-        return [total / count for total in torch.ops.tfops._channel_sums(kept, kept, zeros, axes)]
+        return [total / count for total in Sums.op(kept, kept, zeros, axes)]
 
     rough = kept_averages(x)[0].nan_to_num(0, 0, 0)
     shift, square = kept_averages(x - spread(rough, x, axes))

@@ -32,7 +32,7 @@ class Gather(NamedTuple):
 
     op: str  # the public name, for errors
     edges: Edges
-    count: int  # type: ignore[assignment]
+    num_segments: int
     gate: Gate = _NO_GATE
 
     def reduce(
@@ -43,7 +43,7 @@ class Gather(NamedTuple):
         fill: Tensor | None = None,
     ) -> Tensor:
         return GatherReduce.op(
-            table, weights, self.count, *self.edges, *self.gate, reduction, fill, self.op
+            table, weights, self.num_segments, *self.edges, *self.gate, reduction, fill, self.op
         )
 
     def dot(self, table: Tensor, by_segment: Tensor, heads: int) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
-from torch_tfops._core.transforms import may_be_differentiated
+from torch_tfops._core.tracing import may_be_differentiated
 from torch_tfops.segment._gather_portable import by_head, scaled
 from torch_tfops.segment._ids import CheckedIndices
 from torch_tfops.segment._primitives import Grads, Reduce, ReduceVjp, Spread
@@ -58,7 +58,9 @@ def _product_vjp_by_tables(
     zeros = gather.reduce(is_zero.to(table.dtype.to_real()))
     factors = None
     if weights is not None:
-        zero_weights = Reduce.op((weights == 0).to(weights.dtype), ids, gather.count, "sum", None)
+        zero_weights = Reduce.op(
+            (weights == 0).to(weights.dtype), ids, gather.num_segments, "sum", None
+        )
         zeros = zeros + scaled(torch.ones_like(zeros), zero_weights)
         factors = weights.masked_fill(weights == 0, 1)
     nonzero = grad * gather.reduce(table.masked_fill(is_zero, 1), factors, "prod").conj()

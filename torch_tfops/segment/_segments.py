@@ -51,7 +51,7 @@ class Segments:
     _order: Tensor | None
 
     def __init__(self, segment_ids: TensorLike, num_segments: Size) -> None:
-        ids = as_indices("Segments", "segment_ids", segment_ids, None)  # type: ignore[arg-type]
+        ids = as_indices("Segments", "segment_ids", segment_ids)
         count = as_size("Segments", "num_segments", num_segments)
         self._ids, self._ends, self._order = _GROUP_IDS(ids, count)
 
@@ -62,7 +62,7 @@ class Segments:
         The offsets must start at 0 and must not decrease. The last is the number of rows, so on a
         GPU this waits for the device, and under vmap every member must end with the same one.
         """
-        offsets = as_indices("Segments.from_offsets", "offsets", offsets, None)  # type: ignore[arg-type]
+        offsets = as_indices("Segments.from_offsets", "offsets", offsets)
         return _assemble(_GROUP_OFFSETS(offsets))
 
     @property
@@ -210,7 +210,7 @@ def _reduce(
     weights = as_heads(gather, data, weights)
     if reduction not in _UNFUSED:
         return reduce_edges(gather, data, weights, reduction, empty_value)
-    out = _UNFUSED[reduction](messages(gather, data, weights), ids, gather.count)
+    out = _UNFUSED[reduction](messages(gather, data, weights), ids, gather.num_segments)
     return fill_empty(gather, out.to(data.dtype) if reduction == "logsumexp" else out, empty_value)
 
 

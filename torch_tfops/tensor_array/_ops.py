@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_tfops._core import dtypes
 from torch_tfops._core.registry import composite
-from torch_tfops._core.tracing import holds, traced_whole_or_not_at_all
+from torch_tfops._core.tracing import holds
 from torch_tfops.segment import unsorted_segment_sum
 from torch_tfops.tensor_array._primitives import CheckedIndices, CheckedLengths, Range
 
@@ -22,9 +22,8 @@ _PADDING = "Tensor? size=None, Tensor? lengths=None"
 
 def _op(signature: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def define(function: Callable[..., Any]) -> Callable[..., Any]:
-        # Without fullgraph, a size that depends on data breaks the graph, and Python runs the op.
         schema = f"tensor_array_{function.__name__}{signature}"
-        return composite(schema, traced_whole_or_not_at_all(function))
+        return composite(schema, function)
 
     return define
 

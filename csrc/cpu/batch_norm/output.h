@@ -3,7 +3,7 @@
 
 #include "cpu/batch_norm/tiles.h"
 #include "cpu/memory.h"
-#include "cpu/simd.h"
+#include "cpu/uncached.h"
 
 namespace tfops::cpu::TFOPS_ISA {
 
@@ -51,13 +51,8 @@ TFOPS_INLINE void stream_step(T* target, const Step<Accumulator<T>>& step) {
   Bits bits[kCount];
   store_step(reinterpret_cast<T*>(bits), step);
   TFOPS_UNROLL
-  for (int nth = 0; nth < kCount; ++nth) {
-    if constexpr (kBytes == 32) {
-      _mm256_stream_si256(reinterpret_cast<Bits*>(target) + nth, bits[nth]);
-    } else {
-      _mm512_stream_si512(reinterpret_cast<Bits*>(target) + nth, bits[nth]);
-    }
-  }
+  for (int nth = 0; nth < kCount; ++nth)
+    store_uncached(reinterpret_cast<Bits*>(target) + nth, bits[nth]);
 #else
   store_step(target, step);
 #endif
@@ -81,9 +76,7 @@ struct Output {
 
   // Other threads see streamed data only after this.
   TFOPS_INLINE void finish() const {
-#ifdef __AVX2__
-    if (streams) _mm_sfence();
-#endif
+    if (streams) finish_uncached_stores();
   }
 };
 

@@ -134,6 +134,15 @@ def test_nothing_to_reduce(kernel_device, reduction, nodes, edges, count, width)
         assert not any(grad.any() for grad in grads)
 
 
+@pytest.mark.parametrize("bad", [-1, 2, 2**32])
+def test_a_bad_index_is_refused_when_the_kernel_sorts(bad):
+    edges = torch.tensor([0, bad, 9]), torch.tensor([1, 0, -1]), None, None
+    with pytest.raises(IndexError, match=f"indices has {bad} at position 1"):
+        torch.ops.tfops._segment_gather_reduce(
+            torch.ones(2, 3), None, 2, *edges, *[None] * 4, "sum", None, "test"
+        )
+
+
 @pytest.mark.parametrize(
     ("ends", "order", "message"),
     [

@@ -63,6 +63,13 @@ Groups read_grouping(const SegmentCall& call) {
   return groups;
 }
 
+std::optional<Groups> group_without_sorting(const SegmentCall& call) {
+  if (call.grouping.ends) return read_grouping(call);
+  // Sorted groups list dropped rows too, before the first segment, and their indices may be bad.
+  if (call.ids.rows > 0 && call.ids[0] < 0) return std::nullopt;
+  return group_if_sorted(call.ids);
+}
+
 }  // namespace
 
 int64_t count_sorted_segments(const char* op, const SegmentIds& ids) {
@@ -101,12 +108,15 @@ void write_grouping(const SegmentCall& call, int64_t* order, int64_t* ends) {
 }
 
 Groups groups_of(const SegmentCall& call) {
-  if (call.grouping.ends) return read_grouping(call);
-  // Sorted groups list dropped rows too, before the first segment, and their indices may be bad.
-  if (call.ids.rows == 0 || call.ids[0] >= 0) {
-    if (auto groups = group_if_sorted(call.ids)) return std::move(*groups);
-  }
-  return group_by_sorting(call);
+  std::optional<Groups> groups = group_without_sorting(call);
+  return groups ? std::move(*groups) : group_by_sorting(call);
+}
+
+Groups gathered_groups(const SegmentCall& call) {
+  std::optional<Groups> groups = group_without_sorting(call);
+  if (!groups) return group_by_sorting(call, &call.gather.indices);
+  groups->order = gathered_rows(call, *groups);
+  return std::move(*groups);
 }
 
 Scratch<uint32_t> gathered_rows(const SegmentCall& call, const Groups& groups) {

@@ -31,4 +31,7 @@ template <class T>
 // The row of the table at each position of `groups`. Raises for an index outside the table.
 Scratch<uint32_t> gathered_rows(const SegmentCall& call, const Groups& groups);
 
+// The groups of a gather, whose `order` lists rows of the table.
+Groups gathered_groups(const SegmentCall& call);
+
 }  // namespace tfops::cpu

@@ -89,7 +89,7 @@ std::optional<Groups> group_if_sorted(const SegmentIds& ids) {
 
 // Rows are first dealt into buckets of neighbouring segments, and then one thread sorts each
 // bucket. Both steps stay in cache, and threads never write to the same lines.
-Groups group_by_sorting(const SegmentCall& call) {
+Groups group_by_sorting(const SegmentCall& call, const SegmentIds* indices) {
   constexpr int kBucketBits = 7;
   constexpr int64_t kBuckets = 1 << kBucketBits;
   const SegmentIds ids = call.ids;
@@ -123,15 +123,25 @@ Groups group_by_sorting(const SegmentCall& call) {
   run_tasks(workers, workers, [&](int64_t worker) {
     auto next = cursors[worker];
     const int64_t mask = (int64_t{1} << shift) - 1;
-    for_each_id(ids, part_of(ids.rows, worker, workers),
-                [&next, shift, mask, entries = entries.get()](int64_t row, int64_t id) {
-                  if (id < 0) return;
-                  Entry* entry = entries + next[id >> shift]++;
-                  // There are more buckets than streams that the processor can follow.
-                  prefetch<Entry>(reinterpret_cast<uintptr_t>(entry) + 2 * kCacheLine, 1);
-                  *entry = {uint32_t(row), uint32_t(id & mask)};
-                });
+    const auto deal = [&](const auto label) {
+      for_each_id(ids, part_of(ids.rows, worker, workers),
+                  [&next, shift, mask, label, entries = entries.get()](int64_t row, int64_t id) {
+                    if (id < 0) return;
+                    Entry* entry = entries + next[id >> shift]++;
+                    // There are more buckets than streams that the processor can follow.
+                    prefetch<Entry>(reinterpret_cast<uintptr_t>(entry) + 2 * kCacheLine, 1);
+                    *entry = {label(row), uint32_t(id & mask)};
+                  });
+    };
+    if (!indices) return deal([](int64_t row) -> uint32_t { return row; });
+    deal([&too_large, table = *indices](int64_t row) -> uint32_t {
+      const uint64_t index = table[row];
+      if (index >= static_cast<uint64_t>(table.num_segments)) [[unlikely]]
+        too_large = true;
+      return index;
+    });
   });
+  if (too_large) check_ids(call);
 
   Groups groups{Scratch<int64_t>(segments + 1), Scratch<uint32_t>(total)};
   groups.offsets[segments] = total;

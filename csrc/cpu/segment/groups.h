@@ -21,7 +21,8 @@ inline bool can_sort(const SegmentIds& ids) {
 // Gives up at the first id that is out of order or too large.
 std::optional<Groups> group_if_sorted(const SegmentIds& ids);
 
-// A stable counting sort. Raises for an id that is too large.
-Groups group_by_sorting(const SegmentCall& call);
+// A stable counting sort. Raises for an id that is too large. Given the indices of a gather, it
+// checks and lists those in place of the rows, which spares reading them at random afterwards.
+Groups group_by_sorting(const SegmentCall& call, const SegmentIds* indices = nullptr);
 
 }  // namespace tfops::cpu

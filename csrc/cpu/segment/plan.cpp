@@ -46,7 +46,9 @@ GroupedPlan plan_grouped(Groups groups, const SegmentIds& ids, int64_t row_bytes
   GroupedPlan plan{std::move(groups), {}, 0, 1, 1};
   const int64_t* offsets = plan.groups.offsets.get();
   const int64_t item_bytes = row_bytes + kRowOverheadBytes;
-  const int64_t span_items = ceil_div(kSpanBytes, item_bytes);
+  // Each span starts with a cold pipeline, so a large call gets larger ones.
+  const int64_t span_bytes = std::clamp(ids.rows * item_bytes / 256, kSpanBytes, 8 * kSpanBytes);
+  const int64_t span_items = ceil_div(span_bytes, item_bytes);
   const int64_t piece_rows =
       std::bit_ceil<uint64_t>(std::max({span_items, int64_t{32}, ids.rows / kMaxPieces}));
   const auto is_long = [&](int64_t segment) {
@@ -102,9 +104,7 @@ Plan plan_reduction(const SegmentCall& call, int64_t element_bytes) {
   const SegmentIds& ids = call.ids;
   const int64_t row_bytes = call.whole_width * element_bytes;
   if (call.gather.is_used) {
-    Groups groups = groups_of(call);
-    groups.order = gathered_rows(call, groups);
-    return plan_grouped(std::move(groups), ids, row_bytes);
+    return plan_grouped(gathered_groups(call), ids, row_bytes);
   }
   const bool wide = row_bytes >= kWideRowBytes;
   // The end of a segment is a mispredicted branch, which short runs of narrow rows cannot repay.

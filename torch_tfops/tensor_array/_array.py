@@ -192,7 +192,7 @@ class TensorArray:
         shape = (rows, *value.shape[1:])
         spec = spec.admit(op, value, shape)
         if rows is None:
-            spec = spec._replace(shape=shape, infer_shape=False)
+            spec = spec.changed(shape=shape, infer_shape=False)
         store = self._storage_to_write(op, spec, isinstance(counts, Tensor), (0, *shape[1:]))
         if isinstance(store, Slots):
             pieces = value.clone().split(counts) if counts else ()
@@ -213,7 +213,7 @@ class TensorArray:
         TensorFlow shares one such array for each `source`. Here every call makes a fresh one.
         """
         store, spec = self._open("TensorArray.grad"), self._spec
-        return make_array(spec._replace(dynamic_size=False, accumulate=True), store.gradient())
+        return make_array(spec.changed(dynamic_size=False, accumulate=True), store.gradient())
 
     def close(self) -> None:
         """Lets go of the elements. After this, every method but `size` raises."""

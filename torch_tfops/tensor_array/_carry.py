@@ -107,7 +107,7 @@ def _placed(op: str, leaf: Leaf, devices: list[torch.device]) -> Leaf:
     """An array that has no device yet goes beside the rest of the state."""
     if isinstance(leaf, Tensor) or leaf.device is not None or not devices:
         return leaf
-    return make_array(leaf._spec._replace(device=devices[0]), leaf._open(op))
+    return make_array(leaf._spec.changed(device=devices[0]), leaf._open(op))
 
 
 def _with_room(op: str, leaf: Leaf, steps: int | None) -> Leaf:
@@ -121,7 +121,7 @@ def _with_room(op: str, leaf: Leaf, steps: int | None) -> Leaf:
                 "maximum_iterations as an int, or give the array a fixed size."
             )
         buffer = buffer.with_room(steps)
-    return make_array(leaf._spec._replace(device=buffer.values.device), buffer)
+    return make_array(leaf._spec.changed(device=buffer.values.device), buffer)
 
 
 def _buffer(op: str, array: TensorArray) -> Buffer:

@@ -26,6 +26,10 @@ class Spec(NamedTuple):
     def has_full_shape(self) -> bool:
         return self.shape is not None and all(extent is not None for extent in self.shape)
 
+    def changed(self, **fields: Any) -> "Spec":
+        """As `_replace`, whose result torch 2.11 cannot return from a compiled function."""
+        return Spec(*[fields.get(name, self[index]) for index, name in enumerate(Spec._fields)])
+
     def describes(self, value: Tensor) -> bool:
         """A quick test for the usual write, which `admit` would accept and learn nothing from."""
         return (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device)
@@ -45,7 +49,7 @@ class Spec(NamedTuple):
                 "shapes differ, pass infer_shape=False, and None for that part of element_shape."
             )
         known = tuple(shape) if self.infer_shape else self.shape
-        return self._replace(device=value.device, shape=known)
+        return self.changed(device=value.device, shape=known)
 
 
 def is_compatible(known: Sequence[Any], shape: Sequence[Any]) -> bool:

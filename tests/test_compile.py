@@ -96,7 +96,8 @@ def test_forward_mode_compiles(info, backend, device):
     def by_dual_tensor(x, tangent):
         with forward_ad.dual_level():
             out = function(forward_ad.make_dual(x, tangent), *rest)
-            return forward_ad.unpack_dual(outputs(out)[0])[1]
+            primal, found = forward_ad.unpack_dual(outputs(out)[0])
+            return torch.zeros_like(primal) if found is None else found
 
     tangent = torch.randn_like(x)
     for derivative in by_transform, by_dual_tensor:
@@ -118,7 +119,10 @@ def test_export_names_the_public_op_and_survives_saving(info, strict, device):
     shapes = tree_map(
         lambda arg: [auto] * arg.ndim if isinstance(arg, torch.Tensor) else None, args
     )
-    shapes = tuple(auto if index in info.sizes else shape for index, shape in enumerate(shapes))
+    shapes = tuple(
+        tree_map(lambda _: auto, shape) if index in info.sizes else shape
+        for index, shape in enumerate(shapes)
+    )
     program = torch.export.export(Model(), args, dynamic_shapes=(shapes,), strict=strict)
     assert info.overload in [node.target for node in program.graph.nodes]
 

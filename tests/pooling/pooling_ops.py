@@ -112,7 +112,11 @@ OPS = [
         differentiable=False,
     ),
     OpInfo(
-        "avg_pool_grad", FLOATS, _avg_grad_samples, _raw("AvgPoolGrad", "orig_input_shape", "grad")
+        "avg_pool_grad",
+        FLOATS,
+        _avg_grad_samples,
+        _raw("AvgPoolGrad", "orig_input_shape", "grad"),
+        sizes=(0,),
     ),
 ]
 

@@ -24,7 +24,7 @@ _BelowAutograd = torch._C._AutoDispatchBelowAutograd
 _are_transforms_active = torch._C._are_functorch_transforms_active
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
-_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality  # type: ignore[attr-defined]
+_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
 _unpack_dual = torch._unpack_dual
 # As made by `is_grads_batched=True` and `jacobian(vectorize=True)`.
 _is_legacy_batched = _functorch.is_legacy_batchedtensor

@@ -28,7 +28,8 @@ class Spec(NamedTuple):
 
     def changed(self, **fields: Any) -> "Spec":
         """As `_replace`, whose result torch 2.11 cannot return from a compiled function."""
-        return Spec(*[fields.get(name, self[index]) for index, name in enumerate(Spec._fields)])
+        values: list[Any] = [fields.get(name, self[i]) for i, name in enumerate(Spec._fields)]
+        return Spec(*values)
 
     def describes(self, value: Tensor) -> bool:
         """A quick test for the usual write, which `admit` would accept and learn nothing from."""

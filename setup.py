@@ -26,7 +26,7 @@ CXX = os.environ.get("CXX", "c++")
 
 # In rising order: the linker keeps the first copy of an inline function that several objects
 # share, and that must be one that every caller's processor can run.
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX2 = ["-mavx2", "-mf16c"]
 INSTRUCTION_SETS = {
     "baseline": [],
     "avx2": AVX2,

@@ -1,6 +1,8 @@
 """What a user sees after installing: the report, the switches and the built packages."""
 
 import os
+import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -85,3 +87,12 @@ def test_a_small_build_from_the_sdist_runs_outside_the_checkout(tmp_path, isa):
     assert result.stdout == "[3.5, 9.0]\n"
     assert "no float32 kernels" in result.stderr
     assert "TFOPS_DTYPES" in result.stderr
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instructions")
+def test_no_kernel_fuses_a_multiply_and_add():
+    """One that did would round differently from the other instruction sets."""
+    library = Path(torch_tfops.__file__).parent / "_core/libtfops_cpu.so"
+    code = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", library], text=True)
+    assert "ret" in code
+    assert re.findall(r"\bvfn?m(?:add|sub)\w+", code) == []

@@ -3,6 +3,7 @@
 
 #include <torch/headeronly/core/ScalarType.h>
 
+#include <concepts>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -34,6 +35,23 @@ using torch::headeronly::Half;
 using torch::headeronly::ScalarType;
 template <class T>
 using Complex = torch::headeronly::complex<T>;
+
+#ifdef __AVX512F__
+// GCC fuses the steps of a complex product if the instruction set can, whatever -ffp-contract says,
+// and would then round unlike the other sets. It cannot see through these.
+template <class T>
+[[gnu::always_inline]] inline T rounded_product(T first, T second) {
+  T product = first * second;
+  asm("" : "+v"(product));
+  return product;
+}
+
+template <std::floating_point T>
+[[gnu::always_inline]] inline Complex<T> operator*(const Complex<T>& a, const Complex<T>& b) {
+  return {rounded_product(a.real(), b.real()) - rounded_product(a.imag(), b.imag()),
+          rounded_product(a.real(), b.imag()) + rounded_product(a.imag(), b.real())};
+}
+#endif
 
 template <class T>
 constexpr bool kIsHalf = std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>;

@@ -25,7 +25,7 @@ class ChannelOperands {
       vector_dtype_ = torch::headeronly::CppTypeToScalarType<Accumulator<T>>::value;
     });
     std::optional<ChannelLayout> layout = is_empty() ? ChannelLayout{} : axes_.layout(strides_);
-    if (is_empty() || !layout) strides_ = dense_strides();
+    if (is_empty() || !layout) strides_ = allocate_like(op, x).strides().vec();
     out_strides_ = strides_;
     if (!layout) layout = axes_.layout(strides_);
     if (!layout) layout = axes_.layout(strides_ = axes_.strides_by_channel());
@@ -88,24 +88,11 @@ class ChannelOperands {
     try {
       return body();
     } catch (const std::bad_alloc&) {
-      fail_for_memory();
+      fail<std::runtime_error>(call_.op, ": out of memory for x of shape ", shape_text(x_.sizes()));
     }
   }
 
  private:
-  [[noreturn]] void fail_for_memory() const {
-    fail<std::runtime_error>(call_.op, ": out of memory for x of shape ", shape_text(x_.sizes()));
-  }
-
-  // Only torch knows exactly how it orders the dimensions of an input with gaps or repeats.
-  std::vector<int64_t> dense_strides() const {
-    try {
-      return torch::stable::empty_like(x_).strides().vec();
-    } catch (const std::runtime_error&) {
-      fail_for_memory();
-    }
-  }
-
   Tensor new_array(Shape strides) const {
     Tensor tensor =
         reporting_memory([&] { return allocate_strided(x_, x_.sizes(), strides, call_.dtype); });
@@ -131,6 +118,7 @@ class BatchNormBindings {
   template <class Library>
   static void add_to(Library& library) {
     library.impl("_channel_moments", TORCH_BOX(&moments));
+    library.impl("_channel_total", TORCH_BOX(&total));
     library.impl("_channel_sums", TORCH_BOX(&sums));
     library.impl("_channel_scale_and_sums", TORCH_BOX(&scale_and_sums));
     library.impl("_channel_affine", TORCH_BOX(&affine));
@@ -149,6 +137,13 @@ class BatchNormBindings {
   static Pair moments(Tensor x, Axes axes) {
     Operands operands("_channel_moments", x, axes);
     return run_sums(operands, {operands.call()});
+  }
+
+  // The first of the sums, with x as its own gradient, so that memory is read once.
+  static Tensor total(Tensor x, Axes axes) {
+    Operands operands("_channel_total", x, axes);
+    const Tensor zeros = torch::stable::fill_(operands.new_vector(), 0);
+    return std::get<0>(run_sums(operands, {operands.call("center", zeros, {}), operands.call().x}));
   }
 
   static Pair sums(Tensor x, Tensor grad, Tensor center, Axes axes) {

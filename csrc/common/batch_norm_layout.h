@@ -30,14 +30,9 @@ class ChannelAxes {
   // Nothing if the elements have gaps or repeats, or if the channel axes are out of order or form
   // more than two runs.
   std::optional<ChannelLayout> layout(Shape strides) const {
-    std::vector<int64_t> dims;
-    for (int64_t dim = 0; dim < std::ssize(shape_); ++dim) {
-      if (shape_[dim] != 1) dims.push_back(dim);
-    }
-    std::ranges::sort(dims, {}, [&](int64_t dim) { return strides[dim]; });
     int64_t sizes[4] = {1, 1, 1, 1};  // innermost first, so the odd ones are channels
     int64_t level = 0, stride = 1, last_axis = std::ssize(shape_);
-    for (const int64_t dim : dims) {
+    for (const int64_t dim : innermost_first(shape_, strides)) {
       if (contains(dim) != (level % 2 == 1)) ++level;
       if (level == 4 || strides[dim] != stride) return {};
       if (contains(dim) && std::exchange(last_axis, dim) < dim) return {};

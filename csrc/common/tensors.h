@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,16 @@ inline std::vector<int64_t> with_rows(const Tensor& tensor, int64_t rows) {
   std::vector<int64_t> shape = tensor.sizes().vec();
   shape[0] = rows;
   return shape;
+}
+
+// The dimensions whose size is not 1, in rising order of stride.
+inline std::vector<int64_t> innermost_first(Shape sizes, Shape strides) {
+  std::vector<int64_t> dims;
+  for (int64_t dim = 0; dim < std::ssize(sizes); ++dim) {
+    if (sizes[dim] != 1) dims.push_back(dim);
+  }
+  std::ranges::sort(dims, {}, [&](int64_t dim) { return strides[dim]; });
+  return dims;
 }
 
 // Whether the elements of each row are adjacent. The rows themselves may be any distance apart.
@@ -84,6 +95,16 @@ inline Tensor allocate(const Tensor& like, Shape shape, ScalarType dtype) {
     stride *= std::max<int64_t>(shape[dim], 1);
   }
   return allocate_strided(like, shape, strides, dtype);
+}
+
+// torch.empty_like. Only torch knows exactly how it orders dimensions that have gaps or repeats.
+inline Tensor allocate_like(const char* op, const Tensor& like) {
+  try {
+    return torch::stable::empty_like(like);
+  } catch (const std::runtime_error&) {
+    fail<std::runtime_error>(op, ": out of memory for an array of shape ",
+                             shape_text(like.sizes()));
+  }
 }
 
 }  // namespace tfops

@@ -61,7 +61,6 @@ thread_local KeptBlocks kept_blocks;
 
 void prefer_huge_pages(void* data, size_t bytes) {
 #ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
   if (bytes < 2 * kHugePage) return;
   const uintptr_t start = reinterpret_cast<uintptr_t>(data);
   const uintptr_t begin = (start + kHugePage - 1) & -kHugePage, end = (start + bytes) & -kHugePage;

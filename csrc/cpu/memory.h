@@ -7,6 +7,12 @@
 namespace tfops::cpu {
 
 constexpr int64_t kCacheLine = 64;
+constexpr size_t kHugePage = 2 << 20;
+// Not the system's figure, which counts cache that these cores cannot reach or must share.
+constexpr int64_t kUsableCache = 16 << 20;
+// The loops of steps.h take kStep elements at a time, and prefetch this far ahead.
+constexpr int kStep = 16;
+constexpr int64_t kBytesAhead = 3072;
 
 // Faulting in 4 KB pages costs more than most kernels spend on filling them.
 void prefer_huge_pages(void* data, size_t bytes);

@@ -6,10 +6,14 @@
 
 namespace tfops::cpu {
 
+inline void will_fill(const Tensor& tensor) {
+  prefer_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size());
+}
+
 // As tfops::allocate, for a tensor that a kernel is about to fill.
 inline Tensor allocate(const Tensor& like, Shape shape, ScalarType dtype) {
   Tensor tensor = tfops::allocate(like, shape, dtype);
-  prefer_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size());
+  will_fill(tensor);
   return tensor;
 }
 

@@ -51,6 +51,7 @@ def check(x, axes, grad=None):
     wide = torch.promote_types(x.dtype, torch.float32)
     center, scale, offset, weight = integers((4, *[x.shape[axis] for axis in axes]), wide)
     for op, *args in [
+        (OPS._channel_total.default, x),
         (SUMS, x, grad, center),
         (SCALE_AND_SUMS, x, grad, center, scale),
         (AFFINE, x, center, scale, offset, grad, weight),

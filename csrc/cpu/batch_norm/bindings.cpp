@@ -1,15 +1,13 @@
 #include "common/batch_norm_bindings.h"
 #include "cpu/batch_norm/kernels.h"
-#include "cpu/memory.h"
+#include "cpu/tensors.h"
 
 namespace tfops::cpu {
 namespace {
 
 struct Cpu {
   static bool can_read(const ChannelCall&, const void*) { return true; }
-  static void will_fill(const Tensor& tensor) {
-    prefer_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size());
-  }
+  static constexpr auto will_fill = cpu::will_fill;
   static void sums(const ChannelSumsCall& call) { TFOPS_ACTIVE_KERNEL(channel_sums)(call); }
   static void map(const ChannelMapCall& call) { TFOPS_ACTIVE_KERNEL(channel_map)(call); }
 };

@@ -7,8 +7,6 @@ namespace tfops::cpu {
 namespace {
 
 constexpr int64_t kTileElements = 1 << 16;
-// Not the system's figure, which counts cache that these cores cannot reach or must share.
-constexpr int64_t kUsableCache = 16 << 20;
 
 // The fewest pieces of `size` elements that make whole steps.
 int64_t pieces_for_whole_steps(int64_t size) { return kStep / std::gcd<int64_t>(size, kStep); }
@@ -84,7 +82,6 @@ Tile Tiles::at(int64_t index) const {
 bool Tiles::should_stream() const { return has_whole_steps_ && bytes_ > kUsableCache; }
 
 int64_t Tiles::lookahead(int64_t itemsize) const {
-  constexpr int64_t kBytesAhead = 3072;
   return walk_ == Walk::kByColumns && strips_ > 1 ? layout_.width() : kBytesAhead / itemsize;
 }
 

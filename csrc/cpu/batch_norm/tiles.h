@@ -9,14 +9,13 @@
 #pragma once
 
 #include "common/batch_norm.h"
+#include "cpu/memory.h"
 #include "cpu/parallel.h"
 
 namespace tfops::cpu {
 
 // The most columns, and so the most channels, in a tile.
 constexpr int64_t kMaxColumns = 1024;
-// Loops take this many elements at a time, as one or several vectors.
-constexpr int kStep = 16;
 
 enum class Walk { kByColumns, kByRuns };
 enum class Order { kForwards, kBackwards };

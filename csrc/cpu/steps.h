@@ -1,7 +1,6 @@
-// Writes an array, a step at a time.
+// Reads one or two arrays and writes a third, kStep elements at a time.
 #pragma once
 
-#include "cpu/batch_norm/tiles.h"
 #include "cpu/memory.h"
 #include "cpu/uncached.h"
 
@@ -80,10 +79,54 @@ struct Output {
   }
 };
 
-template <class T>
-Output<T> output_for(void* data, const Tiles& tiles) {
-  const bool is_aligned = reinterpret_cast<uintptr_t>(data) % kVectorBytes == 0;
-  return {static_cast<T*>(data), is_aligned && tiles.should_stream()};
-}
+// The arrays that a loop moves through together.
+template <class T, bool kHasOther, bool kHasOutput>
+struct Arrays {
+  using Value = Accumulator<T>;
+  static constexpr int kLanes = kMaxLanes<Value>;
+
+  const T *x, *other;
+  Output<T> out;
+  int64_t ahead;  // how far to prefetch; the processor itself stops at the end of each page
+
+  TFOPS_INLINE Arrays from(int64_t start) const {
+    return {x + start, other + start * kHasOther, out.from(start * kHasOutput), ahead};
+  }
+
+  // `formula` takes the values of x and other, and returns the output's.
+  template <int kCount, class Formula>
+  TFOPS_INLINE auto evaluate(int64_t index, const Formula& formula) const {
+    Vector<Value, kCount> second{};
+    if constexpr (kHasOther) second = load<Value, kCount>(other + index);
+    return formula(load<Value, kCount>(x + index), second);
+  }
+
+  template <int kCount, class Formula>
+  TFOPS_INLINE void apply_at(int64_t index, const Formula& formula) const {
+    const auto value = evaluate<kCount>(index, formula);
+    if constexpr (kHasOutput) store<kCount>(out.data + index, value);
+  }
+
+  // Applies formula_for(nth) to the nth vector of one step.
+  template <class FormulaFor>
+  TFOPS_INLINE void apply_to_step(int64_t index, const FormulaFor& formula_for) const {
+    prefetch_step(x + index, ahead);
+    if constexpr (kHasOther) prefetch_step(other + index, ahead);
+    Step<Value> step;
+    TFOPS_UNROLL
+    for (int nth = 0; nth < kStep / kLanes; ++nth) {
+      step[nth] = evaluate<kLanes>(index + nth * kLanes, formula_for(nth));
+    }
+    if constexpr (kHasOutput) out.write(index, step, ahead);
+  }
+
+  // Does so for each whole step below `count`, and returns where those end.
+  template <class FormulaFor>
+  TFOPS_INLINE int64_t apply_to_steps(int64_t count, const FormulaFor& formula_for) const {
+    int64_t index = 0;
+    for (; index + kStep <= count; index += kStep) apply_to_step(index, formula_for);
+    return index;
+  }
+};
 
 }  // namespace tfops::cpu::TFOPS_ISA

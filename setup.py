@@ -76,7 +76,7 @@ def chosen_instruction_sets(compiler: list[str]) -> list[str]:
 
 def shared_flags() -> list[str]:
     return [
-        "-DTORCH_TARGET_VERSION=0x020a000000000000",
+        "-DTORCH_TARGET_VERSION=0x020b000000000000",
         '-DTFOPS_DTYPES="' + "".join(f"{name}," for name in chosen_dtypes()) + '"',
         f"-I{SOURCES}",
         *("-isystem", str(torch_folder() / "include")),

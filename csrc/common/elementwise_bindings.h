@@ -1,0 +1,71 @@
+// The gradient primitive as torch sees it: checks, the output and strides, for any device.
+// Anyone can call this op, so nothing here relies on the checks in Python.
+//
+// A Device supplies the kernel `gradient`, and `to_fill`, which prepares or replaces a new tensor.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+
+#include <algorithm>
+
+#include "common/elementwise.h"
+#include "common/tensors.h"
+
+namespace tfops {
+
+template <class Device>
+class ElementwiseBindings {
+ public:
+  template <class Library>
+  static void add_to(Library& library) {
+    library.impl(GradCall::op, TORCH_BOX(&gradient));
+  }
+
+ private:
+  static Tensor gradient(Tensor point, Tensor grad, std::string formula, double alpha) {
+    check_like(GradCall::op, "grad", grad, point.sizes(), "point", point);
+    GradCall call;
+    call.dtype = point.scalar_type();
+    call.device_index = point.get_device_index();
+    call.formula = formula_named(formula, call.dtype);
+    call.alpha = alpha;
+    call.count = point.numel();
+    const Tensor out = Device::to_fill(allocate_like(GradCall::op, point));
+    if (call.count == 0) return out;
+
+    call.out = out.mutable_data_ptr();
+    const std::vector<int64_t> order = innermost_first(out.sizes(), out.strides());
+    describe(point, order, call.point);
+    describe(grad, order, call.grad);
+    Device::gradient(call);
+    return out;
+  }
+
+  static Formula formula_named(const std::string& name, ScalarType dtype) {
+    const auto index = std::ranges::find(kFormulaNames, name) - kFormulaNames;
+    if (index == kFormulaCount) fail(GradCall::op, ": unknown formula '", name, "'");
+    visit_dtype(dtype, GradCall::op, [&]<class T>() {
+      if (!is_defined<T>(Formula(index))) {
+        fail(GradCall::op, ": ", name, " is not defined for ", dtype_name(dtype));
+      }
+    });
+    return Formula(index);
+  }
+
+  static void describe(const Tensor& tensor, Shape order, Operand& operand) {
+    const Shape sizes = tensor.sizes(), strides = tensor.strides();
+    operand.data = tensor.const_data_ptr();
+    operand.rank = 1;
+    operand.dims[0] = {1, order.empty() ? 1 : strides[order[0]]};
+    for (const int64_t dim : order) {
+      Operand::Dim& last = operand.dims[operand.rank - 1];
+      if (strides[dim] == last.size * last.stride) {
+        last.size *= sizes[dim];
+      } else {
+        operand.dims[operand.rank++] = {sizes[dim], strides[dim]};
+      }
+    }
+  }
+};
+
+}  // namespace tfops

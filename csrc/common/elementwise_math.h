@@ -1,0 +1,65 @@
+// The formulas of the gradient ops, for a scalar or a SIMD vector V of T, on any device.
+#pragma once
+
+#include "common/elementwise.h"
+
+namespace tfops {
+
+template <class V>
+TFOPS_SHARED V conjugate(V value) {
+  if constexpr (kIsComplex<V>) {
+    return {value.real(), -value.imag()};
+  } else {
+    return value;
+  }
+}
+
+// `point` is the function's input or output, as TensorFlow has it. `exp` is given nothing above 0.
+template <Formula kFormula, class T, class V, class Exp>
+TFOPS_SHARED V gradient(V point, V grad, T alpha, const Exp& exp) {
+  using enum Formula;
+  const V zero{}, one = zero + T(1);
+  if constexpr (kFormula == kSqrt) {
+    return grad == zero ? zero : T(0.5) * grad / conjugate(point);
+  } else if constexpr (kFormula == kRsqrt) {
+    const V y = conjugate(point);
+    return grad == zero ? zero : T(-0.5) * (grad * y) * (y * y);
+  } else if constexpr (kFormula == kReciprocal) {
+    const V y = conjugate(point);
+    return grad == zero ? zero : -grad * y * y;
+  } else if constexpr (kFormula == kTanh) {
+    return grad * (one - point * point);
+  } else if constexpr (kFormula == kSigmoid) {
+    return grad * point * (one - point);
+  } else if constexpr (kFormula == kSoftplus) {
+    const V small = exp(point < zero ? point : -point);
+    return grad * (point < zero ? small : one) / (one + small);
+  } else if constexpr (kFormula == kSoftsign) {
+    const V denominator = one + (point < zero ? -point : point);
+    return grad / (denominator * denominator);
+  } else if constexpr (kFormula == kRelu) {
+    return grad * (point > zero ? one : zero);
+  } else if constexpr (kFormula == kRelu6) {
+    return grad * (point > zero && point < T(6) ? one : zero);
+  } else if constexpr (kFormula == kElu) {
+    return grad * (point < zero ? point + one : one);
+  } else if constexpr (kFormula == kSelu) {
+    return grad * (point >= zero ? zero + T(1.0507009873554805) : point + T(1.7580993408473769));
+  } else {
+    static_assert(kFormula == kLeakyRelu);
+    return point > zero ? grad : grad * alpha;
+  }
+}
+
+// Calls visit.template operator()<formula>(), if `formula` is defined for T.
+template <class T, int kIndex = 0, class Visit>
+TFOPS_SHARED void visit_formula(Formula formula, const Visit& visit) {
+  if constexpr (kIndex < kFormulaCount) {
+    if constexpr (is_defined<T>(Formula(kIndex))) {
+      if (formula == Formula(kIndex)) return visit.template operator()<Formula(kIndex)>();
+    }
+    visit_formula<T, kIndex + 1>(formula, visit);
+  }
+}
+
+}  // namespace tfops

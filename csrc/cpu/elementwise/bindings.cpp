@@ -1,0 +1,17 @@
+#include "common/elementwise_bindings.h"
+#include "cpu/elementwise/kernels.h"
+#include "cpu/recycling.h"
+
+namespace tfops::cpu {
+namespace {
+
+struct Cpu {
+  static constexpr auto to_fill = recycled;
+  static constexpr auto gradient = elementwise_gradient;
+};
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(tfops, CPU, library) { ElementwiseBindings<Cpu>::add_to(library); }
+
+}  // namespace tfops::cpu

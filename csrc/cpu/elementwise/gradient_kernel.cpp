@@ -1,0 +1,49 @@
+// The inner loop of each formula and dtype. blocks.cpp deals with strides and threads.
+#include "common/elementwise_math.h"
+#include "cpu/elementwise/kernels.h"
+#include "cpu/exp.h"
+#include "cpu/steps.h"
+
+namespace tfops::cpu::TFOPS_ISA {
+namespace {
+
+template <Formula kFormula, class T>
+void loop(void* out, const void* point, const void* grad, int64_t count, double alpha,
+          bool streams) {
+  using Value = Accumulator<T>;
+  const Value slope = kFormula == Formula::kLeakyRelu ? alpha : 0;
+  const auto exp = [](auto x) TFOPS_INLINE_LAMBDA { return exp_of_nonpositive<Value>(x); };
+  const auto formula = [=](auto point, auto grad) TFOPS_INLINE_LAMBDA {
+    return gradient<kFormula>(point, grad, slope, exp);
+  };
+  const Arrays<T, true, true> arrays{static_cast<const T*>(point),
+                                     static_cast<const T*>(grad),
+                                     {static_cast<T*>(out), streams},
+                                     kBytesAhead / sizeof(T)};
+  if constexpr (std::is_floating_point_v<Value>) {
+    int64_t index = arrays.apply_to_steps(count, [&](int) TFOPS_INLINE_LAMBDA { return formula; });
+    arrays.out.finish();
+    for (; index < count; ++index) {
+      arrays.template apply_at<1>(index, formula);
+      asm volatile("");  // vectorising this tail would only make code
+    }
+  } else {
+    transform(arrays.out.data, count, formula, arrays.x, arrays.other);
+  }
+}
+
+}  // namespace
+
+GradLoop gradient_loop(ScalarType dtype, Formula formula) {
+  GradLoop found = nullptr;
+  visit_dtype(dtype, GradCall::op, [&]<class T>() {
+    if constexpr (kIsComplex<T> && kVectorBytes > 16) {  // a number at a time, so no faster here
+      found = baseline::gradient_loop(dtype, formula);
+    } else {
+      visit_formula<T>(formula, [&]<Formula kFormula>() { found = loop<kFormula, T>; });
+    }
+  });
+  return found;
+}
+
+}  // namespace tfops::cpu::TFOPS_ISA

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "common/elementwise.h"
+#include "cpu/isa.h"
+
+namespace tfops::cpu {
+
+// Applies one formula to `count` adjacent elements. `out` is aligned to a cache line if it
+// `streams`.
+using GradLoop = void (*)(void* out, const void* point, const void* grad, int64_t count,
+                          double alpha, bool streams);
+
+TFOPS_DECLARE_KERNELS(GradLoop gradient_loop(ScalarType, Formula);)
+
+void elementwise_gradient(const GradCall& call);
+
+}  // namespace tfops::cpu

@@ -1,0 +1,16 @@
+#include "common/elementwise_bindings.h"
+#include "cuda/elementwise/kernels.h"
+
+namespace tfops::cuda {
+namespace {
+
+struct Cuda {
+  static Tensor to_fill(const Tensor& fresh) { return fresh; }
+  static constexpr auto gradient = elementwise_gradient;
+};
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(tfops, CUDA, library) { ElementwiseBindings<Cuda>::add_to(library); }
+
+}  // namespace tfops::cuda

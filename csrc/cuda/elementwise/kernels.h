@@ -1,0 +1,9 @@
+#pragma once
+
+#include "common/elementwise.h"
+
+namespace tfops::cuda {
+
+void elementwise_gradient(const GradCall& call);
+
+}  // namespace tfops::cuda

@@ -34,6 +34,8 @@ class OpInfo:
     # The default draws new floats, and shuffles integers.
     vary: dict[int, Callable] = field(default_factory=dict)
     differentiable: bool = True
+    # The dtypes for which the op calls only torch's own ops, and none of our primitives.
+    torch_only: tuple[torch.dtype, ...] = ()
     # The slowest tests run on other records only under --exhaustive.
     representative: bool = False
 

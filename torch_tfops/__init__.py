@@ -1,7 +1,9 @@
 """TensorFlow's ops as PyTorch custom ops. Use as ``import torch_tfops as tfops``."""
 
-from torch_tfops import batch_norm, nn, pooling, segment, tensor_array
+from torch_tfops import batch_norm, elementwise, nn, parallel_for, pooling, segment, tensor_array
 from torch_tfops.batch_norm import *
+from torch_tfops.elementwise import *
+from torch_tfops.parallel_for import *
 from torch_tfops.pooling import *
 from torch_tfops.segment import *
 from torch_tfops.tensor_array import *
@@ -10,6 +12,8 @@ __version__ = "0.1.0"
 
 __all__ = ["nn"]
 __all__ += batch_norm.__all__
+__all__ += elementwise.__all__
+__all__ += parallel_for.__all__
 __all__ += pooling.__all__
 __all__ += segment.__all__
 __all__ += tensor_array.__all__

@@ -14,7 +14,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from torch_tfops._core.dtypes import INTEGERS
+from torch_tfops._core.dtypes import INTEGERS, LIMITS
 
 TensorLike = Tensor | npt.ArrayLike
 Size = int | torch.SymInt | np.integer[Any] | Tensor
@@ -44,6 +44,25 @@ def as_tensor(op: str, name: str, value: TensorLike, device: torch.device | None
         raise TypeError(
             f"{op}: {name} must be a tensor, array or list of numbers, got {reprlib.repr(value)}"
         ) from error
+
+
+def as_tensor_like(
+    op: str, name: str, value: TensorLike, dtype: torch.dtype, device: torch.device | None
+) -> Tensor:
+    """Gives a list, number or array `dtype` too, unless that would drop a fraction or a phase."""
+    if isinstance(value, Tensor):
+        return value
+    found = as_tensor(op, name, value, device)
+    if found.dtype == dtype or (found.numel() > 0 and _kind(found.dtype) > _kind(dtype)):
+        return found
+    if dtype in INTEGERS and found.numel() > 0 and not torch.compiler.is_compiling():
+        (lowest, highest), given = LIMITS[dtype], np.asarray(value)
+        if not lowest <= int(given.min()) <= int(given.max()) <= highest:
+            raise ValueError(f"{op}: {name} must fit in {dtype}, got {reprlib.repr(value)}")
+    if isinstance(value, _NUMPY_VALUES):
+        return found.to(dtype)
+    # From the start, or a Python float would be rounded to float32 on its way to float64.
+    return torch.as_tensor(value, dtype=dtype, device=device)
 
 
 def as_indices(op: str, name: str, value: TensorLike, device: torch.device | None = None) -> Tensor:
@@ -110,6 +129,14 @@ def as_number(op: str, name: str, value: Number) -> Any:
     if not torch.compiler.is_compiling() and type(number) is int and not -(2**63) <= number < 2**64:
         raise ValueError(f"{op}: {name} must fit in 64 bits, got {number}")
     return number
+
+
+def as_float(op: str, name: str, value: Number) -> float:
+    return value if type(value) is float else float(as_number(op, name, value))
+
+
+def _kind(dtype: torch.dtype) -> int:
+    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
 
 
 def _item(op: str, name: str, tensor: Tensor) -> Any:

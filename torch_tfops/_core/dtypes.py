@@ -7,8 +7,11 @@ INTEGERS = frozenset(
     {torch.int8, torch.int16, torch.int32, torch.int64}
     | {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
 )
+# Torch has few ops for these.
+WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})
+COMPLEX = frozenset({torch.complex64, torch.complex128})
 REALS = FLOATS | INTEGERS
-NUMBERS = REALS | {torch.complex64, torch.complex128}
+NUMBERS = REALS | COMPLEX
 
 # The lowest and highest finite values.
 LIMITS: dict[torch.dtype, tuple[float, float]] = {
@@ -20,6 +23,15 @@ LIMITS: dict[torch.dtype, tuple[float, float]] = {
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """The dtype that arithmetic is done in. Torch has few ops for unsigned integers."""
     return torch.int64 if dtype in INTEGERS else torch.promote_types(dtype, torch.float32)
+
+
+def cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Quicker than `to` when there is nothing to do."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def widened(x: torch.Tensor) -> torch.Tensor:
+    return cast(x, accumulator(x.dtype))
 
 
 def quotient(dtype: torch.dtype) -> torch.dtype:

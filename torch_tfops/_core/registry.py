@@ -9,7 +9,7 @@ import torch
 
 from torch_tfops._core import native
 from torch_tfops._core.autograd import Op, make_autograd_kernel, make_caller
-from torch_tfops._core.tracing import traced_whole_or_not_at_all
+from torch_tfops._core.tracing import decompose_when_compiled, traced_whole_or_not_at_all
 
 _LIBRARY = torch.library.Library("tfops", "DEF")
 _RULES = ("fake", "portable", "save", "vjp", "jvp", "vmap")
@@ -41,6 +41,8 @@ class Primitive:
     op: ClassVar[Callable[..., Any]]
     # False for an op that is written in Python alone, whose portable form serves every device.
     has_native_kernels: ClassVar[bool] = True
+    # True for an op that a compiler should fuse with its neighbours: it sees the portable form.
+    decomposes: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if missing := [name for name in ("schema", *_RULES) if not hasattr(cls, name)]:
@@ -54,6 +56,8 @@ class Primitive:
         _LIBRARY.impl(op, make_autograd_kernel(op, save, vjp, jvp), "Autograd", with_keyset=True)
         torch.library.register_fake(op, fake, lib=_LIBRARY)
         torch.library.register_vmap(op, vmap, lib=_LIBRARY)
+        if cls.decomposes:
+            decompose_when_compiled(op, portable, _LIBRARY)
 
 
 def composite(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch._C._dynamo import eval_frame
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
@@ -78,6 +79,21 @@ def values_of(tensor: Tensor) -> tuple[list[Any], bool] | None:
         return [tensor.item()], False
     with torch._C._DisableFuncTorch():
         return plain.flatten().tolist(), plain.ndim > tensor.ndim
+
+
+def decompose_when_compiled(
+    op: Any, function: Callable[..., Any], library: torch.library.Library
+) -> None:
+    """Replaces `op` by `function` in compiled graphs, after its derivatives have been traced."""
+
+    def decompose(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        # An exported program may yet be differentiated, which takes the op's own rules.
+        if torch.compiler.is_exporting():
+            return mode.__torch_dispatch__(op, types, args, kwargs)
+        with mode:
+            return function(*args, **kwargs)
+
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, decompose, lib=library)
 
 
 def traced_whole_or_not_at_all(function: _Function) -> _Function:

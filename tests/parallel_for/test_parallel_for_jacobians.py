@@ -1,0 +1,139 @@
+"""jacobian and batch_jacobian."""
+
+import warnings
+
+import pytest
+import torch
+from torch.autograd import gradcheck
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.testing import assert_close
+
+import torch_tfops as tfops
+
+each_way = pytest.mark.parametrize(
+    "options", [{}, {"parallel_iterations": 2}, {"use_pfor": False}], ids=str
+)
+
+
+@pytest.fixture(autouse=True)
+def _a_loop_is_an_error():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".* used a loop")
+        yield
+
+
+def leaf(*shape):
+    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+
+@each_way
+def test_nested_and_unconnected_inputs(options):
+    matrix, vector, unused = leaf(3, 2), leaf(2), leaf(4)
+    found = tfops.jacobian(matrix @ vector, {"used": (matrix, vector), "not": unused}, **options)
+    by_matrix = torch.eye(3)[:, :, None] * vector
+    assert_close(found, {"used": (by_matrix, matrix), "not": None})
+
+
+@each_way
+def test_an_input_that_is_not_a_leaf_and_a_graph_that_is_kept(options):
+    x = leaf(3)
+    doubled = 2 * x
+    y = doubled.sin()
+    assert_close(tfops.jacobian(y, doubled, **options), doubled.cos().diag())
+    assert x.grad is None
+    y.sum().backward()
+    assert_close(x.grad, 2 * doubled.cos())
+
+
+@each_way
+@pytest.mark.parametrize("name", ["jacobian", "batch_jacobian"])
+def test_the_result_is_differentiable_in_everything_behind_it(name, options):
+    def penalty(x, weights):
+        y = tfops.sigmoid(tfops.unsorted_segment_prod((x @ weights).T, [0, 1, 1, 2], 3)).T
+        return getattr(tfops, name)(y, x, **options).square().sum() + y.sum()
+
+    args = leaf(2, 3), leaf(3, 4)
+    assert gradcheck(penalty, args)
+    expected = torch.autograd.grad(penalty(*args), args, retain_graph=True)
+    penalty(*args).backward()  # which frees the graph as it goes
+    assert_close([arg.grad for arg in args], expected)
+
+
+@each_way
+def test_a_hessian(options):
+    x = leaf(3)
+    found = tfops.jacobian(tfops.jacobian(x**3, x, **options), x, **options)
+    assert_close(found, torch.diag_embed(torch.diag_embed(6 * x)))
+
+
+@each_way
+def test_under_no_grad_nothing_is_recorded(options):
+    x = leaf(3)
+    y = x.exp()
+    with torch.no_grad():
+        found = tfops.jacobian(y, x, **options)
+    assert not found.requires_grad
+    assert_close(found, y.diag())
+
+
+def test_chunks_do_not_keep_their_intermediate_results():
+    x, storages = leaf(3), []
+    hidden = (x @ leaf(3, 50)).tanh()
+    hidden.register_hook(
+        lambda grad: storages.append(
+            StorageWeakRef(torch.func.debug_unwrap(grad).untyped_storage())
+        )
+    )
+    found = tfops.jacobian(hidden @ leaf(50, 6), x, parallel_iterations=2)
+    assert found.requires_grad
+    assert [storage.expired() for storage in storages] == [True] * 3
+
+
+@each_way
+@pytest.mark.parametrize(("shape", "result"), [((), ()), ((0, 2), (0, 2, 0, 2))])
+def test_scalars_and_empty_tensors(shape, result, options):
+    x = leaf(*shape)
+    assert_close(tfops.jacobian(3 * x, x, **options), torch.full(result, 3.0).double())
+
+
+@each_way
+@pytest.mark.parametrize("shape", [(3,), (0, 2), (3, 0)])
+def test_batches_of_scalars_and_of_nothing(shape, options):
+    x = leaf(*shape)
+    expected = torch.full((*shape, *shape[1:]), 3.0).double()
+    assert_close(tfops.batch_jacobian(3 * x, x, **options), expected)
+
+
+def test_a_constant_output():
+    assert tfops.jacobian(torch.ones(2), [leaf(2)]) == [None]
+    assert tfops.batch_jacobian(leaf(2, 3), leaf(2, 3)) is None
+
+
+def test_a_backward_pass_that_vmap_refuses():
+    x = leaf(2)
+    y = 2 * x
+    y.register_hook(lambda grad: torch.tensor(grad.tolist(), dtype=grad.dtype))
+    with pytest.warns(UserWarning, match="jacobian used a loop") as caught:
+        assert tfops.jacobian(y, x).tolist() == [[2, 0], [0, 2]]
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_sparse_gradient():
+    table = leaf(3, 1)
+    rows = torch.nn.functional.embedding(torch.tensor([2, 0]), table, sparse=True)
+    assert tfops.jacobian(rows, table, use_pfor=False).squeeze().tolist() == [[0, 0, 1], [1, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "error", "message"),
+    [
+        ("jacobian", (leaf(2), torch.ones(3)), ValueError, r"must require grad.* shape \[3\]"),
+        ("jacobian", (torch.sin, leaf(2)), TypeError, "output must be a tensor, got builtin"),
+        ("jacobian", (leaf(2), [1.0]), TypeError, "inputs must be a tensor, got float"),
+        ("batch_jacobian", (leaf(2), leaf(3)), ValueError, r"got shapes \[2\] and \[3\]"),
+        ("batch_jacobian", (leaf(), leaf()), ValueError, "the same first dimension"),
+    ],
+)
+def test_messages(name, args, error, message):
+    with pytest.raises(error, match=f"{name}: .*{message}"):
+        getattr(tfops, name)(*args)

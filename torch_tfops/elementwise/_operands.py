@@ -1,0 +1,117 @@
+"""How the elementwise ops take their operands, and how each is registered."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_tfops._core import dtypes
+from torch_tfops._core.arguments import TensorLike, as_tensor, as_tensor_like
+from torch_tfops._core.registry import composite
+from torch_tfops._core.tracing import holds
+
+
+class Kind(NamedTuple):
+    words: str
+    dtypes: frozenset[torch.dtype]
+
+
+FLOATS = Kind("floats", dtypes.FLOATS)
+INTEGERS = Kind("integers", dtypes.INTEGERS)
+REALS = Kind("floats or integers", dtypes.REALS)
+INEXACT = Kind("floats or complex numbers", dtypes.FLOATS | dtypes.COMPLEX)
+NUMBERS = Kind("numbers", dtypes.NUMBERS)
+SIGNED = Kind(
+    "floats, complex numbers or signed integers",
+    frozenset(dtype for dtype in dtypes.NUMBERS if dtype.is_signed),
+)
+
+Compute = Callable[..., Tensor]
+
+
+def unary(op: str, name: str, kind: Kind, compute: Compute) -> Compute:
+    """Registers the op, and returns a function that takes any form of its argument."""
+
+    def kernel(x: Tensor) -> Tensor:
+        check(op, name, x, kind)
+        return dtypes.cast(compute(x), x.dtype)  # autocast widens some of torch's functions
+
+    call = composite(f"{op}(Tensor {name}) -> Tensor", kernel)
+    return lambda x: call(as_tensor(op, name, x))
+
+
+def binary(
+    op: str,
+    names: tuple[str, str],
+    kind: Kind,
+    compute: Compute,
+    *,
+    broadcasts: bool,
+    options: str = "",
+) -> Compute:
+    """As `unary`. `options` is the schema of any arguments that follow the two operands."""
+    check_shapes = _check_broadcast if broadcasts else _check_same_shape
+
+    def kernel(first: Tensor, second: Tensor, *rest: Any) -> Tensor:
+        check(op, names[0], first, kind)
+        check(op, names[1], second, kind)
+        for what, one, other in (
+            ("dtype", first.dtype, second.dtype),
+            ("device", first.device, second.device),
+        ):
+            if one != other:
+                raise ValueError(
+                    f"{op}: {names[0]} and {names[1]} must have one {what}, got {one} and {other}"
+                )
+        check_shapes(op, names, first.shape, second.shape)
+        return compute(first, second, *rest)
+
+    arguments = f"Tensor {names[0]}, Tensor {names[1]}{options and ', '}{options}"
+    call = composite(f"{op}({arguments}) -> Tensor", kernel)
+    return lambda first, second, *rest: call(*_as_pair(op, names, first, second), *rest)
+
+
+def check(op: str, name: str, x: Tensor, kind: Kind) -> None:
+    if x.dtype not in kind.dtypes:
+        raise ValueError(f"{op}: {name} must be {kind.words}, got {x.dtype}")
+    if x.layout != torch.strided:
+        raise ValueError(f"{op}: {name} must be dense, got {x.layout}")
+
+
+def _as_pair(
+    op: str, names: tuple[str, str], first: TensorLike, second: TensorLike
+) -> tuple[Tensor, Tensor]:
+    """A number, list or array takes the dtype and device of the other operand."""
+    if not isinstance(second, Tensor):
+        if not isinstance(first, Tensor):
+            first = _as_first_of_two_values(op, names, first, second)
+        return first, as_tensor_like(op, names[1], second, first.dtype, first.device)
+    return as_tensor_like(op, names[0], first, second.dtype, second.device), second
+
+
+def _as_first_of_two_values(op: str, names: tuple[str, str], first: Any, second: Any) -> Tensor:
+    found = as_tensor(op, names[0], first)
+    if isinstance(first, np.ndarray):
+        return found
+    other = as_tensor(op, names[1], second).dtype
+    dtype = other if isinstance(second, np.ndarray) else torch.promote_types(found.dtype, other)
+    return as_tensor_like(op, names[0], first, dtype, None)
+
+
+def _check_same_shape(op: str, names: tuple[str, str], one: torch.Size, other: torch.Size) -> None:
+    if len(one) != len(other) or not all(holds(a == b) for a, b in zip(one, other, strict=True)):
+        raise ValueError(
+            f"{op}: {names[0]} and {names[1]} must have one shape, "
+            f"got {list(one)} and {list(other)}"
+        )
+
+
+def _check_broadcast(op: str, names: tuple[str, str], one: torch.Size, other: torch.Size) -> None:
+    pairs = zip(reversed(one), reversed(other), strict=False)
+    if not all(holds((a == b) | (a == 1) | (b == 1)) for a, b in pairs):
+        raise ValueError(
+            f"{op}: {names[0]} and {names[1]} must broadcast, "
+            f"got shapes {list(one)} and {list(other)}"
+        )

@@ -39,16 +39,25 @@ def test_docs():
 
 
 @pytest.fixture
-def accuracy(monkeypatch, capsys):
-    """Runs a graph example as a program."""
+def run_example(monkeypatch, capsys):
+    """Runs an example as a program, and returns what it prints."""
 
     def run(name, *options):
         monkeypatch.syspath_prepend(ROOT / "examples")
         monkeypatch.setattr(sys, "argv", [name, *map(str, options)])
         runpy.run_path(f"{ROOT}/examples/{name}.py", run_name="__main__")
-        return float(re.search(r"mean test accuracy: ([\d.]+)%", capsys.readouterr().out)[1])
+        return capsys.readouterr().out
 
     return run
+
+
+@pytest.fixture
+def accuracy(run_example):
+    return lambda *args: float(re.search(r"mean test accuracy: ([\d.]+)%", run_example(*args))[1])
+
+
+def test_per_example_gradients_match_a_loop(run_example):
+    assert "the 9 gradients agree" in run_example("per_example", "--batch=9")
 
 
 @pytest.mark.parametrize("name", ["gcn", "gat"])

@@ -3,7 +3,15 @@ import importlib
 import os
 import warnings
 
-FAMILIES = ["segment", "segment_gather", "pooling", "batch_norm", "tensor_array"]
+FAMILIES = [
+    "segment",
+    "segment_gather",
+    "pooling",
+    "batch_norm",
+    "elementwise",
+    "parallel_for",
+    "tensor_array",
+]
 
 
 def main() -> None:

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 OURS = "tfops"
 
+Tensors = tuple[Tensor, ...]
 # Runs the case to completion, and returns its results: the value, then any gradients.
 Contender = Callable[[], Sequence[Any]]
 
@@ -18,8 +20,20 @@ Contender = Callable[[], Sequence[Any]]
 @dataclass
 class Case:
     name: str
-    bytes_moved: int  # by reading each input and writing each output once
+    bytes_moved: int  # by reading each input and writing each output once; 0 if there is no floor
     contenders: dict[str, Contender]  # OURS, and the peers
+
+
+def run_torch(function: Callable[..., Tensor], inputs: Tensors, grad: Tensor | None) -> Contender:
+    if grad is None:
+        return lambda: (function(*inputs),)
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+
+    def both() -> Tensors:
+        out = function(*leaves)
+        return out.detach(), *torch.autograd.grad(out, leaves, grad)
+
+    return both
 
 
 def seconds_per_call(call: Callable[[], object]) -> float:
@@ -70,9 +84,10 @@ def report(title: str, cases: Iterable[Case], rounds: int) -> None:
         ours = times.pop(OURS)
         peer = min(times, key=times.__getitem__)
         ratios.append(times[peer] / ours)
+        over_floor = f"{ours * bandwidths[-1] / case.bytes_moved:.2f}" if case.bytes_moved else ""
         print(
             f"| {case.name} | {ours * 1e3:.3g} | {peer} | {times[peer] * 1e3:.3g} "
-            f"| {ratios[-1]:.2f} | {ours * bandwidths[-1] / case.bytes_moved:.1f} |",
+            f"| {ratios[-1]:.2f} | {over_floor} |",
             flush=True,
         )
     if ratios:

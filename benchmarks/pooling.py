@@ -1,14 +1,14 @@
 """Times pooling on the CPU, beside torch, TensorFlow and JAX."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import tensorflow as tf
 import torch
-from torch import Tensor
 
 from benchmarks import harness
+from benchmarks.peers import run_jax, run_tensorflow
 from benchmarks.pooling_workloads import (
     CORE,
     OTHER_SHAPES,
@@ -18,24 +18,13 @@ from benchmarks.pooling_workloads import (
     torch_contenders,
 )
 
-tf.get_logger().setLevel("ERROR")  # it takes each new case for retracing
 
-
-def run_tensorflow(workload: Workload, input: Tensor, grad: Tensor | None) -> harness.Contender:
+def _in_tensorflow(workload: Workload) -> Callable[[Any], Any]:
     kind, _, window, stride, data_format = workload
-
-    @tf.function
-    def run(x: Any, upstream: Any = None) -> tuple[Any, ...]:
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            out = getattr(tf.nn, f"{kind}_pool")(x, window, stride, "SAME", data_format)
-        return (out,) if upstream is None else (out, tape.gradient(out, x, upstream))
-
-    arguments = [tf.constant(tensor.numpy()) for tensor in (input, grad) if tensor is not None]
-    return lambda: run(*arguments)
+    return lambda x: getattr(tf.nn, f"{kind}_pool")(x, window, stride, "SAME", data_format)
 
 
-def run_jax(workload: Workload, input: Tensor, grad: Tensor | None) -> harness.Contender:
+def _in_jax(workload: Workload) -> Callable[[Any], Any]:
     def per_dimension(*sizes: int) -> tuple[int, ...]:
         return (1, 1, *sizes) if workload.channels_first else (1, *sizes, 1)
 
@@ -51,23 +40,15 @@ def run_jax(workload: Workload, input: Tensor, grad: Tensor | None) -> harness.C
         )
         return total / count
 
-    @jax.jit
-    def run(x: Any, upstream: Any = None) -> tuple[Any, ...]:
-        if upstream is None:
-            return (pool(x),)
-        out, pull_back = jax.vjp(pool, x)
-        return out, *pull_back(upstream)
-
-    arguments = [jax.numpy.array(tensor.numpy()) for tensor in (input, grad) if tensor is not None]
-    return lambda: jax.block_until_ready(run(*arguments))
+    return pool
 
 
 def cases(workloads: list[Workload], wanted: str) -> Iterator[harness.Case]:
     for name, workload, backward in named_passes(workloads, wanted):
         input, grad, moved = make_inputs(workload, backward)
         contenders = torch_contenders(workload, input, grad)
-        contenders["TensorFlow"] = run_tensorflow(workload, input, grad)
-        contenders["JAX"] = run_jax(workload, input, grad)
+        contenders["TensorFlow"] = run_tensorflow(_in_tensorflow(workload), (input,), (), grad)
+        contenders["JAX"] = run_jax(_in_jax(workload), (input,), (), grad)
         yield harness.Case(name, moved, contenders)
 
 

@@ -101,8 +101,8 @@ def report(workloads: list[Workload], dtype: torch.dtype, options: Namespace) ->
             print(f"- Speed over {what}: {mean:.2f} (target {target}), lowest {min(known):.2f}")
 
 
-def main(arguments: list[str] | None = None) -> None:
-    options = parse_options(__doc__, arguments)
+def main() -> None:
+    options = parse_options(__doc__)
     warnings.filterwarnings("ignore", "index_reduce")
     for name in options.dtypes:
         report(OTHER_SHAPES if options.other_shapes else CORE, getattr(torch, name), options)

@@ -1,18 +1,15 @@
 """The CPU contenders: torch's, TensorFlow and JAX."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import tensorflow as tf
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from benchmarks.harness import Contender
-from benchmarks.segment_torch_peers import Tensors, torch_contenders
-
-tf.get_logger().setLevel("ERROR")  # it takes each new case for retracing
+from benchmarks.peers import run_jax, run_tensorflow
+from benchmarks.segment_torch_peers import torch_contenders
 
 
 def contenders(
@@ -28,40 +25,6 @@ def contenders(
         in_jax = functools.partial(_reduce_in_jax, reduction, count, bool((ids.diff() >= 0).all()))
         found["JAX"] = run_jax(in_jax, (data,), (ids,), grad)
     return found
-
-
-def run_tensorflow(
-    function: Callable[..., Any], inputs: Tensors, constants: Tensors, grad: Tensor | None
-) -> Contender:
-    """Calls `function` on the inputs and constants, and with `grad` differentiates the inputs."""
-
-    @tf.function
-    def run(leaves: Any, others: Any, upstream: Any) -> tuple[Any, ...]:
-        if upstream is None:
-            return (function(*leaves, *others),)
-        with tf.GradientTape() as tape:
-            tape.watch(leaves)
-            out = function(*leaves, *others)
-        return out, *map(tf.convert_to_tensor, tape.gradient(out, leaves, upstream))
-
-    arguments = tree_map_only(Tensor, lambda x: tf.constant(x.numpy()), (inputs, constants, grad))
-    return lambda: run(*arguments)
-
-
-def run_jax(
-    function: Callable[..., Any], inputs: Tensors, constants: Tensors, grad: Tensor | None
-) -> Contender:
-    @jax.jit
-    def run(leaves: Any, others: Any, upstream: Any) -> tuple[Any, ...]:
-        if upstream is None:
-            return (function(*leaves, *others),)
-        out, pull_back = jax.vjp(lambda *leaves: function(*leaves, *others), *leaves)
-        return out, *pull_back(upstream)
-
-    arguments = tree_map_only(
-        Tensor, lambda x: jax.numpy.array(x.numpy()), (inputs, constants, grad)
-    )
-    return lambda: jax.block_until_ready(run(*arguments))
 
 
 def _reduce_in_jax(reduction: str, count: int, is_sorted: bool, x: Any, ids: Any) -> Any:

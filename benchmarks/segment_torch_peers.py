@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 import torch_tfops as tfops
-from benchmarks.harness import OURS, Contender
-
-Tensors = tuple[Tensor, ...]
+from benchmarks.harness import OURS, Contender, run_torch
 
 
 def torch_contenders(
@@ -64,15 +62,3 @@ def _torch_spellings(
         name = "mul" if reduction == "prod" else reduction
         spellings["torch_scatter"] = lambda x: torch_scatter.scatter(x, ids, 0, None, count, name)
     return spellings
-
-
-def run_torch(function: Callable[..., Tensor], inputs: Tensors, grad: Tensor | None) -> Contender:
-    if grad is None:
-        return lambda: (function(*inputs),)
-    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-
-    def both() -> Tensors:
-        out = function(*leaves)
-        return out.detach(), *torch.autograd.grad(out, leaves, grad)
-
-    return both

@@ -62,7 +62,7 @@ class Emulator:
 
     def test_files(self):
         paths = sorted(HERE.glob(f"test_cuda_{self.family}*.py"))
-        return [path for path in paths if not path.stem.endswith(("_gpu", "_benchmark"))]
+        return [path for path in paths if not path.stem.endswith("_gpu")]
 
     def run_tests(self, library, *options):
         runtimes = [

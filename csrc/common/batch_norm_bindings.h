@@ -25,7 +25,7 @@ class ChannelOperands {
       vector_dtype_ = torch::headeronly::CppTypeToScalarType<Accumulator<T>>::value;
     });
     std::optional<ChannelLayout> layout = is_empty() ? ChannelLayout{} : axes_.layout(strides_);
-    if (is_empty() || !layout) strides_ = allocate_like(op, x).strides().vec();
+    if (is_empty() || !layout) strides_ = allocate_like(op, "x", x).strides().vec();
     out_strides_ = strides_;
     if (!layout) layout = axes_.layout(strides_);
     if (!layout) layout = axes_.layout(strides_ = axes_.strides_by_channel());

@@ -30,7 +30,7 @@ class ElementwiseBindings {
     call.formula = formula_named(formula, call.dtype);
     call.alpha = alpha;
     call.count = point.numel();
-    const Tensor out = Device::to_fill(allocate_like(GradCall::op, point));
+    const Tensor out = Device::to_fill(allocate_like(GradCall::op, "point", point));
     if (call.count == 0) return out;
 
     call.out = out.mutable_data_ptr();

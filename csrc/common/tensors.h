@@ -98,11 +98,11 @@ inline Tensor allocate(const Tensor& like, Shape shape, ScalarType dtype) {
 }
 
 // torch.empty_like. Only torch knows exactly how it orders dimensions that have gaps or repeats.
-inline Tensor allocate_like(const char* op, const Tensor& like) {
+inline Tensor allocate_like(const char* op, const char* name, const Tensor& like) {
   try {
     return torch::stable::empty_like(like);
   } catch (const std::runtime_error&) {
-    fail<std::runtime_error>(op, ": out of memory for an array of shape ",
+    fail<std::runtime_error>(op, ": out of memory for ", name, " of shape ",
                              shape_text(like.sizes()));
   }
 }

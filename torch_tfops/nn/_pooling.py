@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from torch_tfops import pooling
 from torch_tfops._core.arguments import Sizes
-from torch_tfops.pooling._arguments import Padding
+from torch_tfops._core.windows import Padding
 
 __all__ = ["AvgPool1d", "AvgPool2d", "AvgPool3d", "MaxPool1d", "MaxPool2d", "MaxPool3d"]
 

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.arguments import Sizes, TensorLike, as_flag, as_sizes, as_tensor, as_text
+from torch_tfops._core.windows import Padding, as_format, as_padding, as_steps
 from torch_tfops.pooling import _ops
-from torch_tfops.pooling._arguments import Padding, as_format, as_padding, as_steps, as_window
+from torch_tfops.pooling._arguments import as_window
 
 
 def max_pool(

@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from torch_tfops._core.arguments import Sizes, TensorLike, as_flag, as_sizes, as_tensor
+from torch_tfops._core.windows import Padding
 from torch_tfops.pooling import _ops
-from torch_tfops.pooling._arguments import Padding, as_window
+from torch_tfops.pooling._arguments import as_window
 
 
 def max_pool_grad(

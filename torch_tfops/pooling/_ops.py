@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.registry import composite
+from torch_tfops._core.windows import channel_dim, per_dimension
 from torch_tfops.pooling._axes import has_taps
 from torch_tfops.pooling._primitives import (
     Average,
@@ -20,15 +21,7 @@ from torch_tfops.pooling._primitives import (
     Spread,
     choose,
 )
-from torch_tfops.pooling._windows import (
-    Options,
-    Windows,
-    channel_dim,
-    check_input,
-    check_like,
-    per_dimension,
-    place_windows,
-)
+from torch_tfops.pooling._windows import Options, Windows, check_input, check_like, place_windows
 
 Ints = Sequence[int]
 

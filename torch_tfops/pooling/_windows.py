@@ -7,11 +7,17 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
+from torch_tfops._core.windows import (
+    FORMATS,
+    channel_dim,
+    fixed_pads,
+    in_pairs,
+    per_dimension,
+    same_pad_before,
+)
 
 # The kernels' limit, which keeps their arithmetic within 64 bits.
 _LARGEST = 2**60
-
-_FORMATS = {3: ("NWC", "NCW"), 4: ("NHWC", "NCHW"), 5: ("NDHWC", "NCDHW")}
 
 
 class Options(NamedTuple):
@@ -48,7 +54,7 @@ def check_input(op: str, name: str, tensor: Tensor, integers: bool, rank: int | 
         raise ValueError(f"{op}: {name} of dtype {tensor.dtype} is not supported")
     if tensor.layout != torch.strided:
         raise ValueError(f"{op}: {name} must be dense, got {tensor.layout}")
-    if tensor.ndim not in (_FORMATS if rank is None else (rank,)):
+    if tensor.ndim not in (FORMATS if rank is None else (rank,)):
         raise ValueError(
             f"{op}: {name} must have {rank or '3, 4 or 5'} dimensions, with the batch and the "
             f"channels, got shape {list(tensor.shape)}"
@@ -62,19 +68,6 @@ def check_like(op: str, name: str, tensor: Tensor, shape: Sequence[int], other: 
             raise ValueError(f"{op}: {name} must have orig_input's {field}, {wanted}, got {found}")
     if list(tensor.shape) != list(shape):
         raise ValueError(f"{op}: {name} must have shape {list(shape)}, got {list(tensor.shape)}")
-
-
-def channel_dim(op: str, data_format: str | None, rank: int) -> int:
-    last, first = _FORMATS[rank]
-    name = last if data_format is None else data_format.upper()
-    if name in (last, "CHANNELS_LAST"):
-        return rank - 1
-    if name in (first, "CHANNELS_FIRST"):
-        return 1
-    raise ValueError(
-        f"{op}: data_format must be {last!r} or {first!r} for {rank} dimensions, "
-        f"got {data_format!r}"
-    )
 
 
 def place_windows(
@@ -114,7 +107,7 @@ def place_windows(
         if pads is None:
             window = _LARGEST if window > _LARGEST else window  # either way, it covers the input
             output = (size + stride - 1) // stride
-            before = torch.sym_max((output - 1) * stride + window - size, 0) // 2
+            before = same_pad_before(size, window, stride)
         else:
             before, extent = pads[2 * dim], (window - 1) * dilation + 1
             padded = before + size + pads[2 * dim + 1]
@@ -129,47 +122,16 @@ def place_windows(
     return Windows(axes, inner_dims, output_shape, move)
 
 
-def per_dimension(op: str, name: str, values: Sequence[int], rank: int, channels: int) -> list[int]:
-    values = list(values)
-    for value in values:
-        if value < 1:
-            raise ValueError(f"{op}: {name} must be positive, got {values}")
-    if len(values) == rank:
-        if values[0] != 1:
-            raise ValueError(f"{op}: {name} must be 1 for the batch, got {values}")
-        return values
-    if len(values) == 1:
-        values *= rank - 2
-    elif len(values) != rank - 2:
-        lengths = "1 or 3" if rank == 3 else f"1, {rank - 2} or {rank}"
-        raise ValueError(f"{op}: {name} must have {lengths} numbers, got {values}")
-    return [1, 1, *values] if channels == 1 else [1, *values, 1]
-
-
 def _pads(op: str, options: Options, ksize: list[int], ksize_name: str) -> list[int] | None:
-    """The padding before and after each dimension, or None for SAME."""
-    kind, pads = options.padding.upper(), list(options.explicit_paddings)
-    if kind == "EXPLICIT":
-        pairs = [pads[index : index + 2] for index in range(0, len(pads), 2)]
-        if len(pads) != 2 * len(ksize):
-            raise ValueError(
-                f"{op}: explicit padding must have a pair for each of the {len(ksize)} "
-                f"dimensions, got {pairs}"
-            )
+    pads = fixed_pads(op, options.padding, options.explicit_paddings, len(ksize))
+    if pads is not None and options.explicit_paddings:
         for index, pad in enumerate(pads):
             if not 0 <= pad < ksize[index // 2]:
                 raise ValueError(
                     f"{op}: padding must be at least 0 and less than {ksize_name}, {ksize}, "
-                    f"got {pairs}"
+                    f"got {in_pairs(pads)}"
                 )
-        return pads
-    if kind not in ("SAME", "VALID"):
-        raise ValueError(
-            f"{op}: padding must be 'SAME', 'VALID' or explicit, got {options.padding!r}"
-        )
-    if pads:
-        raise ValueError(f"{op}: explicit_paddings needs padding='EXPLICIT', got {kind!r}")
-    return None if kind == "SAME" else [0] * (2 * len(ksize))
+    return pads
 
 
 def _check_across_channels(

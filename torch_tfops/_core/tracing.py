@@ -117,6 +117,12 @@ def dynamo_output() -> Any:
 
 
 @run_while_tracing
+def is_exporting() -> bool:
+    """In torch 2.11, Dynamo takes `torch.compiler.is_exporting` to be true under compile too."""
+    return torch.compiler.is_exporting()
+
+
+@run_while_tracing
 def is_tracing_a_subgraph() -> bool:
     """Whether Dynamo is in the body of a loop or branch, where outer objects must not change."""
     return not dynamo_output().is_root_tracer()

@@ -1,0 +1,135 @@
+"""Checks the arguments of the convolution functions, and puts them in one form."""
+
+import operator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_tfops._core import dtypes, windows
+from torch_tfops._core.arguments import Sizes, TensorLike, as_tensor
+
+_DTYPES = dtypes.FLOATS | {torch.int32, torch.int64}
+_AUTOCAST_DTYPES = dtypes.FLOATS - {torch.float64}
+_LARGEST = 2**31 - 1  # as in TensorFlow; the libraries behind torch count in 32 bits too
+
+
+class Geometry(NamedTuple):
+    """The lists have an item for each spatial dimension."""
+
+    channel_dim: int  # from the end, since any number of batch dimensions may come first
+    strides: list[int]
+    dilations: list[int]
+    pads: list[list[int]] | None  # None for SAME
+
+
+def as_operands(
+    op: str, rank: int, input: TensorLike, name: str, filters: TensorLike
+) -> tuple[Tensor, Tensor]:
+    if isinstance(filters, Tensor):
+        input = _as_tensor_like(op, "input", input, filters)
+    else:
+        input = as_tensor(op, "input", input)
+        filters = _as_tensor_like(op, name, filters, input)
+
+    if input.dtype not in _DTYPES:
+        raise ValueError(f"{op}: input of dtype {input.dtype} is not supported")
+    for label, tensor in ("input", input), (name, filters):
+        if tensor.layout != torch.strided:
+            raise ValueError(f"{op}: {label} must be dense, got {tensor.layout}")
+    if filters.device != input.device:
+        raise ValueError(
+            f"{op}: {name} must be on the input's device, {input.device}, got {filters.device}"
+        )
+    if filters.dtype != input.dtype and not (_is_autocast(input) and _is_autocast(filters)):
+        raise ValueError(
+            f"{op}: {name} must have the input's dtype, {input.dtype}, got {filters.dtype}"
+        )
+    if input.ndim < rank:
+        raise ValueError(
+            f"{op}: input must have at least {rank} dimensions, with the batch and the channels, "
+            f"got shape {list(input.shape)}"
+        )
+    if filters.ndim != rank or filters.numel() == 0:
+        raise ValueError(
+            f"{op}: {name} must have {rank} dimensions, none of them empty, "
+            f"got shape {list(filters.shape)}"
+        )
+    return input, filters
+
+
+def as_geometry(
+    op: str,
+    rank: int,
+    strides: Sizes | None,
+    padding: windows.Padding,
+    data_format: str | None,
+    dilations: Sizes | None,
+) -> Geometry:
+    channels = windows.channel_dim(op, windows.as_format(op, data_format), rank)
+    return Geometry(
+        channels - rank,
+        _spatial_steps(op, "stride" if rank == 3 else "strides", strides, rank, channels),
+        _spatial_steps(op, "dilations", dilations, rank, channels),
+        _spatial_pads(op, padding, rank, channels),
+    )
+
+
+def count_groups(op: str, channels: int, filters: Tensor) -> int:
+    inputs, outputs = filters.shape[-2:]
+    groups = channels // inputs
+    if groups == 0 or channels % inputs != 0:
+        raise ValueError(
+            f"{op}: the input's {channels} channels must be a positive multiple of the in_channels "
+            f"of filters, {inputs}; got filters of shape {list(filters.shape)}"
+        )
+    if outputs % groups != 0:
+        raise ValueError(
+            f"{op}: the out_channels of filters must be a multiple of the {groups} groups, "
+            f"got shape {list(filters.shape)} for an input of {channels} channels"
+        )
+    return groups
+
+
+def _as_tensor_like(op: str, name: str, value: TensorLike, other: Tensor) -> Tensor:
+    """Gives a list or array the dtype of `other`, if no fraction or imaginary part is lost."""
+    if isinstance(value, Tensor):
+        return value
+    tensor = as_tensor(op, name, value, other.device)
+    if not torch.can_cast(tensor.dtype, other.dtype):
+        return tensor  # to be refused
+    # Python's floats were just rounded to float32, so start from them again.
+    source = value if isinstance(value, (list, tuple)) else tensor
+    return torch.as_tensor(source, dtype=other.dtype, device=other.device)
+
+
+def _is_autocast(tensor: Tensor) -> bool:
+    device = tensor.device.type
+    return (
+        tensor.dtype in _AUTOCAST_DTYPES and device != "meta" and torch.is_autocast_enabled(device)
+    )
+
+
+def _spatial_steps(op: str, name: str, value: Sizes | None, rank: int, channels: int) -> list[int]:
+    # Torch's convolutions are compiled for fixed steps, so nothing is gained by symbolic ones.
+    given = [operator.index(step) for step in windows.as_steps(op, name, value)]
+    steps = windows.per_dimension(op, name, given, rank, channels)
+    if steps.pop(channels) != 1:
+        raise ValueError(f"{op}: {name} must be 1 for the channels, got {given}")
+    if max(steps) > _LARGEST:
+        raise ValueError(f"{op}: {name} must be less than 2**31, got {given}")
+    return steps[1:]
+
+
+def _spatial_pads(
+    op: str, padding: windows.Padding, rank: int, channels: int
+) -> list[list[int]] | None:
+    pads = windows.fixed_pads(op, *windows.as_padding(op, padding), rank)
+    if pads is None:
+        return None
+    pairs = windows.in_pairs(pads)
+    if pairs[0] != [0, 0] or pairs[channels] != [0, 0]:
+        raise ValueError(f"{op}: padding must be 0 for the batch and the channels, got {pairs}")
+    if not all(0 <= pad <= _LARGEST for pad in pads):
+        raise ValueError(f"{op}: padding must be at least 0 and less than 2**31, got {pairs}")
+    return pairs[2:] if channels == 1 else pairs[1:-1]

@@ -1,0 +1,139 @@
+"""The convolution functions. They check their arguments, and leave the arithmetic to torch."""
+
+from torch import Tensor
+
+from torch_tfops._core.arguments import Sizes, TensorLike
+from torch_tfops._core.windows import Padding, as_format
+from torch_tfops.convolution._arguments import as_geometry, as_operands, count_groups
+from torch_tfops.convolution._convolve import convolve
+
+# TensorFlow's conv1d also takes the names of the 2-D formats.
+_FORMATS_1D = {"NHWC": "NWC", "NCHW": "NCW"}
+
+
+def conv1d(
+    input: TensorLike,
+    filters: TensorLike,
+    stride: Sizes | None,
+    padding: Padding,
+    data_format: str | None = "NWC",
+    dilations: Sizes | None = None,
+) -> Tensor:
+    """`conv2d` over one spatial dimension, with `filters` of `[width, in_channels, out_channels]`.
+
+    `data_format` is "NWC" or "NCW".
+
+    Example:
+        >>> input = torch.tensor([1.0, 2.0, 3.0, 4.0]).reshape(1, 4, 1)
+        >>> tfops.conv1d(input, torch.ones(3, 1, 1), stride=2, padding="SAME").flatten()
+        tensor([6., 7.])
+    """
+    if (name := as_format("conv1d", data_format)) is not None:
+        data_format = _FORMATS_1D.get(name.upper(), name)
+    return _conv("conv1d", 3, input, filters, stride, padding, data_format, dilations)
+
+
+def conv2d(
+    input: TensorLike,
+    filters: TensorLike,
+    strides: Sizes | None,
+    padding: Padding,
+    data_format: str | None = "NHWC",
+    dilations: Sizes | None = None,
+) -> Tensor:
+    """Slides `filters` over the two spatial dimensions of `input`, without flipping them.
+
+    A filter that is larger than the padded input is an error, unless that input is empty.
+
+    Args:
+        input: Floats, int32 or int64, with any strides: one or more batch dimensions, then the
+            spatial dimensions and the channels.
+        filters: `[height, width, in_channels, out_channels]` in either data format, with the dtype
+            of `input` unless autocast is on. If `input` has a multiple of `in_channels`, the
+            convolution has that many groups.
+        strides: The distance between windows: one number, one for each spatial dimension, or four
+            in the order of `data_format`. None means 1.
+        padding: "VALID" for none. "SAME" for `ceil(size / stride)` outputs, with any odd element
+            of padding at the end. Or four `[before, after]` pairs in the order of `data_format`.
+        data_format: "NHWC" or "NCHW".
+        dilations: The distance between a window's elements, in the same forms as `strides`.
+
+    Example:
+        >>> input = torch.arange(16.0).reshape(1, 4, 4, 1)
+        >>> tfops.conv2d(input, torch.ones(3, 3, 1, 1), strides=2, padding="SAME").squeeze()
+        tensor([[45., 39.],
+                [66., 50.]])
+    """
+    return _conv("conv2d", 4, input, filters, strides, padding, data_format, dilations)
+
+
+def conv3d(
+    input: TensorLike,
+    filters: TensorLike,
+    strides: Sizes | None,
+    padding: Padding,
+    data_format: str | None = "NDHWC",
+    dilations: Sizes | None = None,
+) -> Tensor:
+    """`conv2d` over three spatial dimensions, with `data_format` "NDHWC" or "NCDHW".
+
+    `filters` is `[depth, height, width, in_channels, out_channels]`.
+
+    Example:
+        >>> tfops.conv3d(torch.zeros(8, 5, 6, 7, 3), torch.zeros(3, 3, 3, 3, 16), 2, "SAME").shape
+        torch.Size([8, 3, 3, 4, 16])
+    """
+    return _conv("conv3d", 5, input, filters, strides, padding, data_format, dilations)
+
+
+def depthwise_conv2d(
+    input: TensorLike,
+    filter: TensorLike,
+    strides: Sizes | None,
+    padding: Padding,
+    data_format: str | None = None,
+    dilations: Sizes | None = None,
+) -> Tensor:
+    """Convolves each channel with filters of its own. See `conv2d` for the other arguments.
+
+    Args:
+        filter: `[height, width, channels, multiplier]`. Filter `m` of channel `c` gives the
+            output's channel `c * multiplier + m`.
+        dilations: If any is above 1, all strides must be 1.
+
+    Example:
+        >>> tfops.depthwise_conv2d([[[[1.0, 10.0]]]], [[[[2.0, 3.0], [4.0, 5.0]]]], 1, "VALID")
+        tensor([[[[ 2.,  3., 40., 50.]]]])
+    """
+    op = "depthwise_conv2d"
+    input, filter = as_operands(op, 4, input, "filter", filter)
+    geometry = as_geometry(op, 4, strides, padding, data_format, dilations)
+    channels = input.shape[geometry.channel_dim]
+    if filter.shape[2] != channels:
+        raise ValueError(
+            f"{op}: filter must have the input's {channels} channels in dimension 2, "
+            f"got shape {list(filter.shape)}"
+        )
+    # TensorFlow forbids this, but only warns, and returns something that is no convolution.
+    if max(geometry.dilations) > 1 and max(geometry.strides) > 1:
+        raise ValueError(
+            f"{op}: dilations above 1 need strides of 1, got dilations {geometry.dilations} and "
+            f"strides {geometry.strides}; a grouped conv2d takes both"
+        )
+    return convolve(op, input, filter.flatten(2).unsqueeze(2), geometry, channels)
+
+
+def _conv(
+    op: str,
+    rank: int,
+    input: TensorLike,
+    filters: TensorLike,
+    strides: Sizes | None,
+    padding: Padding,
+    data_format: str | None,
+    dilations: Sizes | None,
+) -> Tensor:
+    input, filters = as_operands(op, rank, input, "filters", filters)
+    geometry = as_geometry(op, rank, strides, padding, data_format, dilations)
+    groups = count_groups(op, input.shape[geometry.channel_dim], filters)
+    return convolve(op, input, filters, geometry, groups)

@@ -1,7 +1,17 @@
 """TensorFlow's ops as PyTorch custom ops. Use as ``import torch_tfops as tfops``."""
 
-from torch_tfops import batch_norm, elementwise, nn, parallel_for, pooling, segment, tensor_array
+from torch_tfops import (
+    batch_norm,
+    convolution,
+    elementwise,
+    nn,
+    parallel_for,
+    pooling,
+    segment,
+    tensor_array,
+)
 from torch_tfops.batch_norm import *
+from torch_tfops.convolution import *
 from torch_tfops.elementwise import *
 from torch_tfops.parallel_for import *
 from torch_tfops.pooling import *
@@ -12,6 +22,7 @@ __version__ = "0.1.0"
 
 __all__ = ["nn"]
 __all__ += batch_norm.__all__
+__all__ += convolution.__all__
 __all__ += elementwise.__all__
 __all__ += parallel_for.__all__
 __all__ += pooling.__all__

@@ -1,9 +1,12 @@
 """Checks that contenders agree, times them in alternating rounds, and prints a Markdown table."""
 
+import ctypes
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -59,6 +62,17 @@ def race(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float
             slow = [name for name in peers if min(times[name]) > 2 * best]
             calls = {name: call for name, call in calls.items() if name not in slow}
     return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def peak_megabytes(call: Callable[[], Any]) -> float:
+    def resident(field: str) -> int:
+        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused, and not counted
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = resident("VmRSS")
+    call()
+    return (resident("VmHWM") - before) * 1024 / 1e6
 
 
 def check_agreement(case: Case) -> None:

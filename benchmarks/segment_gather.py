@@ -1,11 +1,7 @@
 """Times the sparse and sorted reductions, softmax and message passing on the CPU."""
 
-import ctypes
 import functools
-import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
 
 import jax
 import tensorflow as tf
@@ -39,24 +35,13 @@ def cases(makers: dict[str, Callable[[], Problem]], wanted: str) -> Iterator[har
             yield harness.Case(title, moved * (1 + backward), found)
 
 
-def peak_megabytes(call: Callable[[], Any]) -> float:
-    def resident(field: str) -> int:
-        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused, and not counted
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = resident("VmRSS")
-    call()
-    return (resident("VmHWM") - before) * 1024 / 1e6
-
-
 def report_memory() -> None:
     name, make = list(GRAPH.items())[-1]
     problem = make()
     grad: Tensor = torch.randn_like(problem.inputs[0])
     print(f"\n### Peak memory of {name}, with backward\n")
     for key, call in problem.spellings.items():
-        print(f"- {key}: {peak_megabytes(run_torch(call, problem.inputs, grad)):.0f} MB")
+        print(f"- {key}: {harness.peak_megabytes(run_torch(call, problem.inputs, grad)):.0f} MB")
 
 
 def run(wanted: str, rounds: int) -> None:

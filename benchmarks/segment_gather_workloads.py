@@ -25,7 +25,7 @@ class Problem(NamedTuple):
     jax: Callable[..., Any] | None = None
 
 
-def _ids(length: int, count: int, skewed: bool = False) -> Tensor:
+def random_ids(length: int, count: int, skewed: bool = False) -> Tensor:
     position = torch.rand(length, dtype=torch.float64)
     return torch.randperm(count)[(count * position ** (4 if skewed else 1)).long()]
 
@@ -37,7 +37,7 @@ def _offsets(sorted_ids: Tensor, count: int) -> Tensor:
 def bags(
     reduction: str, rows: int, width: int, length: int, count: int, skewed: bool = False
 ) -> Problem:
-    indices, ids = _ids(length, rows, skewed), _ids(length, count).sort().values
+    indices, ids = random_ids(length, rows, skewed), random_ids(length, count).sort().values
     starts = _offsets(ids, count)[:-1]
     ours = getattr(tfops, f"sparse_segment_{reduction}")
     spellings = {
@@ -59,7 +59,7 @@ def bags(
 
 def runs(reduction: str, rows: int, width: int, count: int) -> Problem:
     # Peers differ on empty segments, so there are none.
-    ids = torch.cat([torch.arange(count), _ids(rows - count, count)]).sort().values
+    ids = torch.cat([torch.arange(count), random_ids(rows - count, count)]).sort().values
     offsets, index = _offsets(ids, count), ids[:, None].expand(-1, width)
     ours = getattr(tfops, f"segment_{reduction}")
     start, name = (0.0, "sum") if reduction == "sum" else (-torch.inf, "amax")
@@ -86,7 +86,7 @@ def runs(reduction: str, rows: int, width: int, count: int) -> Problem:
 def attention(edges: int, heads: int, nodes: int, is_sorted: bool) -> Problem:
     from torch_geometric.utils import softmax
 
-    ids = _ids(edges, nodes).sort().values if is_sorted else _ids(edges, nodes)
+    ids = random_ids(edges, nodes).sort().values if is_sorted else random_ids(edges, nodes)
     spellings = {
         OURS: lambda x: tfops.unsorted_segment_softmax(x, ids, nodes),
         "PyG softmax": lambda x: softmax(x, ids, num_nodes=nodes),
@@ -114,7 +114,7 @@ def messages(
     skewed: bool = False,
 ) -> Problem:
     """A weighted sum or a plain max. Our edges may come in any order; CSR's are always sorted."""
-    pairs = (_ids(edges, nodes, skewed) * nodes + _ids(edges, nodes)).unique()
+    pairs = (random_ids(edges, nodes, skewed) * nodes + random_ids(edges, nodes)).unique()
     weights = torch.rand(len(pairs)) if reduction == "sum" else torch.ones(len(pairs))
     offsets, columns = _offsets(pairs // nodes, nodes), pairs % nodes
     matrix = torch.sparse_csr_tensor(

@@ -11,6 +11,7 @@ FAMILIES = [
     "elementwise",
     "parallel_for",
     "tensor_array",
+    "pyg",
 ]
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes, windows
-from torch_tfops._core.arguments import Sizes, TensorLike, as_tensor
+from torch_tfops._core.arguments import Sizes, TensorLike, as_tensor, as_tensor_like
 
 _DTYPES = dtypes.FLOATS | {torch.int32, torch.int64}
 _AUTOCAST_DTYPES = dtypes.FLOATS - {torch.float64}
@@ -27,10 +27,10 @@ def as_operands(
     op: str, rank: int, input: TensorLike, name: str, filters: TensorLike
 ) -> tuple[Tensor, Tensor]:
     if isinstance(filters, Tensor):
-        input = _as_tensor_like(op, "input", input, filters)
+        input = as_tensor_like(op, "input", input, filters.dtype, filters.device)
     else:
         input = as_tensor(op, "input", input)
-        filters = _as_tensor_like(op, name, filters, input)
+        filters = as_tensor_like(op, name, filters, input.dtype, input.device)
 
     if input.dtype not in _DTYPES:
         raise ValueError(f"{op}: input of dtype {input.dtype} is not supported")
@@ -89,18 +89,6 @@ def count_groups(op: str, channels: int, filters: Tensor) -> int:
             f"got shape {list(filters.shape)} for an input of {channels} channels"
         )
     return groups
-
-
-def _as_tensor_like(op: str, name: str, value: TensorLike, other: Tensor) -> Tensor:
-    """Gives a list or array the dtype of `other`, if no fraction or imaginary part is lost."""
-    if isinstance(value, Tensor):
-        return value
-    tensor = as_tensor(op, name, value, other.device)
-    if not torch.can_cast(tensor.dtype, other.dtype):
-        return tensor  # to be refused
-    # Python's floats were just rounded to float32, so start from them again.
-    source = value if isinstance(value, (list, tuple)) else tensor
-    return torch.as_tensor(source, dtype=other.dtype, device=other.device)
 
 
 def _is_autocast(tensor: Tensor) -> bool:

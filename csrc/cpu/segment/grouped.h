@@ -10,6 +10,7 @@ namespace tfops::cpu::TFOPS_ISA {
 // A run of this many rows is reduced in registers and then merged into the segment's totals. That
 // keeps long sums accurate, and keeps the run's pages mapped from one tile of columns to the next.
 constexpr int64_t kRunRows = 256;
+constexpr int64_t kSegmentsAhead = 4;
 
 // Cuts a row into the fewest tiles of up to kVectors vectors. They are nearly equal, so each has at
 // least half that many.
@@ -64,6 +65,10 @@ template <class Reducer, class Shape, int kVectors, class RowTerms,
                                              UpToTwice<kFront * kLanes>{tile.size()});
       }
       const auto term = terms.template of_row<Value, kLanes>(row_at(position), segment);
+      if constexpr (Shape::kVectors == 0) {
+        // Or GCC computes each column before the loop, and has no registers to keep them in.
+        asm("" : "+r"(tile.begin), "+r"(tile.end) : "r"(position));
+      }
       TFOPS_UNROLL for (int v = 0; v < kVectors; ++v) {
         partial[v] = Reducer::combine(partial[v], term(column(v)));
       }
@@ -86,6 +91,16 @@ template <class Reducer, class Shape, int kVectors, class RowTerms,
   for (int64_t segment = span.segments.begin; segment < span.segments.end; ++segment) {
     const int64_t begin = std::max(offsets[segment], span.positions.begin);
     const int64_t end = std::min(offsets[segment + 1], span.positions.end);
+    // Rows at random keep the processor too busy to fetch these in time by itself.
+    if (Shape::kVectors == 0 && !uncached && width <= kLanes * kVectors) {
+      prefetch<Value>(
+          reinterpret_cast<uintptr_t>(totals) + kSegmentsAhead * totals_stride * sizeof(Value),
+          width);
+    }
+    prefetch_ahead(offsets, segment);
+    if (order) prefetch_ahead(order, end);
+    if constexpr (RowTerms::kGathers) terms.prefetch_positions(end);
+
     Range run{begin, begin};
     do {
       run = {run.end, std::min(run.end + kRunRows, end)};

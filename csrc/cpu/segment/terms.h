@@ -108,6 +108,12 @@ constexpr int64_t kRowsAhead = Shape::kVectors == 0 ? 16
                                : Shape::kLanes > 2  ? 32
                                                     : 64;
 
+// For an array that is read in order, and has reached `index`.
+template <class T>
+TFOPS_INLINE void prefetch_ahead(const T* array, int64_t index) {
+  prefetch<T>(reinterpret_cast<uintptr_t>(array + index) + 8 * kCacheLine, 1);
+}
+
 // Tables beyond this size are worth prefetching from.
 constexpr uint64_t kNearCacheBytes = 512 << 10;
 

@@ -44,6 +44,11 @@ struct OneHead {
     values.template prefetch_if<kIndex>(positions.rows[position], column, count);
     if (positions.edges) __builtin_prefetch(weights.at(positions.edges[position]));
   }
+
+  TFOPS_INLINE void prefetch_positions(int64_t position) const {
+    prefetch_ahead(positions.rows, position);
+    if (!positions.edges) prefetch_ahead(weights.at(position), 0);
+  }
 };
 
 // Every head at once. Each vector must lie within one head, or have a head in each lane.

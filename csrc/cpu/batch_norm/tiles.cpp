@@ -7,6 +7,8 @@ namespace tfops::cpu {
 namespace {
 
 constexpr int64_t kTileElements = 1 << 16;
+// Threads share nothing here, so a second one repays sooner than `workers_for` assumes.
+constexpr int64_t kStreamingCost = 4;
 
 // The fewest pieces of `size` elements that make whole steps.
 int64_t pieces_for_whole_steps(int64_t size) { return kStep / std::gcd<int64_t>(size, kStep); }
@@ -82,12 +84,13 @@ Tile Tiles::at(int64_t index) const {
 bool Tiles::should_stream() const { return has_whole_steps_ && bytes_ > kUsableCache; }
 
 int64_t Tiles::lookahead(int64_t itemsize) const {
-  return walk_ == Walk::kByColumns && strips_ > 1 ? layout_.width() : kBytesAhead / itemsize;
+  if (walk_ == Walk::kByColumns && strips_ > 1) return layout_.width();
+  return (bytes_ > kUsableCache ? kBytesAhead : kBytesAhead / 4) / itemsize;
 }
 
 void Tiles::run(Order order, const std::function<void(const Tile&)>& work) const {
   const int64_t count = layout_.groups * strips_ * parts();
-  run_ranges(count, ceil_div(bytes_, count), [&](Range range) {
+  run_ranges(count, kStreamingCost * ceil_div(bytes_, count), [&](Range range) {
     for (int64_t index = range.begin; index < range.end; ++index) {
       work(at(order == Order::kBackwards ? count - 1 - index : index));
     }

@@ -7,6 +7,7 @@
 
 #include "common/segment_checks.h"
 #include "common/segment_panels.h"
+#include "common/text.h"
 
 namespace tfops::segment {
 
@@ -26,7 +27,7 @@ class UnsortedBindings {
   }
 
  private:
-  static Tensor reduce(Tensor data, Tensor ids, int64_t num_segments, std::string reduction,
+  static Tensor reduce(Tensor data, Tensor ids, int64_t num_segments, Text reduction,
                        std::optional<Tensor> empty_value) {
     SegmentCall call = describe_unsorted(reduction, "data", data, ids);
     check_row_count(call, "data", data);
@@ -37,7 +38,7 @@ class UnsortedBindings {
                        result_dtype(call));
   }
 
-  static Tensor spread(Tensor values, Tensor ids, std::string reduction) {
+  static Tensor spread(Tensor values, Tensor ids, Text reduction) {
     SegmentCall call = describe_unsorted(reduction, "values", values, ids);
     if (!is_linear(call.reduction)) fail(call.op, ": only sum, mean and sqrt_n can be spread");
     check_differentiable(call);
@@ -46,16 +47,14 @@ class UnsortedBindings {
                        call.dtype);
   }
 
-  static Tensor reduce_jvp(Tensor tangent, Tensor data, Tensor result, Tensor ids,
-                           std::string reduction) {
+  static Tensor reduce_jvp(Tensor tangent, Tensor data, Tensor result, Tensor ids, Text reduction) {
     const SegmentCall call = describe_derivative(reduction, data, result, ids);
     check_like(call.op, "tangent", tangent, data.sizes(), "data", data);
     return run<Device>(Device::reduce_jvp, call, derivative_operands(tangent, data, result),
                        call.ids.num_segments, call.dtype);
   }
 
-  static Tensor reduce_vjp(Tensor grad, Tensor data, Tensor result, Tensor ids,
-                           std::string reduction) {
+  static Tensor reduce_vjp(Tensor grad, Tensor data, Tensor result, Tensor ids, Text reduction) {
     const SegmentCall call = describe_derivative(reduction, data, result, ids);
     check_like(call.op, "grad", grad, result.sizes(), "data", data);
     return run<Device>(or_zeros<Device::reduce_vjp>, call, derivative_operands(grad, data, result),

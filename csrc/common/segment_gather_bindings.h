@@ -5,6 +5,7 @@
 
 #include "common/segment_checks.h"
 #include "common/segment_panels.h"
+#include "common/text.h"
 
 namespace tfops::segment {
 
@@ -23,8 +24,7 @@ class GatherBindings {
   static Tensor gather_reduce(Tensor values, Optional weights, int64_t num_segments,
                               Optional indices, Tensor ids, Optional order, Optional ends,
                               Optional by_index, Optional index_weights, Optional by_id,
-                              Optional id_weights, std::string reduction, Optional empty_value,
-                              std::string op) {
+                              Optional id_weights, Text reduction, Optional empty_value, Text op) {
     SegmentCall call = describe(op.c_str(), parse_reduction(reduction), "data", values, ids);
     set_num_segments(call, num_segments);
     set_empty_value(call, empty_value, values);
@@ -53,8 +53,7 @@ class GatherBindings {
 
   static Tensor gather_dot(Tensor left, Tensor right, int64_t heads, Tensor indices, Tensor ids,
                            Optional order, Optional /* ends */, Optional by_index,
-                           Optional index_weights, Optional by_id, Optional id_weights,
-                           std::string op) {
+                           Optional index_weights, Optional by_id, Optional id_weights, Text op) {
     SegmentCall call = describe(op.c_str(), Reduction::kSum, "data", left, ids);
     set_num_segments(call, right.dim() > 0 ? right.size(0) : 0);
     check_like(call.op, "grad", right, with_rows(left, call.ids.num_segments), "data", left);

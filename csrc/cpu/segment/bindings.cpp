@@ -1,5 +1,6 @@
 #include "common/segment_bindings.h"
 #include "common/segment_gather_bindings.h"
+#include "common/text.h"
 #include "cpu/segment/grouping.h"
 #include "cpu/segment/ids.h"
 #include "cpu/segment/kernels.h"
@@ -80,7 +81,7 @@ int64_t* positions_of(const Tensor& tensor) {
   return static_cast<int64_t*>(tensor.mutable_data_ptr());
 }
 
-Tensor sorted_ends(Tensor ids, std::optional<int64_t> given_count, std::string op) {
+Tensor sorted_ends(Tensor ids, std::optional<int64_t> given_count, Text op) {
   const Members members(op, ids);
   if (!given_count && ids.dim() != 1) fail(op, ": a batch of segment_ids needs num_segments");
   const int64_t count =
@@ -92,7 +93,7 @@ Tensor sorted_ends(Tensor ids, std::optional<int64_t> given_count, std::string o
   return ends;
 }
 
-std::tuple<Tensor, Tensor> group(Tensor ids, int64_t count, std::string op) {
+std::tuple<Tensor, Tensor> group(Tensor ids, int64_t count, Text op) {
   const Members members(op, ids);
   if (!can_sort(members.of_member(0, count))) {
     fail(op, ": at most ", UINT32_MAX, " ids and segments are supported, got ", members.rows(),

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.dtypes import INTEGERS, LIMITS
+from torch_tfops._core.tracing import is_compiling
 
 TensorLike = Tensor | npt.ArrayLike
 Size = int | torch.SymInt | np.integer[Any] | Tensor
@@ -35,7 +36,7 @@ def as_tensor(op: str, name: str, value: TensorLike, device: torch.device | None
     """Puts a list, number or array on `device`. A tensor stays where it is."""
     if isinstance(value, Tensor):
         return value
-    if isinstance(value, np.ndarray) and not torch.compiler.is_compiling():
+    if isinstance(value, np.ndarray) and not is_compiling():
         # Torch cannot share an array that is reversed, read-only or in another byte order.
         value = np.require(value, value.dtype.newbyteorder("="), ["C", "A", "W"])
     try:
@@ -55,7 +56,7 @@ def as_tensor_like(
     found = as_tensor(op, name, value, device)
     if found.dtype == dtype or (found.numel() > 0 and _kind(found.dtype) > _kind(dtype)):
         return found
-    if dtype in INTEGERS and found.numel() > 0 and not torch.compiler.is_compiling():
+    if dtype in INTEGERS and found.numel() > 0 and not is_compiling():
         (lowest, highest), given = LIMITS[dtype], np.asarray(value)
         if not lowest <= int(given.min()) <= int(given.max()) <= highest:
             raise ValueError(f"{op}: {name} must fit in {dtype}, got {reprlib.repr(value)}")
@@ -85,7 +86,7 @@ def as_size(op: str, name: str, value: Size) -> int | torch.SymInt:
         elif not isinstance(size, torch.SymInt):
             raise TypeError(f"{op}: {name} must be an integer, got {reprlib.repr(value)}")
     # Comparing a symbolic size would add a guard, and it fits in any case.
-    if not torch.compiler.is_compiling() and type(size) is int and abs(size) > INT64_MAX:
+    if not is_compiling() and type(size) is int and abs(size) > INT64_MAX:
         raise ValueError(f"{op}: {name} must fit in 64 bits, got {size}")
     return size
 
@@ -126,7 +127,7 @@ def as_number(op: str, name: str, value: Number) -> Any:
             number = _item(op, name, number)
         if not isinstance(number, _REAL_NUMBERS):
             raise TypeError(f"{op}: {name} must be a real constant, got {reprlib.repr(value)}")
-    if not torch.compiler.is_compiling() and type(number) is int and not -(2**63) <= number < 2**64:
+    if not is_compiling() and type(number) is int and not -(2**63) <= number < 2**64:
         raise ValueError(f"{op}: {name} must fit in 64 bits, got {number}")
     return number
 

@@ -18,6 +18,15 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 
 
+def is_compiling() -> bool:
+    """Whether this thread's code is being traced. Torch's own flag is set in every thread."""
+    return torch.compiler.is_compiling() and (
+        torch.compiler.is_dynamo_compiling()
+        or torch._guards.TracingContext.try_get() is not None
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward AD is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
@@ -70,7 +79,7 @@ def larger(first: int, second: int) -> int:
 
 def values_of(tensor: Tensor) -> tuple[list[Any], bool] | None:
     """The flattened values of every vmap member, and whether there are members. None if traced."""
-    if torch.compiler.is_compiling() or torch._C._get_dispatch_mode(_PROXY_MODE) is not None:
+    if is_compiling() or torch._C._get_dispatch_mode(_PROXY_MODE) is not None:
         return None
     plain = torch.func.debug_unwrap(tensor)
     if plain.is_meta or isinstance(plain, torch._subclasses.FakeTensor):

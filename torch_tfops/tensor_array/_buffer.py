@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tfops._core.tracing import holds, is_static, larger, values_of
+from torch_tfops._core.tracing import holds, is_compiling, is_static, larger, values_of
 from torch_tfops.tensor_array import _ops
 from torch_tfops.tensor_array._primitives import out_of_range
 from torch_tfops.tensor_array._spec import Spec, is_compatible
@@ -44,7 +44,7 @@ class Buffer:
 
     def has_known_layout(self) -> bool:
         """Whether Python can tell the size and the lengths, as it must to take elements apart."""
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return False
         found = [values_of(tensor) for tensor in (self.size, self.lengths) if tensor is not None]
         return all(known is not None and not known[1] for known in found)

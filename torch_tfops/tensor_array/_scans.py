@@ -188,7 +188,7 @@ def _run(
             sample = step(state, [x.new_zeros(x.shape[1:]) for x in xs])[1]
         return state, _nest.rebuild(sample, [_no_rows(leaf, xs) for leaf in _nest.leaves(sample)])
     # Torch's scan has no rules for grad and jvp, so under a transform a graph holds every step.
-    if torch.compiler.is_compiling() and not tracing.is_transformed():
+    if tracing.is_compiling() and not tracing.is_transformed():
         if not reverse:
             return _compiled.run_scan(op, step, state, xs)
         state, stacked = _compiled.run_scan(op, step, state, [x.flip(0) for x in xs])

@@ -72,7 +72,7 @@ def while_loop(
         return _nest.next_state(_OP, "body's result", loop_vars, state, result)
 
     def run() -> State:
-        if not torch.compiler.is_compiling():
+        if not tracing.is_compiling():
             return _eager.run_while(going, step, start, limit)
         if tracing.is_transformed():
             raise NotImplementedError(

@@ -1,6 +1,8 @@
 """Torch's loop operators, and the private names that it takes to get around their faults."""
 
 import functools
+import importlib
+import sys
 from typing import Any
 
 import torch
@@ -44,8 +46,9 @@ def _graph_sets_grad_mode() -> bool:
 def define_loop_entry(name: str) -> Op:
     """Defines `name(x, require_grad)`, which copies a tensor on its way into a traced loop.
 
-    As an op it stays in the graph, so its two effects recur whenever that is traced again: the
-    copy can be made to require a gradient, and the graph is compiled without donated buffers.
+    As an op it stays in the graph, so its effects recur whenever that is traced again: the copy
+    can be made to require a gradient, the graph is compiled without donated buffers, and Inductor
+    gets the pass of `scan_sizes.py`.
     """
     schema = f"{name}(Tensor x, bool require_grad) -> Tensor"
     op: Op = getattr(torch.ops.tfops, _LIBRARY.define(schema)).default
@@ -59,6 +62,8 @@ def define_loop_entry(name: str) -> Op:
 
     def fake(tensor: Tensor, require_grad: bool) -> Tensor:
         _stop_donating_buffers()
+        if "torch._inductor.compile_fx" in sys.modules:
+            importlib.import_module("torch_tfops._core.scan_sizes")
         return tensor.clone()
 
     _LIBRARY.impl(op, lambda tensor, _: tensor.clone(), "CompositeExplicitAutograd")

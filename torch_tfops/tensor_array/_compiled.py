@@ -106,7 +106,7 @@ def run_scan(op: str, step: Step, state: State, xs: Slices) -> Stepped:
         return [floats[0].clone(), *map(as_floats, carry.pack(new))], (encoded, names)
 
     spare = torch.zeros((), device=xs[0].device)  # torch's scan needs some state, even for a map
-    if loops.may_differentiate():
+    if loops.may_differentiate() or torch.compiler.is_exporting():
         spare = _ENTER(spare, False)
     first = [spare, *map(as_floats, start)]
     end, (stacked, names) = loops.call_in_dynamo(_scan, body, first, [dense_copy(x) for x in xs])

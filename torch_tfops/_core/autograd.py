@@ -15,6 +15,7 @@ from torch._ops import OpOverload as Op
 from torch.nn import Parameter
 from torch.overrides import has_torch_function
 
+from torch_tfops._core import sharding
 from torch_tfops._core.dtypes import INTEGERS
 
 __all__ = ["Op", "make_autograd_kernel", "make_caller"]
@@ -84,6 +85,8 @@ def make_caller(op: Op) -> Callable[..., Any]:
 
     def call(*args: Any) -> Any:
         if has_torch_function(args) or not _is_plain_call(args, tensor_positions):
+            if sharding.has_dtensor(args):
+                return op(*sharding.rules().with_rule_placements(op, args))
             return op(*args)
         with _BelowAutograd():
             return run(*args)

@@ -6,13 +6,17 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
+from torch.compiler import is_compiling
+from torch.overrides import has_torch_function
 
-from torch_tfops._core import native
+from torch_tfops._core import native, sharding
 from torch_tfops._core.autograd import Op, make_autograd_kernel, make_caller
 from torch_tfops._core.tracing import decompose_when_compiled, traced_whole_or_not_at_all
 
 _LIBRARY = torch.library.Library("tfops", "DEF")
 _RULES = ("fake", "portable", "save", "vjp", "jvp", "vmap")
+
+COMPOSITES: dict[Op, Callable[..., Any]] = {}
 
 
 class Primitive:
@@ -71,14 +75,18 @@ def composite(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
     # Without fullgraph, a size that depends on data breaks the graph, and Python runs the op.
     @traced_whole_or_not_at_all
     def kernel(*args: Any, **kwargs: Any) -> Any:
+        if sharding.has_dtensor(args, kwargs):
+            args, kwargs = sharding.rules().with_dtensors_only(args, kwargs)
         return function(*args, **kwargs)
 
+    COMPOSITES[op] = kernel
     _LIBRARY.impl(op, kernel, "CompositeImplicitAutograd")
     _LIBRARY.impl(op, kernel, "FuncTorchBatchedDecomposition")  # or vmap would loop
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        is_observed = torch.compiler.is_compiling() or torch.overrides.has_torch_function(args)
-        return (op if is_observed else function)(*args, **kwargs)
+        if is_compiling() or has_torch_function(args):
+            return op(*args, **kwargs)
+        return (kernel if sharding.has_dtensor(args, kwargs) else function)(*args, **kwargs)
 
     return call
 

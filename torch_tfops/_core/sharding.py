@@ -1,0 +1,42 @@
+"""Notices DTensors, without the second that importing them takes."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MODULES = sys.modules
+
+is_in_func_transform = torch._C._are_functorch_transforms_active
+
+
+def has_dtensor(args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> bool:
+    # Nobody has a DTensor before its module is imported.
+    if "torch.distributed.tensor" not in _MODULES:
+        return False
+    values = (*args, *kwargs.values()) if kwargs else args
+    if is_in_func_transform():
+        values = [torch.func.debug_unwrap(x) for x in values if isinstance(x, Tensor)]
+    kind: Any = getattr(_MODULES["torch.distributed.tensor"], "DTensor", None)  # None mid-import
+    return kind in map(type, values)
+
+
+def rules() -> Any:
+    """What brings DTensors to the sharding rules. The first call registers those."""
+    return importlib.import_module("torch_tfops.distributed._dispatch")
+
+
+def has_sharded_rows(tensor: Tensor) -> bool:
+    return any(placement.is_shard(0) for placement in getattr(tensor, "placements", ()))
+
+
+def alike(constant: Any, other: Any) -> Tensor:
+    """`constant` as a DTensor if `other` is one, and otherwise as a plain tensor."""
+    if hasattr(constant, "device_mesh") == hasattr(other, "device_mesh"):
+        return constant
+    if hasattr(constant, "device_mesh"):
+        return constant.full_tensor()
+    return type(other).from_local(constant, other.device_mesh)

@@ -36,7 +36,7 @@ class NormalizeMasked(Primitive):
     @staticmethod
     def portable(x: Tensor, *args: Any) -> Triple:
         scale, offset, mask, epsilon, axes = args
-        mean, variance = _moments(x, mask, axes)
+        mean, variance = masked_moments(x, mask, axes)
         out = Normalize.op(x, mean, variance, scale, offset, epsilon, axes)
         return out, mean, variance
 
@@ -74,7 +74,7 @@ def _count(mask: Tensor, axes: Axes) -> Tensor:
     return total(mask, axes).long().clamp(min=1)
 
 
-def _moments(x: Tensor, mask: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+def masked_moments(x: Tensor, mask: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     if mask.ndim != x.ndim or not all(
         size == x.shape[axis] or (size == 1 and axis in axes)
         for axis, size in enumerate(mask.shape)

@@ -2,7 +2,7 @@
 
 Autograd would take three passes over `Moments` and `Normalize`, and write three arrays. The
 gradient here takes two and writes one. Each primitive is sums followed by a line, and only vectors
-cross from one to the other, so that is where the shards of a batch would meet.
+cross from one to the other, so that is where the shards of a batch meet.
 """
 
 import math
@@ -45,7 +45,7 @@ class NormalizeBatch(Primitive):
         grad, of_mean, of_variance = or_zeros(grads[0], x), grads[1], grads[2]
         if not needs_grad[0]:  # a first layer can skip the second pass
             total, dot = Sums.op(x, grad, mean, axes)
-            inverse = _slopes_even_if_empty(variance, None, epsilon)[0]
+            inverse = slopes_even_if_empty(variance, None, epsilon)[0]
             return only_needed((None, inverse * dot, total), needs_grad)
         by_x, *others = NormalizeBatchGrad.op(x, grad, mean, variance, scale, epsilon, axes)
         if of_mean is not None or of_variance is not None:
@@ -92,7 +92,7 @@ class NormalizeBatchGrad(Primitive):
     @staticmethod
     def vjp(saved: list[Any], needs_grad: tuple[bool, ...], *grads: Tensor | None) -> Grads:
         by_scale, total, x, grad, mean, variance, scale, epsilon, axes = saved
-        inverse, slope = _slopes_even_if_empty(variance, scale, epsilon)
+        inverse, slope = slopes_even_if_empty(variance, scale, epsilon)
         count = torch.sym_max(per_channel(x, axes), 1)
         share, gain = slope / -count, inverse * by_scale
 
@@ -116,7 +116,7 @@ class NormalizeBatchGrad(Primitive):
     def jvp(saved: list[Any], *tangents: Tensor | None) -> Triple:
         by_scale, total, x, grad, mean, variance, scale, epsilon, axes = saved
         d_x, d_grad, d_mean, d_variance, d_scale = tangents[:5]
-        inverse, slope = _slopes_even_if_empty(variance, scale, epsilon)
+        inverse, slope = slopes_even_if_empty(variance, scale, epsilon)
         count = torch.sym_max(per_channel(x, axes), 1)
         share, gain = slope / -count, inverse * by_scale
 
@@ -134,7 +134,7 @@ class NormalizeBatchGrad(Primitive):
         return as_more_channels(NormalizeBatchGrad.op, *args)
 
 
-def _slopes_even_if_empty(
+def slopes_even_if_empty(
     variance: Tensor, scale: Tensor | None, epsilon: float
 ) -> tuple[Tensor, Tensor]:
     """An empty batch's sums must stay 0. With any other NaN variance, the sums are NaN already."""

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from torch_tfops._core import dtypes
 from torch_tfops._core.arguments import Number, Size, TensorLike, as_size, as_tensor
 from torch_tfops._core.registry import composite
+from torch_tfops._core.sharding import alike
 from torch_tfops.batch_norm import _checks
 from torch_tfops.batch_norm._channels import widened
 from torch_tfops.batch_norm._masked import NormalizeMasked
@@ -127,7 +128,7 @@ class BatchNormalization(LazyModuleMixin, Module):
         out, *batch = _TRAIN(x, gamma, beta, mask, self.epsilon, [axis])
         for moving, new in zip((self.moving_mean, self.moving_variance), batch, strict=True):
             old = widened(moving) * self.momentum
-            moving.copy_(old.add(new.detach(), alpha=1 - self.momentum))
+            moving.copy_(old.add(alike(new.detach(), old), alpha=1 - self.momentum))
         return out
 
     def get_weights(self) -> list[np.ndarray[Any, Any]]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.registry import composite
+from torch_tfops._core.sharding import alike
 from torch_tfops._core.windows import channel_dim, per_dimension
 from torch_tfops.pooling._axes import has_taps
 from torch_tfops.pooling._primitives import (
@@ -140,7 +141,8 @@ def _max_pool_with_argmax(
         out = Max.op(input, windows.axes, 1, propagate_nans)
         indices = Find.op(input.detach(), out.detach(), windows.axes, 1, propagate_nans, True)
     if include_batch_in_index:
-        indices += torch.arange(input.shape[0], device=input.device)[:, None, None, None] * plane
+        members = alike(torch.arange(input.shape[0], device=input.device), indices)
+        indices += members[:, None, None, None] * plane
     return out, indices.to(output_dtype or torch.int64)
 
 

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
+from torch_tfops._core.sharding import has_sharded_rows
 from torch_tfops.segment import _checks
 from torch_tfops.segment._gather_primitives import Gather
+from torch_tfops.segment._gather_products import messages
 from torch_tfops.segment._ids import sizes_from
 from torch_tfops.segment._primitives import LINEAR, Spread
 from torch_tfops.segment._products import per_row
@@ -22,9 +24,11 @@ def reduce_edges(
 ) -> Tensor:
     """`weights` come from `as_heads`. Empty segments of a min or max are 0 by default."""
     if weights is not None:
-        gather, weights, reduction = weighted_form(gather, weights, reduction)
-        # Only sums have weighted kernels for half types.
-        table = data if reduction in LINEAR else data.to(weights.dtype)
+        indexed, weights, reduction = weighted_form(gather, weights, reduction)
+        if gather.edges.indices is None and has_sharded_rows(data):  # indices would gather them
+            table, weights = messages(gather, data.to(weights.dtype), weights), None
+        else:  # only sums have weighted kernels for half types
+            gather, table = indexed, data if reduction in LINEAR else data.to(weights.dtype)
     else:
         table = data
     if reduction in ("min", "max"):

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
+from torch_tfops._core.sharding import alike
 
 Multiply = Callable[[Tensor, Tensor], Tensor]
 
 
 def per_row(values: Tensor, like: Tensor) -> Tensor:
     """Shapes one value per row to broadcast against `like`."""
-    return values.reshape(values.shape[0], *[1] * (like.ndim - 1))
+    return values[(..., *[None] * (like.ndim - 1))]
 
 
 def product_hessian_times(data: Tensor, direction: Tensor, ids: Tensor) -> Tensor:
@@ -26,7 +27,7 @@ def product_hessian_times(data: Tensor, direction: Tensor, ids: Tensor) -> Tenso
     ids, order = ids.sort(stable=True)
     # Dual numbers: a value and its derivative, side by side in the last dimension.
     duals = torch.stack([data.to(dtype), direction.to(dtype)], dim=-1).index_select(0, order)
-    one = (torch.arange(2, device=data.device) == 0).to(dtype)
+    one = alike((torch.arange(2, device=data.device) == 0).to(dtype), duals)
     duals = torch.where(per_row(ids < 0, duals), one, duals)
     before = _products_before(duals, ids, one)
     after = _products_before(duals.flip(0), ids.flip(0), one).flip(0)

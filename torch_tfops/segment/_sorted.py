@@ -147,7 +147,7 @@ def _truncated_mean(gather: Gather, data: Tensor) -> Tensor:
     if data.dtype != torch.uint64:
         return sums.div(sizes, rounding_mode="trunc").to(data.dtype)
     # Torch cannot divide uint64, so divide half of it, and correct the last bit.
-    quotients = ((sums >> 1) & INT64_MAX) // sizes * 2
+    quotients = (sums.bitwise_right_shift(1) & INT64_MAX) // sizes * 2  # DTensor's >> is wrong
     return (quotients + (sums - quotients * sizes >= sizes)).to(data.dtype)
 
 

@@ -17,7 +17,7 @@ import torch_tfops as tfops
 
 def model(x, scale, ids):
     y, _, _ = tfops.fused_batch_norm(x, scale, scale)
-    rows = tfops.avg_pool(tfops.max_pool(y, 2, 1, "SAME"), 3, 3, "VALID")[:, 0, 0]
+    rows = tfops.avg_pool(tfops.max_pool(y, 2, 1, "SAME"), 3, 3, "VALID")
     return tfops.unsorted_segment_max(rows, ids, 3, empty_value=0) + tfops.segment_mean(
         rows, ids, 3
     )
@@ -32,6 +32,7 @@ def sample(rows=5):
     ("backend", "dynamic"),
     [
         ("aot_eager", False),
+        pytest.param("aot_eager", None, marks=pytest.mark.exhaustive),
         pytest.param("aot_eager", True, marks=pytest.mark.exhaustive),
         pytest.param("inductor", False, marks=pytest.mark.exhaustive),
     ],
@@ -41,7 +42,7 @@ def test_compile(mesh, backend, dynamic):
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend=backend, dynamic=dynamic)
     with torch._functorch.config.patch(enable_autograd_cache=False):
-        for rows in (7, 10) if dynamic else (5,):
+        for rows in (5,) if dynamic is False else (7, 10, 9):
             x, scale, ids = sample(rows)
             found = []
             for function, placement in (compiled, Shard(0)), (model, None):

@@ -29,14 +29,18 @@ def rules() -> Any:
     return importlib.import_module("torch_tfops.distributed._dispatch")
 
 
+def is_dtensor(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
 def has_sharded_rows(tensor: Tensor) -> bool:
     return any(placement.is_shard(0) for placement in getattr(tensor, "placements", ()))
 
 
 def alike(constant: Any, other: Any) -> Tensor:
     """`constant` as a DTensor if `other` is one, and otherwise as a plain tensor."""
-    if hasattr(constant, "device_mesh") == hasattr(other, "device_mesh"):
+    if is_dtensor(constant) == is_dtensor(other):
         return constant
-    if hasattr(constant, "device_mesh"):
+    if is_dtensor(constant):
         return constant.full_tensor()
     return type(other).from_local(constant, other.device_mesh)

@@ -66,6 +66,13 @@ def with_rule_placements(op: Op, args: Sequence[Any]) -> Sequence[Any]:
     return moved
 
 
+def on_whole_tensors(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Runs `function` on every rank, with plain tensors, and returns a replicated DTensor."""
+    mesh = mesh_of(tensors)
+    out = function(*(_Move.apply(tensor, mesh, None) for tensor in tensors))
+    return _Move.apply(out, mesh, _everywhere(mesh))
+
+
 def _decompose(_: type, op: Op, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
     return COMPOSITES[op](*args, **(kwargs or {}))
 

@@ -127,7 +127,7 @@ class Shards:
         is_like_first = self.layout.keeps_format and local.ndim == first.ndim
         strides, step = [0] * local.ndim, 1
         for dim in reversed(first.dim_order() if is_like_first else range(local.ndim)):
-            strides[dim], step = step, step * torch.sym_max(shape[dim], 1)
+            strides[dim], step = step, step * shape[dim]
         return dtensor.from_part(local, self.mesh, self.placements(names), shape, strides)
 
 

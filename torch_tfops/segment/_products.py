@@ -8,8 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torch_tfops._core import dtypes
-from torch_tfops._core.sharding import alike
+from torch_tfops._core import dtypes, sharding
 
 Multiply = Callable[[Tensor, Tensor], Tensor]
 
@@ -23,11 +22,13 @@ def product_hessian_times(data: Tensor, direction: Tensor, ids: Tensor) -> Tenso
     """For each element, the derivative along `direction` of the product of the others in its
     segment. Half types give float32, and dropped rows give 0.
     """
+    if sharding.is_dtensor(data):  # which would take minutes to plan the scan's many small ops
+        return sharding.rules().on_whole_tensors(product_hessian_times, data, direction, ids)
     dtype = dtypes.accumulator(data.dtype)
     ids, order = ids.sort(stable=True)
     # Dual numbers: a value and its derivative, side by side in the last dimension.
     duals = torch.stack([data.to(dtype), direction.to(dtype)], dim=-1).index_select(0, order)
-    one = alike((torch.arange(2, device=data.device) == 0).to(dtype), duals)
+    one = (torch.arange(2, device=data.device) == 0).to(dtype)
     duals = torch.where(per_row(ids < 0, duals), one, duals)
     before = _products_before(duals, ids, one)
     after = _products_before(duals.flip(0), ids.flip(0), one).flip(0)

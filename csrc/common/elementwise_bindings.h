@@ -10,6 +10,7 @@
 
 #include "common/elementwise.h"
 #include "common/tensors.h"
+#include "common/text.h"
 
 namespace tfops {
 
@@ -22,7 +23,7 @@ class ElementwiseBindings {
   }
 
  private:
-  static Tensor gradient(Tensor point, Tensor grad, std::string formula, double alpha) {
+  static Tensor gradient(Tensor point, Tensor grad, Text formula, double alpha) {
     check_like(GradCall::op, "grad", grad, point.sizes(), "point", point);
     GradCall call;
     call.dtype = point.scalar_type();

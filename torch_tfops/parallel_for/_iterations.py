@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from torch_tfops._core.arguments import Size, as_size, as_tensor
-from torch_tfops._core.tracing import pytree, traced_whole_or_not_at_all
+from torch_tfops._core.tracing import is_compiling, pytree, traced_whole_or_not_at_all
 
 Body = Callable[..., Any]
 
@@ -28,7 +28,7 @@ class Iterations:
 
     @traced_whole_or_not_at_all
     def run(self, chunk_size: int | None, may_loop: bool, warn: bool, stacklevel: int = 3) -> Any:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return self.vectorized(chunk_size)
         is_empty = len(self.stacks[0]) == 0
         try:

@@ -28,9 +28,11 @@ class Model(torch.nn.Module):
 
     def forward(self, images, words, bags, sources, targets, steps):
         count = images.shape[0]
-        pixels = tfops.avg_pool2d(self.pool(self.norm(images)), 2, 1, "SAME")
+        pixels = tfops.avg_pool2d(self.pool(tfops.relu6(self.norm(images))), 2, 1, "SAME")
         mean, variance = tfops.moments(pixels, [1, 2])
-        nodes = mean + variance + tfops.sparse_segment_mean(self.words, words, bags, count)
+        nodes = tfops.sigmoid_grad(mean, tfops.rsqrt(variance + 1)) + tfops.sparse_segment_mean(
+            self.words, words, bags, count
+        )
 
         scores = tfops.unsorted_segment_softmax(nodes[sources].sum(1), targets, count)
         edges = tfops.Segments(targets, count)

@@ -1,17 +1,18 @@
-"""Pooling and batch norm on DTensors, and whole models on several ranks."""
+"""Pooling, batch norm and elementwise ops on DTensors, and whole models on several ranks."""
 
 import copy
 import functools
 
 import pytest
 import torch
-from distributed_checks import Traffic, check, place, ramp, whole
-from distributed_ranks import on_ranks
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import torch_tfops as tfops
+
+from distributed_checks import Traffic, check, place, ramp, whole
+from distributed_ranks import on_ranks
 
 CHANNELS = 3
 
@@ -107,6 +108,27 @@ def test_the_layer_has_global_statistics(mesh, masked, weights):
             found = step(layer.train(training), sharded)
         assert_close(list(map(whole, found)), step(alone.train(training), x))
         assert max(traffic.sizes) <= 3 * CHANNELS, traffic.sizes
+
+
+@on_ranks(2)
+def test_elementwise_ops_send_nothing(mesh):
+    x, y = torch.rand(2, 3, 5, dtype=torch.float64) + 0.5
+    for dim in 0, 1:
+        assert check(mesh, tfops.sqrt, [x], [Shard(dim)], order=2) == []
+        for function in tfops.tanh_grad, tfops.pow:
+            assert check(mesh, function, [x, y], [Shard(dim)] * 2, order=2) == []
+    check(mesh, tfops.pow, [x[:, :1], y[0]], [Shard(0), Shard(0)])
+    assert check(mesh, tfops.bias_add_grad, [x], [Shard(0)]) == [5]
+
+
+@on_ranks(2)
+def test_conjugated_and_negated_views(mesh):
+    z = torch.randn(5, 2, dtype=torch.complex128)
+    check(mesh, lambda z: tfops.sqrt_grad(z.conj(), z), [z], [Shard(0)], order=2)
+    for view in z.conj(), z.conj().imag:
+        sharded = DTensor.from_local(view, mesh, [Shard(1)])
+        expected = tfops.segment_sum(view, [0, 0, 1, 1, 1])
+        assert_close(tfops.segment_sum(sharded, [0, 0, 1, 1, 1]).to_local(), expected)
 
 
 class Model(torch.nn.Module):

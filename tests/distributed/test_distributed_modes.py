@@ -5,8 +5,6 @@ import sys
 
 import pytest
 import torch
-from distributed_checks import check, place, whole
-from distributed_ranks import on_ranks
 from torch.autograd import forward_ad
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard
@@ -14,10 +12,13 @@ from torch.testing import assert_close
 
 import torch_tfops as tfops
 
+from distributed_checks import check, place, whole
+from distributed_ranks import on_ranks
+
 
 def model(x, scale, ids):
     y, _, _ = tfops.fused_batch_norm(x, scale, scale)
-    rows = tfops.avg_pool(tfops.max_pool(y, 2, 1, "SAME"), 3, 3, "VALID")
+    rows = tfops.avg_pool(tfops.max_pool(tfops.selu(y), 2, 1, "SAME"), 3, 3, "VALID")
     return tfops.unsorted_segment_max(rows, ids, 3, empty_value=0) + tfops.segment_mean(
         rows, ids, 3
     )

@@ -4,10 +4,10 @@ import itertools
 
 import pytest
 import torch
-from distributed_checks import check
-from distributed_ranks import on_ranks
 from torch.distributed.tensor import Partial, Replicate, Shard
 
+from distributed_checks import check
+from distributed_ranks import on_ranks
 from op_table import OPS
 
 BY_LABEL = {info.label: info for info in OPS}

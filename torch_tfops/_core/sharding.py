@@ -26,7 +26,7 @@ def has_dtensor(args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> bo
 
 def rules() -> Any:
     """What brings DTensors to the sharding rules. The first call registers those."""
-    return importlib.import_module("torch_tfops.distributed._dispatch")
+    return importlib.import_module("torch_tfops.distributed")._dispatch
 
 
 def is_dtensor(tensor: Tensor) -> bool:

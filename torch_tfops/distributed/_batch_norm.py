@@ -19,6 +19,7 @@ from torch_tfops.batch_norm._training import (
     slopes_even_if_empty,
 )
 from torch_tfops.distributed._shards import Layout, Names, Rule, Shards
+from torch_tfops.elementwise._primitives import Total
 
 
 def _rule(arguments: str, results: str, combine: Any = None) -> Rule:
@@ -89,6 +90,7 @@ RULES = {
     ScaleAndSums: _rule(
         "aavv", "vva", lambda shards, *args: _added(shards, *ScaleAndSums.op(*args))
     ),
+    Total: _rule("a", "v", lambda shards, *args: shards.all_reduce(Total.op(*args), "sum")),
     Moments: _rule("a", "vv", _moments),
     NormalizeBatch: _rule("avv", "avv", _normalize_batch),
     NormalizeMasked: _rule("avvm", "avv", _normalize_masked),

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
+from torch_tfops._core.dtypes import widened
 from torch_tfops.distributed._shards import Shards
 from torch_tfops.segment._primitives import Reduce
 from torch_tfops.segment._products import per_row
@@ -20,10 +21,6 @@ def by_row(data: Tensor) -> list[str | int]:
 
 def by_segment(data: Tensor) -> list[int | None]:
     return [None, *range(1, data.ndim)]
-
-
-def widened(data: Tensor) -> Tensor:
-    return data.to(dtypes.accumulator(data.dtype))
 
 
 def total(shards: Shards, rows: Tensor, ids: Tensor, count: int) -> Tensor:

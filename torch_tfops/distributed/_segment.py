@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.arguments import INT64_MAX
+from torch_tfops._core.dtypes import widened
 from torch_tfops.distributed import _reductions
-from torch_tfops.distributed._reductions import ROW, by_row, by_segment, total, widened
+from torch_tfops.distributed._reductions import ROW, by_row, by_segment, total
 from torch_tfops.distributed._shards import Layout, Names, Rule, Shards
 from torch_tfops.segment._ids import CheckedIndices, SortedEnds
 from torch_tfops.segment._primitives import Reduce, ReduceJvp, ReduceVjp, Spread

@@ -48,7 +48,7 @@ def define_loop_entry(name: str) -> Op:
 
     As an op it stays in the graph, so its effects recur whenever that is traced again: the copy
     can be made to require a gradient, the graph is compiled without donated buffers, and Inductor
-    gets the pass of `scan_sizes.py`.
+    gets the fixes of `inductor.py`.
     """
     schema = f"{name}(Tensor x, bool require_grad) -> Tensor"
     op: Op = getattr(torch.ops.tfops, _LIBRARY.define(schema)).default
@@ -63,7 +63,7 @@ def define_loop_entry(name: str) -> Op:
     def fake(tensor: Tensor, require_grad: bool) -> Tensor:
         _stop_donating_buffers()
         if "torch._inductor.compile_fx" in sys.modules:
-            importlib.import_module("torch_tfops._core.scan_sizes")
+            importlib.import_module("torch_tfops._core.inductor")
         return tensor.clone()
 
     _LIBRARY.impl(op, lambda tensor, _: tensor.clone(), "CompositeExplicitAutograd")

@@ -1,23 +1,45 @@
-"""Lets AOTInductor compile an exported scan whose results have dynamic sizes.
-
-Inductor allocates those results from the symbols among the scan's arguments. `torch.compile` passes
-them all, but export passes none, and the build stops with a KeyError. Importing this module adds a
-pass that supplies the missing ones. It leaves every other scan as it is.
-"""
+"""Mends two faults of Inductor's that loops run into. It is imported when Inductor meets a loop."""
 
 from typing import Any
 
 import torch
 from torch._inductor.fx_passes.post_grad import pass_patterns
+from torch._inductor.ir import ExternKernel, TensorBox
+from torch._inductor.lowering import lowerings
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, Match, register_graph_pattern
+from torch._inductor.virtualized import V
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 _SCANS: Any = pass_patterns[0]
+_lower_cond = lowerings[torch.ops.higher_order.cond]
+
+
+def _lower_cond_with_traced_strides(pred: Any, true_fn: Any, false_fn: Any, operands: Any) -> Any:
+    """Inductor may store an operand in another order than the one its branches were built for.
+
+    A transposed loop variable then fails an assertion under `torch.compile`, and is silently
+    misread in an AOTInductor package.
+    """
+    nodes: Any = V.graph.current_node.args[-1]
+    operands = [
+        ExternKernel.require_exact_strides(operand, node.meta["val"].stride(), allow_padding=False)
+        if isinstance(operand, TensorBox)
+        else operand
+        for operand, node in zip(operands, nodes, strict=True)
+    ]
+    return _lower_cond(pred, true_fn, false_fn, operands)
+
+
+lowerings[torch.ops.higher_order.cond] = _lower_cond_with_traced_strides
 
 
 @register_graph_pattern(CallFunctionVarArgs(torch.ops.higher_order.scan), pass_dict=_SCANS)
 def _pass_symbols(match: Match, body: Node, init: Any, xs: Any, closed_over: Any) -> None:
+    """Inductor allocates a scan's results from the symbols among its arguments.
+
+    `torch.compile` passes them all. Export passes none, and the build would stop with a KeyError.
+    """
     graph, scan = match.graph, match.output_node()
     values = [arg.meta["val"] if isinstance(arg, Node) else arg for arg in closed_over]
     given = {_expression(size) for size in [*values, xs[0].meta["val"].shape[0]]}

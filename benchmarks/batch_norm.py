@@ -49,6 +49,6 @@ def cases(workloads: list[Workload], wanted: str) -> Iterator[harness.Case]:
 
 
 def run(wanted: str, rounds: int) -> None:
-    harness.report("Core workloads", cases(CORE, wanted), rounds)
-    harness.report("Other shapes", cases(OTHER_SHAPES, wanted), rounds)
-    harness.report("Small inputs", cases(SMALL, wanted), rounds)
+    harness.report("Batch norm: core workloads", cases(CORE, wanted), rounds)
+    harness.report("Batch norm: other shapes", cases(OTHER_SHAPES, wanted), rounds)
+    harness.report("Batch norm: small inputs", cases(SMALL, wanted), rounds)

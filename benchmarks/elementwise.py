@@ -83,4 +83,4 @@ def run(wanted: str, rounds: int) -> None:
     for elements in ELEMENTS, ELEMENTS // 100:
         harness.report(f"Gradient ops, {elements:,} elements", single_ops(elements, wanted), rounds)
     harness.report("Gradient ops under vmap", under_vmap(wanted), rounds)
-    harness.report("Compiled chains", compiled_chains(wanted), rounds)
+    harness.report("Gradient ops in compiled chains", compiled_chains(wanted), rounds)

@@ -33,4 +33,4 @@ def cases(wanted: str) -> Iterator[Case]:
 
 
 def run(wanted: str, rounds: int) -> None:
-    harness.report("Parallel for", cases(wanted), rounds)
+    harness.report("Parallel for, beside a loop", cases(wanted), rounds)

@@ -55,7 +55,7 @@ def report_overhead_and_growth(rounds: int) -> None:
 
 
 def run(wanted: str, rounds: int) -> None:
-    harness.report("Core workloads", cases(CORE, wanted), rounds)
-    harness.report("Other shapes", cases(OTHER_SHAPES, wanted), rounds)
+    harness.report("Unsorted: core workloads", cases(CORE, wanted), rounds)
+    harness.report("Unsorted: other shapes", cases(OTHER_SHAPES, wanted), rounds)
     if wanted in "overhead":
         report_overhead_and_growth(rounds)

@@ -45,8 +45,8 @@ def report_memory() -> None:
 
 
 def run(wanted: str, rounds: int) -> None:
-    harness.report("Sparse workloads", cases(SPARSE, wanted), rounds)
+    harness.report("Sparse reductions", cases(SPARSE, wanted), rounds)
     harness.report("Sorted, softmax and message passing", cases(GRAPH, wanted), rounds)
-    harness.report("Other shapes of these", cases(OTHER_SHAPES, wanted), rounds)
+    harness.report("Sorted and sparse: other shapes", cases(OTHER_SHAPES, wanted), rounds)
     if wanted in "memory":
         report_memory()

@@ -27,7 +27,6 @@ INT64_MAX = 2**63 - 1
 # Tuples, because Dynamo cannot trace a union of these types.
 _NUMPY_VALUES = (np.ndarray, np.generic)
 _ARRAYS = (np.ndarray, Tensor)
-_FLAGS = (int, np.bool_)
 _SEQUENCES = (list, tuple, range)
 _REAL_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
@@ -107,7 +106,10 @@ def as_items(value: Any) -> list[Any] | None:
 
 
 def as_flag(op: str, name: str, value: Any) -> bool:
-    if not isinstance(value, _FLAGS) or value not in (0, 1):
+    if type(value) is bool:
+        return value
+    is_scalar = isinstance(value, (*_NUMPY_VALUES, Tensor)) and value.ndim == 0
+    if not (is_scalar or isinstance(value, int)) or value not in (0, 1):
         raise TypeError(f"{op}: {name} must be True or False, got {reprlib.repr(value)}")
     return bool(value)
 
@@ -134,6 +136,11 @@ def as_number(op: str, name: str, value: Number) -> Any:
 
 def as_float(op: str, name: str, value: Number) -> float:
     return value if type(value) is float else float(as_number(op, name, value))
+
+
+def check_dense(op: str, name: str, tensor: Tensor) -> None:
+    if tensor.layout != torch.strided:
+        raise ValueError(f"{op}: {name} must be dense, got {tensor.layout}")
 
 
 def _kind(dtype: torch.dtype) -> int:

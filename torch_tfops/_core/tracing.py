@@ -105,6 +105,13 @@ def decompose_when_compiled(
     torch.library.register_torch_dispatch(op, FunctionalTensorMode, decompose, lib=library)
 
 
+def call_outside_the_graph(
+    reason: str, function: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    torch._dynamo.graph_break(msg=reason)
+    return torch.compiler.disable(function)(*args, **kwargs)
+
+
 def traced_whole_or_not_at_all(function: _Function) -> _Function:
     """After a graph break inside `function`, Python runs all of it. Dynamo would trace pieces."""
     skip = eval_frame._FrameAction.SKIP

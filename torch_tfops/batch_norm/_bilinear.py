@@ -9,16 +9,9 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.registry import Primitive
+from torch_tfops._core.rules import Grads, or_zeros
 from torch_tfops.batch_norm import _portable
-from torch_tfops.batch_norm._channels import (
-    Axes,
-    as_more_channels,
-    check_devices,
-    new_vector,
-    or_zeros,
-)
-
-Grads = tuple[Tensor | None, ...]
+from torch_tfops.batch_norm._channels import Axes, as_more_channels, check_devices, new_vector
 
 
 def fake_array(x: Tensor, *args: Any) -> Tensor:

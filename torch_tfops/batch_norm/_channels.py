@@ -9,10 +9,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
+from torch_tfops._core.rules import all_batch_first
 
 Axes = Sequence[int]
 
@@ -36,10 +36,6 @@ def spread(vector: Tensor, x: Tensor, axes: Axes) -> Tensor:
     return vector.reshape([size if axis in axes else 1 for axis, size in enumerate(x.shape)])
 
 
-def widened(x: Tensor) -> Tensor:
-    return x.to(dtypes.accumulator(x.dtype))
-
-
 def new_vector(x: Tensor, axes: Axes) -> Tensor:
     return x.new_empty([x.shape[axis] for axis in axes], dtype=dtypes.accumulator(x.dtype))
 
@@ -51,20 +47,10 @@ def check_devices(x: Tensor, *others: Any) -> None:
             raise ValueError(f"every tensor must be on x's device, {x.device}, got {other.device}")
 
 
-def or_zeros(tensor: Tensor | None, like: Tensor) -> Tensor:
-    return torch.zeros_like(like) if tensor is None else tensor
-
-
 def as_more_channels(
     op: Callable[..., Any], info: Any, in_dims: tuple[Any, ...], *args: Any
 ) -> tuple[Any, Any]:
     """The vmap rule of every primitive: the batch becomes the first of the channel axes."""
-
-    def batch_first(arg: Any, dim: int | None) -> Any:
-        if not isinstance(arg, Tensor):
-            return arg
-        return arg.expand(info.batch_size, *arg.shape) if dim is None else arg.movedim(dim, 0)
-
-    *operands, axes = args
-    out = op(*map(batch_first, operands, in_dims), [0, *(axis + 1 for axis in axes)])
+    *operands, axes = all_batch_first(args, in_dims, info.batch_size)
+    out = op(*operands, [0, *(axis + 1 for axis in axes)])
     return out, (0 if isinstance(out, Tensor) else (0,) * len(out))

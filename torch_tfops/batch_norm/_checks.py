@@ -1,14 +1,13 @@
 """How the public batch norm ops take their arguments, on any device or when traced."""
 
-import reprlib
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
-from torch_tfops._core.arguments import Number, TensorLike, as_number, as_tensor
+from torch_tfops._core.arguments import TensorLike, as_tensor_like, check_dense
+from torch_tfops._core.dtypes import cast
 
 _ACCUMULATORS = {dtype: dtypes.accumulator(dtype) for dtype in dtypes.FLOATS}
 
@@ -17,29 +16,12 @@ def as_parameter(op: str, name: str, value: TensorLike, x: Tensor) -> Tensor:
     """Gives a list, number or array the device of `x`, and the dtype that it is computed in."""
     if isinstance(value, Tensor):
         return value
-    tensor = as_tensor(op, name, value, x.device)
-    if tensor.is_complex() or x.dtype not in _ACCUMULATORS:
-        return tensor  # for the op to refuse
-    # Python's floats were just rounded to float32, so start from them again.
-    source = value if isinstance(value, (float, list, tuple)) else tensor
-    return torch.as_tensor(source, dtype=_ACCUMULATORS[x.dtype], device=x.device)
+    # An input that is not floats is for the op to refuse.
+    return as_tensor_like(op, name, value, _ACCUMULATORS.get(x.dtype, torch.float32), x.device)
 
 
 def as_optional_parameter(op: str, name: str, value: TensorLike | None, x: Tensor) -> Tensor | None:
     return None if value is None else as_parameter(op, name, value, x)
-
-
-def as_float(op: str, name: str, value: Number) -> float:
-    return value if type(value) is float else float(as_number(op, name, value))
-
-
-def as_flag(op: str, name: str, value: Any) -> bool:
-    if type(value) is bool:
-        return value
-    is_scalar = isinstance(value, (np.generic, np.ndarray, Tensor)) and value.ndim == 0
-    if not (is_scalar or isinstance(value, int)) or value not in (0, 1):
-        raise TypeError(f"{op}: {name} must be True or False, got {reprlib.repr(value)}")
-    return bool(value)
 
 
 def check_floats(op: str, name: str, x: Tensor) -> None:
@@ -48,11 +30,6 @@ def check_floats(op: str, name: str, x: Tensor) -> None:
             f"{op}: {name} must be float16, bfloat16, float32 or float64, got {x.dtype}"
         )
     check_dense(op, name, x)
-
-
-def check_dense(op: str, name: str, x: Tensor) -> None:
-    if x.layout != torch.strided:
-        raise ValueError(f"{op}: {name} must be dense, got {x.layout}")
 
 
 def check_device(op: str, name: str, tensor: Tensor, x: Tensor) -> None:
@@ -84,8 +61,3 @@ def vectors(op: str, x: Tensor, axis: int, **named: Tensor | None) -> list[Any]:
                 tensor = parameter(op, name, tensor, x)
         found.append(tensor)
     return found
-
-
-def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Quicker than `to` when there is nothing to do."""
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)

@@ -1,22 +1,16 @@
 """Fused batch norm: the Python function, and the torch op that it calls."""
 
 import math
-import reprlib
 
 import torch
 from torch import Tensor
 
-from torch_tfops._core.arguments import Number, TensorLike, as_tensor
+from torch_tfops._core.arguments import Number, TensorLike, as_flag, as_float, as_tensor, as_text
+from torch_tfops._core.dtypes import cast
 from torch_tfops._core.registry import composite
 from torch_tfops.batch_norm import _checks
 from torch_tfops.batch_norm._channels import per_channel
-from torch_tfops.batch_norm._checks import (
-    as_flag,
-    as_float,
-    as_optional_parameter,
-    as_parameter,
-    cast,
-)
+from torch_tfops.batch_norm._checks import as_optional_parameter, as_parameter
 from torch_tfops.batch_norm._primitives import Normalize
 from torch_tfops.batch_norm._training import NormalizeBatch
 
@@ -58,8 +52,6 @@ def fused_batch_norm(
         (tensor([-1.,  1.]), tensor([3.]), tensor([8.]))
     """
     x = as_tensor(_NAME, "x", x)
-    if not isinstance(data_format, str):
-        raise TypeError(f"{_NAME}: data_format must be a string, got {reprlib.repr(data_format)}")
     return _OP(
         x,
         as_parameter(_NAME, "scale", scale, x),
@@ -67,7 +59,7 @@ def fused_batch_norm(
         as_optional_parameter(_NAME, "mean", mean, x),
         as_optional_parameter(_NAME, "variance", variance, x),
         as_float(_NAME, "epsilon", epsilon),
-        data_format,
+        as_text(_NAME, "data_format", data_format),
         as_flag(_NAME, "is_training", is_training),
         as_float(_NAME, "exponential_avg_factor", exponential_avg_factor),
     )

@@ -3,17 +3,19 @@
 import torch
 from torch import Tensor
 
-from torch_tfops._core.arguments import Number, TensorLike, as_tensor
-from torch_tfops._core.registry import composite
-from torch_tfops.batch_norm import _checks
-from torch_tfops.batch_norm._channels import Axes, widened
-from torch_tfops.batch_norm._checks import (
+from torch_tfops._core.arguments import (
+    Number,
+    TensorLike,
     as_flag,
     as_float,
-    as_optional_parameter,
-    as_parameter,
-    cast,
+    as_tensor,
+    check_dense,
 )
+from torch_tfops._core.dtypes import cast, widened
+from torch_tfops._core.registry import composite
+from torch_tfops.batch_norm import _checks
+from torch_tfops.batch_norm._channels import Axes
+from torch_tfops.batch_norm._checks import as_optional_parameter, as_parameter
 from torch_tfops.batch_norm._primitives import Normalize, normalize_gradients
 
 _GLOBAL = "batch_norm_with_global_normalization"
@@ -159,7 +161,7 @@ def _global_grad(
 ) -> tuple[Tensor, ...]:
     op, axis = _GLOBAL_GRAD, _last_axis(_GLOBAL_GRAD, "t", x)
     _checks.check_device(op, "backprop", grad, x)
-    _checks.check_dense(op, "backprop", grad)
+    check_dense(op, "backprop", grad)
     if grad.shape != x.shape or grad.dtype != x.dtype:
         raise ValueError(
             f"{op}: backprop must be {x.dtype} of shape {list(x.shape)}, as t is, "

@@ -6,15 +6,9 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.registry import Primitive
-from torch_tfops.batch_norm._bilinear import Affine, Grads, ScaleAndSums, Sums
-from torch_tfops.batch_norm._channels import (
-    Axes,
-    as_more_channels,
-    new_vector,
-    or_zeros,
-    spread,
-    total,
-)
+from torch_tfops._core.rules import Grads, or_zeros
+from torch_tfops.batch_norm._bilinear import Affine, ScaleAndSums, Sums
+from torch_tfops.batch_norm._channels import Axes, as_more_channels, new_vector, spread, total
 from torch_tfops.batch_norm._primitives import Normalize, moment_tangents, only_needed, slopes
 from torch_tfops.batch_norm._training import Triple, fake_array_and_vectors
 

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
-from torch_tfops._core.arguments import Size, TensorLike, as_size, as_tensor
+from torch_tfops._core.arguments import Size, TensorLike, as_flag, as_size, as_tensor, check_dense
 from torch_tfops._core.registry import composite
-from torch_tfops.batch_norm import _checks
 from torch_tfops.batch_norm._channels import Axes, other_axes, per_channel, spread, total
 from torch_tfops.batch_norm._primitives import Moments
 
@@ -43,7 +42,7 @@ def moments(
         given = given.tolist()
     listed = given if isinstance(given, (list, tuple, range)) else [given]
     listed = [as_size("moments", "axes", axis) for axis in listed]
-    return _MOMENTS(x, listed, None, _checks.as_flag("moments", "keepdims", keepdims))
+    return _MOMENTS(x, listed, None, as_flag("moments", "keepdims", keepdims))
 
 
 def _moments(
@@ -51,7 +50,7 @@ def _moments(
 ) -> tuple[Tensor, Tensor]:
     if x.dtype not in dtypes.REALS:
         raise ValueError(f"moments: x must be floats or integers, got {x.dtype}")
-    _checks.check_dense("moments", "x", x)
+    check_dense("moments", "x", x)
     summed = {axis % x.ndim for axis in axes if -x.ndim <= axis < x.ndim}
     if len(summed) != len(axes):
         raise ValueError(

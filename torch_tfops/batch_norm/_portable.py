@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from torch_tfops.batch_norm._channels import Axes, per_channel, spread, total, widened
+from torch_tfops._core.dtypes import widened
+from torch_tfops.batch_norm._channels import Axes, per_channel, spread, total
 
 
 def moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:

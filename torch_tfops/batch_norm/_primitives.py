@@ -9,23 +9,17 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.registry import Primitive
+from torch_tfops._core.rules import Grads, or_zeros
 from torch_tfops.batch_norm import _portable
 from torch_tfops.batch_norm._bilinear import (
     Affine,
-    Grads,
     ScaleAndSums,
     Sums,
     fake_array,
     fake_vectors,
     line_tangent,
 )
-from torch_tfops.batch_norm._channels import (
-    Axes,
-    as_more_channels,
-    or_zeros,
-    per_channel,
-    spread,
-)
+from torch_tfops.batch_norm._channels import Axes, as_more_channels, per_channel, spread
 
 
 class Moments(Primitive):

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.registry import Primitive
+from torch_tfops._core.rules import Grads, or_zeros
 from torch_tfops.batch_norm import _portable
-from torch_tfops.batch_norm._bilinear import Affine, Grads, Sums, fake_array, fake_vectors
-from torch_tfops.batch_norm._channels import as_more_channels, or_zeros, per_channel
+from torch_tfops.batch_norm._bilinear import Affine, Sums, fake_array, fake_vectors
+from torch_tfops.batch_norm._channels import as_more_channels, per_channel
 from torch_tfops.batch_norm._primitives import Moments, Normalize, only_needed, slopes
 
 Triple = tuple[Tensor, Tensor, Tensor]

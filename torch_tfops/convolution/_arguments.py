@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes, windows
-from torch_tfops._core.arguments import Sizes, TensorLike, as_tensor, as_tensor_like
+from torch_tfops._core.arguments import Sizes, TensorLike, as_tensor, as_tensor_like, check_dense
 
 _DTYPES = dtypes.FLOATS | {torch.int32, torch.int64}
 _AUTOCAST_DTYPES = dtypes.FLOATS - {torch.float64}
@@ -35,8 +35,7 @@ def as_operands(
     if input.dtype not in _DTYPES:
         raise ValueError(f"{op}: input of dtype {input.dtype} is not supported")
     for label, tensor in ("input", input), (name, filters):
-        if tensor.layout != torch.strided:
-            raise ValueError(f"{op}: {label} must be dense, got {tensor.layout}")
+        check_dense(op, label, tensor)
     if filters.device != input.device:
         raise ValueError(
             f"{op}: {name} must be on the input's device, {input.device}, got {filters.device}"

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from torch_tfops._core import dtypes
 from torch_tfops._core.registry import Primitive
+from torch_tfops._core.rules import Grads
 from torch_tfops._core.tracing import values_of
-from torch_tfops.elementwise._primitives import Gradient, Grads
+from torch_tfops.elementwise._primitives import Gradient
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sqrt": torch.sqrt,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
-from torch_tfops._core.arguments import TensorLike, as_tensor, as_tensor_like
+from torch_tfops._core.arguments import TensorLike, as_tensor, as_tensor_like, check_dense
 from torch_tfops._core.registry import composite
 from torch_tfops._core.tracing import holds
 
@@ -76,8 +76,7 @@ def binary(
 def check(op: str, name: str, x: Tensor, kind: Kind) -> None:
     if x.dtype not in kind.dtypes:
         raise ValueError(f"{op}: {name} must be {kind.words}, got {x.dtype}")
-    if x.layout != torch.strided:
-        raise ValueError(f"{op}: {name} must be dense, got {x.layout}")
+    check_dense(op, name, x)
 
 
 def _as_pair(

@@ -7,10 +7,9 @@ from torch import Tensor
 
 from torch_tfops._core import dtypes
 from torch_tfops._core.registry import Primitive
+from torch_tfops._core.rules import Grads
 from torch_tfops.batch_norm._channels import Axes, as_more_channels, new_vector, total
 from torch_tfops.elementwise import _formulas
-
-Grads = tuple[Tensor | None, ...]
 
 
 class Gradient(Primitive):

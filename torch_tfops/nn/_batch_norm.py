@@ -12,11 +12,20 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from torch_tfops._core import dtypes
-from torch_tfops._core.arguments import Number, Size, TensorLike, as_size, as_tensor
+from torch_tfops._core.arguments import (
+    Number,
+    Size,
+    TensorLike,
+    as_flag,
+    as_float,
+    as_size,
+    as_tensor,
+    check_dense,
+)
+from torch_tfops._core.dtypes import widened
 from torch_tfops._core.registry import composite
 from torch_tfops._core.sharding import alike
 from torch_tfops.batch_norm import _checks
-from torch_tfops.batch_norm._channels import widened
 from torch_tfops.batch_norm._masked import NormalizeMasked
 from torch_tfops.batch_norm._primitives import Normalize
 from torch_tfops.batch_norm._training import NormalizeBatch
@@ -72,12 +81,12 @@ class BatchNormalization(LazyModuleMixin, Module):
     ) -> None:
         super().__init__()
         self.axis = operator.index(as_size(_NAME, "axis", axis))
-        self.momentum = _checks.as_float(_NAME, "momentum", momentum)
+        self.momentum = as_float(_NAME, "momentum", momentum)
         if not 0 <= self.momentum <= 1:
             raise ValueError(f"{_NAME}: momentum must be from 0 to 1, got {momentum}")
-        self.epsilon = _checks.as_float(_NAME, "epsilon", epsilon)
-        self.center = _checks.as_flag(_NAME, "center", center)
-        self.scale = _checks.as_flag(_NAME, "scale", scale)
+        self.epsilon = as_float(_NAME, "epsilon", epsilon)
+        self.center = as_flag(_NAME, "center", center)
+        self.scale = as_flag(_NAME, "scale", scale)
         if dtype is not None and dtype not in dtypes.FLOATS:
             raise ValueError(f"{_NAME}: dtype must be a float dtype, got {dtype}")
 
@@ -100,7 +109,7 @@ class BatchNormalization(LazyModuleMixin, Module):
 
     @trainable.setter
     def trainable(self, value: bool) -> None:
-        self._trainable = _checks.as_flag(_NAME, "trainable", value)
+        self._trainable = as_flag(_NAME, "trainable", value)
         for parameter in self.parameters():
             parameter.requires_grad = self._trainable
 
@@ -119,9 +128,7 @@ class BatchNormalization(LazyModuleMixin, Module):
         weights = {name: getattr(self, name) for name in _INITIAL_VALUES}
         gamma, beta, mean, variance = _checks.vectors(_NAME, x, axis, **weights)
         mask = None if mask is None else _as_mask(mask, x, axis)
-        training = (
-            self.training if training is None else _checks.as_flag(_NAME, "training", training)
-        )
+        training = self.training if training is None else as_flag(_NAME, "training", training)
         if not (training and self._trainable):
             return _INFER(x, mean, variance, gamma, beta, self.epsilon, [axis])
 
@@ -203,7 +210,7 @@ class BatchNormalization(LazyModuleMixin, Module):
 def _as_mask(given: TensorLike, x: Tensor, axis: int) -> Tensor:
     mask = as_tensor(_NAME, "mask", given, x.device)
     _checks.check_device(_NAME, "mask", mask, x)
-    _checks.check_dense(_NAME, "mask", mask)
+    check_dense(_NAME, "mask", mask)
     full = mask.unsqueeze(-1) if mask.ndim == x.ndim - 1 else mask
     sizes = zip(full.shape, x.shape, strict=False)
     if full.ndim != x.ndim or any(size != 1 and size != wanted for size, wanted in sizes):

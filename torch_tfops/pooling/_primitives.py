@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.registry import Primitive
+from torch_tfops._core.rules import Grads, all_batch_first
 from torch_tfops.pooling import _portable
 from torch_tfops.pooling._axes import has_taps, input_shape, output_shape
 
 _WINDOWS = "SymInt[] axes, int inner_dims"
-
-Grads = tuple[Tensor | None, ...]
 
 
 def choose(input: Tensor, axes: list[int], inner_dims: int, propagate_nans: bool) -> Tensor:
@@ -41,16 +40,9 @@ def _save_all_but_first(out: Tensor, first: Tensor, *args: Any) -> tuple[Any, ..
     return args
 
 
-def _batch_first(op: Callable[..., Any], info: Any, in_dims: Any, *args: Any) -> tuple[Any, int]:
+def _as_leading_dim(op: Callable[..., Any], info: Any, in_dims: Any, *args: Any) -> tuple[Any, int]:
     """The vmap rule of them all: the batch is one more leading dimension."""
-
-    def batched(tensor: Tensor, dim: int | None) -> Tensor:
-        if dim is None:
-            return tensor.expand(info.batch_size, *tensor.shape)
-        return tensor.movedim(dim, 0)
-
-    pairs = zip(args, in_dims, strict=True)
-    return op(*(batched(arg, dim) if isinstance(arg, Tensor) else arg for arg, dim in pairs)), 0
+    return op(*all_batch_first(args, in_dims, info.batch_size)), 0
 
 
 def _check_same_device(tensor: Tensor, other: Tensor) -> None:
@@ -79,7 +71,7 @@ class Max(Primitive):
 
     @staticmethod
     def vmap(*args: Any) -> tuple[Any, int]:
-        return _batch_first(Max.op, *args)
+        return _as_leading_dim(Max.op, *args)
 
 
 class MaxWithTaps(Primitive):
@@ -111,7 +103,7 @@ class MaxWithTaps(Primitive):
 
     @staticmethod
     def vmap(*args: Any) -> tuple[Any, int]:
-        return _batch_first(MaxWithTaps.op, *args)
+        return _as_leading_dim(MaxWithTaps.op, *args)
 
 
 class Find(Primitive):
@@ -136,7 +128,7 @@ class Find(Primitive):
 
     @staticmethod
     def vmap(*args: Any) -> tuple[Any, int]:
-        return _batch_first(Find.op, *args)
+        return _as_leading_dim(Find.op, *args)
 
 
 class Locate(Primitive):
@@ -153,7 +145,7 @@ class Locate(Primitive):
 
     @staticmethod
     def vmap(*args: Any) -> tuple[Any, int]:
-        return _batch_first(Locate.op, *args)
+        return _as_leading_dim(Locate.op, *args)
 
 
 class Gather(Primitive):
@@ -178,7 +170,7 @@ class Gather(Primitive):
 
     @staticmethod
     def vmap(*args: Any) -> tuple[Any, int]:
-        return _batch_first(Gather.op, *args)
+        return _as_leading_dim(Gather.op, *args)
 
 
 class Scatter(Primitive):
@@ -203,7 +195,7 @@ class Scatter(Primitive):
 
     @staticmethod
     def vmap(*args: Any) -> tuple[Any, int]:
-        return _batch_first(Scatter.op, *args)
+        return _as_leading_dim(Scatter.op, *args)
 
 
 class Average(Primitive):
@@ -222,7 +214,7 @@ class Average(Primitive):
 
     @staticmethod
     def vmap(*args: Any) -> tuple[Any, int]:
-        return _batch_first(Average.op, *args)
+        return _as_leading_dim(Average.op, *args)
 
 
 class Spread(Primitive):
@@ -243,4 +235,4 @@ class Spread(Primitive):
 
     @staticmethod
     def vmap(*args: Any) -> tuple[Any, int]:
-        return _batch_first(Spread.op, *args)
+        return _as_leading_dim(Spread.op, *args)

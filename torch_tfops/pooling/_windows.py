@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
+from torch_tfops._core.arguments import check_dense
 from torch_tfops._core.windows import (
     FORMATS,
     channel_dim,
@@ -52,8 +52,7 @@ class Windows(NamedTuple):
 def check_input(op: str, name: str, tensor: Tensor, integers: bool, rank: int | None) -> None:
     if tensor.dtype not in (dtypes.REALS if integers else dtypes.FLOATS):
         raise ValueError(f"{op}: {name} of dtype {tensor.dtype} is not supported")
-    if tensor.layout != torch.strided:
-        raise ValueError(f"{op}: {name} must be dense, got {tensor.layout}")
+    check_dense(op, name, tensor)
     if tensor.ndim not in (FORMATS if rank is None else (rank,)):
         raise ValueError(
             f"{op}: {name} must have {rank or '3, 4 or 5'} dimensions, with the batch and the "

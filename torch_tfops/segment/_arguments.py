@@ -13,6 +13,7 @@ from torch_tfops._core.arguments import (
     as_number,
     as_size,
     as_tensor,
+    as_tensor_like,
 )
 
 
@@ -41,8 +42,6 @@ def as_weights(op: str, weights: TensorLike | None, data: Tensor) -> Tensor | No
         return None
     tensor = as_tensor(op, "weights", weights, data.device)
     if isinstance(weights, (list, tuple)) and tensor.is_floating_point():
-        # Python's floats must not pass through float32 on their way to float64 data.
-        return torch.tensor(
-            weights, dtype=torch.promote_types(data.dtype, tensor.dtype), device=data.device
-        )
+        dtype = torch.promote_types(data.dtype, tensor.dtype)
+        return as_tensor_like(op, "weights", weights, dtype, data.device)
     return tensor

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from torch_tfops.segment._ids import CheckedIds, batch_first
+from torch_tfops._core.rules import batch_first
+from torch_tfops.segment._ids import CheckedIds
 
 
 class Batch:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
-from torch_tfops._core.arguments import INT64_MAX
+from torch_tfops._core.arguments import INT64_MAX, check_dense
 
 _PLAIN_NUMBERS = (int, float, complex)
 
@@ -25,15 +25,13 @@ def op_name(reduction: str) -> str:
 def check_data(op: str, data: Tensor, allowed: frozenset[torch.dtype], rank: int = 1) -> None:
     if data.dtype not in allowed:
         raise ValueError(f"{op}: data of dtype {data.dtype} is not supported")
-    if data.layout != torch.strided:
-        raise ValueError(f"{op}: data must be dense, got {data.layout}")
+    check_dense(op, "data", data)
     if data.ndim < rank:
         raise ValueError(f"{op}: data must have rows, got a scalar")
 
 
 def check_beside(op: str, name: str, tensor: Tensor, device: torch.device) -> None:
-    if tensor.layout != torch.strided:
-        raise ValueError(f"{op}: {name} must be dense, got {tensor.layout}")
+    check_dense(op, name, tensor)
     if tensor.device != device:
         raise ValueError(f"{op}: {name} must be on data's device, {device}, got {tensor.device}")
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from torch_tfops._core.rules import batch_first
 from torch_tfops.segment._batching import Batch, member_size
-from torch_tfops.segment._ids import CheckedIndices, batch_first
+from torch_tfops.segment._ids import CheckedIndices
 
 
 class Edges(NamedTuple):

@@ -11,17 +11,12 @@ from torch import Tensor
 
 from torch_tfops._core import dtypes
 from torch_tfops._core.registry import Primitive
+from torch_tfops._core.rules import Grads
 from torch_tfops.segment import _gather_portable
 from torch_tfops.segment._batching import member_size
 from torch_tfops.segment._edges import EdgeBatch, Edges, Gate, is_one_head
 from torch_tfops.segment._gather_products import messages, product_vjp
-from torch_tfops.segment._primitives import (
-    LINEAR,
-    Grads,
-    Reduce,
-    ReduceJvp,
-    Spread,
-)
+from torch_tfops.segment._primitives import LINEAR, Reduce, ReduceJvp, Spread
 
 _GATE = "Tensor? by_index, Tensor? index_weights, Tensor? by_id, Tensor? id_weights"
 _NO_GATE = Gate()
@@ -55,6 +50,12 @@ class Gather(NamedTuple):
 
 def _gather(count: int, tensors: Any, op: str) -> Gather:
     return Gather(op, Edges(*tensors[:4]), count, Gate(*tensors[4:]))
+
+
+def averaging_weights(result: Tensor, ids: Tensor, reduction: str) -> Tensor:
+    """The weight of each edge that turns a sum into this mean or sqrt_n."""
+    ones = result.new_ones((result.shape[0], 1), dtype=dtypes.accumulator(result.dtype))
+    return Spread.op(ones, ids, reduction)
 
 
 class GatherReduce(Primitive):
@@ -93,8 +94,7 @@ class GatherReduce(Primitive):
         if reduction == "prod":
             return product_vjp(gather, table, weights, result, grad)
         if reduction in ("mean", "sqrt_n"):
-            ones = grad.new_ones((count, 1), dtype=dtypes.accumulator(dtype))
-            weights = Spread.op(ones, ids, reduction)
+            weights = averaging_weights(grad, ids, reduction)
         elif reduction != "sum":
             gather, ties = _winners(gather, table, weights, result)
             grad = grad / ties

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
+from torch_tfops._core.rules import Grads
 from torch_tfops._core.tracing import may_be_differentiated
 from torch_tfops.segment._gather_portable import by_head, scaled
 from torch_tfops.segment._ids import CheckedIndices
-from torch_tfops.segment._primitives import Grads, Reduce, ReduceVjp, Spread
+from torch_tfops.segment._primitives import Reduce, ReduceVjp, Spread
 from torch_tfops.segment._products import per_row
 
 if TYPE_CHECKING:

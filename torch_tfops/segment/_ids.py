@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.registry import Primitive
+from torch_tfops._core.rules import batch_first
 
 
 def _refuse(
@@ -195,10 +196,6 @@ class IdsFromOffsets(Primitive):
     @staticmethod
     def vmap(info: Any, *args: Any) -> tuple[Tensor, int]:
         return _leading_batch(IdsFromOffsets.op, *args)
-
-
-def batch_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
-    return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
 
 def sizes_from(ends: Tensor) -> Tensor:

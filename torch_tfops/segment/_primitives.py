@@ -13,14 +13,13 @@ from torch import Tensor
 
 from torch_tfops._core import dtypes
 from torch_tfops._core.registry import Primitive
+from torch_tfops._core.rules import Grads
 from torch_tfops.segment import _portable
 from torch_tfops.segment._batching import Batch, member_size
 from torch_tfops.segment._checks import op_name
 from torch_tfops.segment._products import product_hessian_times
 
 LINEAR = ("sum", "mean", "sqrt_n")
-
-Grads = tuple[Tensor | None, ...]
 
 
 class Reduce(Primitive):

@@ -4,10 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
-from torch_tfops._core.arguments import Number, Size, TensorLike, as_indices, as_size, as_tensor
+from torch_tfops._core.arguments import (
+    Number,
+    Size,
+    TensorLike,
+    as_indices,
+    as_size,
+    as_tensor,
+    as_text,
+)
 from torch_tfops._core.registry import composite
+from torch_tfops._core.tracing import pytree
 from torch_tfops.segment import _checks
 from torch_tfops.segment._arguments import as_empty_value, as_weights
 from torch_tfops.segment._edges import Edges
@@ -129,8 +137,7 @@ def segment_reduce(
             f"{_OP}: segments must be a Segments, such as Segments(segment_ids, num_segments), "
             f"got {type(segments).__name__}"
         )
-    if not isinstance(reduce, str):
-        raise TypeError(f"{_OP}: reduce must be a string, got {reduce!r}")
+    reduce = as_text(_OP, "reduce", reduce)
     data = as_tensor(_OP, "data", data)
     return _REDUCE(
         data,
@@ -157,11 +164,11 @@ def _assemble(tensors: Any, context: None = None) -> Segments:
 
 
 def _with_keys(segments: Segments) -> tuple[list[tuple[Any, Tensor]], None]:
-    keys = map(_pytree.GetAttrKey, ["_ids", "_ends", "_order"])
+    keys = map(pytree.GetAttrKey, ["_ids", "_ends", "_order"])
     return list(zip(keys, _tensors(segments), strict=False)), None
 
 
-_pytree.register_pytree_node(
+pytree.register_pytree_node(
     Segments,
     lambda segments: (_tensors(segments), None),
     _assemble,

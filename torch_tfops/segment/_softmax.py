@@ -10,10 +10,11 @@ from torch import Tensor
 from torch_tfops._core import dtypes
 from torch_tfops._core.arguments import Size, TensorLike
 from torch_tfops._core.registry import Primitive, composite
+from torch_tfops._core.rules import Grads
 from torch_tfops.segment import _checks, _portable
 from torch_tfops.segment._arguments import with_ids
 from torch_tfops.segment._batching import Batch, member_size
-from torch_tfops.segment._primitives import Grads, Reduce, Spread, new_rows
+from torch_tfops.segment._primitives import Reduce, Spread, new_rows
 from torch_tfops.segment._products import per_row
 
 _SOFTMAX, _LOGSUMEXP = "unsorted_segment_softmax", "unsorted_segment_logsumexp"

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_tfops._core import dtypes
 from torch_tfops._core.arguments import Size, TensorLike, as_indices
 from torch_tfops._core.registry import composite
+from torch_tfops._core.tracing import call_outside_the_graph, is_exporting
 from torch_tfops.segment import _checks
 from torch_tfops.segment._arguments import as_weights, with_sorted_ids
 from torch_tfops.segment._gathering import as_heads, reduce_edges, weighted_form
@@ -107,18 +108,13 @@ def _call(
         "sparse_gradient": bool(sparse_gradient),
     }
     if sparse_gradient and table.requires_grad and torch.is_grad_enabled() and _is_compiling():
-        return _outside_the_graph(op, *arguments, **options)
+        reason = "sparse_gradient=True: a compiled graph cannot return a sparse gradient"
+        return call_outside_the_graph(reason, op, *arguments, **options)
     return op(*arguments, **options)
 
 
 def _is_compiling() -> bool:
-    return torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
-
-
-def _outside_the_graph(op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    reason = "sparse_gradient=True: a compiled graph cannot return a sparse gradient"
-    torch._dynamo.graph_break(msg=reason)
-    return torch.compiler.disable(op)(*args, **kwargs)
+    return torch.compiler.is_dynamo_compiling() and not is_exporting()
 
 
 def _reduce(

@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from torch_tfops._core import dtypes
 from torch_tfops._core.registry import Primitive
+from torch_tfops._core.rules import Grads
 from torch_tfops.segment._edges import Edges
-from torch_tfops.segment._gather_primitives import Gather
+from torch_tfops.segment._gather_primitives import Gather, averaging_weights
 from torch_tfops.segment._ids import Group, sizes_from
-from torch_tfops.segment._primitives import Grads, Reduce, Spread
+from torch_tfops.segment._primitives import Reduce
 
 
 def _refuse(op: str, what: str) -> NoReturn:
@@ -66,8 +66,7 @@ class SparseLookup(Primitive):
     def vjp(saved: list[Any], needs_grad: tuple[bool, ...], grad: Tensor) -> Grads:
         rows, table, weights, indices, ids, ends, reduction, op = saved
         if reduction != "sum":
-            ones = grad.new_ones((grad.shape[0], 1), dtype=dtypes.accumulator(grad.dtype))
-            weights = Spread.op(ones, ids, reduction)
+            weights = averaging_weights(grad, ids, reduction)
         gather = Gather(op, Edges(indices, ids, None, ends), grad.shape[0])
         return (
             SparseGradient.op(grad, weights, indices, ids, rows, op) if needs_grad[0] else None,

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torch_tfops._core.arguments import TensorLike, as_indices, as_size, as_tensor
+from torch_tfops._core.arguments import TensorLike, as_indices, as_size, as_tensor_like
 from torch_tfops._core.tracing import is_static, values_of
 from torch_tfops.tensor_array._ops import check_integers
 from torch_tfops.tensor_array._spec import Spec
@@ -15,16 +14,7 @@ _CPU = torch.device("cpu")
 
 
 def as_value(op: str, spec: Spec, value: TensorLike) -> Tensor:
-    """Gives numbers, lists and NumPy arrays the array's dtype, unless that changes their kind."""
-    if isinstance(value, Tensor):
-        return value
-    found = as_tensor(op, "value", value, spec.device)
-    if found.numel() > 0 and not _converts(found.dtype, spec.dtype):
-        return found
-    if isinstance(value, np.ndarray):
-        return found.to(spec.dtype)
-    # From the start, or a Python float would be rounded to float32 on its way to float64.
-    return torch.as_tensor(value, dtype=spec.dtype, device=spec.device)
+    return as_tensor_like(op, "value", value, spec.dtype, spec.device)
 
 
 def as_index(op: str, index: Any) -> int | Tensor:
@@ -51,11 +41,3 @@ def as_integers(op: str, name: str, integers: Any) -> list[int] | Tensor:
 
 def is_traced(indices: int | list[int] | Tensor) -> bool:
     return isinstance(indices, Tensor) and values_of(indices) is None
-
-
-def _converts(source: torch.dtype, target: torch.dtype) -> bool:
-    if target.is_complex or source == torch.bool:
-        return True
-    if target.is_floating_point:
-        return not source.is_complex
-    return target != torch.bool and not (source.is_floating_point or source.is_complex)

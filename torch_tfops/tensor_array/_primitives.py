@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.registry import Primitive
+from torch_tfops._core.rules import batch_first
 
 
 class _NoDerivative:
@@ -37,10 +38,6 @@ def different_sizes(op: str, sizes: list[int]) -> ValueError:
         f"{op}: the result needs one size, but its elements or vmap members have from "
         f"{min(sizes)} to {max(sizes)} rows. Under vmap, pass a `size` that holds every member."
     )
-
-
-def _batch_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
-    return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
 
 def _as_int64(tensor: Tensor) -> Tensor:
@@ -89,9 +86,9 @@ class CheckedIndices(_NoDerivative, Primitive):
     def vmap(
         info: Any, in_dims: tuple[Any, ...], indices: Tensor, sizes: Tensor | None, *args: Any
     ) -> tuple[Tensor, int]:
-        indices = _batch_first(indices, in_dims[0], info.batch_size)
+        indices = batch_first(indices, in_dims[0], info.batch_size)
         if sizes is not None:
-            sizes = _batch_first(sizes, in_dims[1], info.batch_size)
+            sizes = batch_first(sizes, in_dims[1], info.batch_size)
         return CheckedIndices.op(indices, sizes, *args), 0
 
 
@@ -153,7 +150,7 @@ class ChosenMember(_NoDerivative, Primitive):
     def vmap(
         info: Any, in_dims: tuple[Any, ...], value: Tensor, chosen: Tensor
     ) -> tuple[Tensor, None]:
-        value = _batch_first(value, in_dims[0], info.batch_size)
-        chosen = _batch_first(chosen, in_dims[1], info.batch_size)
+        value = batch_first(value, in_dims[0], info.batch_size)
+        chosen = batch_first(chosen, in_dims[1], info.batch_size)
         first = chosen.byte().argmax().to(value.device).unsqueeze(0)
         return ChosenMember.op(value.index_select(0, first)[0], chosen.any()), None

@@ -18,7 +18,7 @@ from torch.overrides import has_torch_function
 from torch_tfops._core import sharding
 from torch_tfops._core.dtypes import INTEGERS
 
-__all__ = ["Op", "make_autograd_kernel", "make_caller"]
+__all__ = ["Derivatives", "Op"]
 
 _KEYS_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 _BelowAutograd = torch._C._AutoDispatchBelowAutograd
@@ -26,6 +26,7 @@ _are_transforms_active = torch._C._are_functorch_transforms_active
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
 _AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
+_is_jit_tracing = torch._C._is_tracing
 _unpack_dual = torch._unpack_dual
 # As made by `is_grads_batched=True` and `jacobian(vectorize=True)`.
 _is_legacy_batched = _functorch.is_legacy_batchedtensor
@@ -57,111 +58,116 @@ def _tensor_positions(op: Op) -> list[int]:
     return [position for position, name in enumerate(types) if "Tensor" in name]
 
 
-def _is_plain_call(args: Sequence[Any], tensor_positions: list[int]) -> bool:
-    """Whether these are ordinary tensors, which nothing traces, transforms or differentiates."""
+def _needs_derivatives(args: Sequence[Any], tensor_positions: list[int]) -> bool | None:
+    """None if something transforms or traces the call, or if a tensor is not an ordinary one."""
     if _are_transforms_active() or _count_dispatch_modes():
-        return False
-    # True in inference mode, and inside a kernel, where asking for a tangent can fail.
-    autograd_is_off = _is_excluded(_AUTOGRAD)
+        return None
+    needs_grad, floats = False, []
     for position in tensor_positions:
-        tensor = args[position]
-        if tensor is None:
-            continue
-        if type(tensor) not in _PLAIN_TYPES or _is_legacy_batched(tensor):
-            return False
-        if autograd_is_off or tensor.dtype in INTEGERS:
-            continue
-        if tensor.requires_grad and torch.is_grad_enabled():
-            return False
-        # Ask the tensor: a compiled graph enters a dual level without telling `forward_ad`.
+        if (tensor := args[position]) is not None:
+            if type(tensor) not in _PLAIN_TYPES or _is_legacy_batched(tensor):
+                return None
+            if tensor.dtype not in INTEGERS:
+                needs_grad |= tensor.requires_grad
+                floats.append(tensor)
+    # True in inference mode, and inside a kernel, where asking for a tangent can fail.
+    if _is_excluded(_AUTOGRAD):
+        return False
+    if needs_grad and torch.is_grad_enabled():
+        return True
+    # Ask the tensors: a compiled graph enters a dual level without telling `forward_ad`.
+    for tensor in floats:  # noqa: SIM110, since a generator would cost every call a microsecond
         if _unpack_dual(tensor, _DUAL_LEVEL)[1] is not None:
-            return False
-    return True
+            return True
+    return False
 
 
-def make_caller(op: Op) -> Callable[..., Any]:
-    """Returns a function that calls `op`, but skips its Python Autograd kernel if it can."""
-    run, tensor_positions = op._op, _tensor_positions(op)
+class Derivatives:
+    """Applies the rules that `Primitive` describes, whichever way a call comes."""
 
-    def call(*args: Any) -> Any:
-        if has_torch_function(args) or not _is_plain_call(args, tensor_positions):
-            if sharding.has_dtensor(args):
-                return op(*sharding.rules().with_rule_placements(op, args))
-            return op(*args)
-        with _BelowAutograd():
-            return run(*args)
+    def __init__(
+        self,
+        op: Op,
+        save: Callable[..., tuple[Any, ...]],
+        vjp: Callable[..., tuple[Tensor | None, ...]],
+        jvp: Callable[..., Any],
+    ) -> None:
+        self._op, self._save, self._vjp, self._jvp = op, save, vjp, jvp
+        self._tensor_positions = _tensor_positions(op)
+        rules: dict[str, Callable[..., Any]] = {
+            "forward": self._forward,
+            "backward": self._backward,
+            "jvp": self._forward_derivative,
+        }
+        self._function: Any = type(
+            op._opname.title().replace("_", ""),
+            (torch.autograd.function._SingleLevelFunction,),
+            {name: staticmethod(rule) for name, rule in rules.items()},
+        )
 
-    return call
+    def call(self, *args: Any) -> Any:
+        """Calls the op, without a detour through `kernel` if nothing is watching."""
+        needed = (
+            None if has_torch_function(args) else _needs_derivatives(args, self._tensor_positions)
+        )
+        if needed is False:
+            with _BelowAutograd():
+                return self._op._op(*args)
+        if needed and not _is_jit_tracing():
+            return self._function.apply(None, *args)
+        if sharding.has_dtensor(args):
+            return self._op(*sharding.rules().with_rule_placements(self._op, args))
+        return self._op(*args)
 
+    def kernel(self, keys: torch.DispatchKeySet, *args: Any) -> Any:
+        """The op's Autograd kernel, to register with its key set."""
+        if _needs_derivatives(args, self._tensor_positions) is False:
+            with _BelowAutograd():
+                return self._op.redispatch(keys & _KEYS_BELOW_AUTOGRAD, *args)
+        modes = _GradModes(torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled())
+        allowed = _functorch.get_single_level_autograd_function_allowed()
+        _functorch.set_single_level_autograd_function_allowed(True)
+        try:
+            return self._function.apply((keys, modes), *args)
+        finally:
+            _functorch.set_single_level_autograd_function_allowed(allowed)
 
-def make_autograd_kernel(
-    op: Op,
-    save: Callable[..., tuple[Any, ...]],
-    vjp: Callable[..., tuple[Tensor | None, ...]],
-    jvp: Callable[..., Any],
-) -> Callable[..., Any]:
-    """Returns a kernel, to register with its key set, for the rules that `Primitive` describes."""
-
-    tensor_positions = _tensor_positions(op)
-
-    def run_below_autograd(keys: torch.DispatchKeySet, args: Sequence[Any]) -> Any:
-        with _BelowAutograd():
-            return op.redispatch(keys & _KEYS_BELOW_AUTOGRAD, *args)
-
-    # The first argument of each method carries the key set and the caller's grad modes.
-    def forward(call: tuple[torch.DispatchKeySet, _GradModes], *args: Any) -> Any:
-        keys, callers_modes = call
-        with callers_modes:  # for the transform levels below this one
-            return run_below_autograd(keys, args)
-
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        saved = save(output, *inputs[1:])
-        tensors = [item if isinstance(item, Tensor) else None for item in saved]
-        ctx.others = [None if isinstance(item, Tensor) else item for item in saved]
+    def _forward(
+        self, ctx: Any, dispatch: tuple[torch.DispatchKeySet, _GradModes] | None, *args: Any
+    ) -> Any:
+        if dispatch is None:
+            with _BelowAutograd():
+                output = self._op._op(*args)
+        else:
+            keys, callers_modes = dispatch
+            with callers_modes, _BelowAutograd():  # the modes are for the transform levels below
+                output = self._op.redispatch(keys & _KEYS_BELOW_AUTOGRAD, *args)
+        ctx.others = saved = list(self._save(output, *args))
+        tensors: list[Tensor | None] = [None] * len(saved)
+        for position, item in enumerate(saved):
+            if isinstance(item, Tensor):
+                tensors[position], saved[position] = item, None
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
         ctx.set_materialize_grads(False)
+        return output
 
-    def restore(ctx: Any, tensors: Sequence[Tensor | None]) -> list[Any]:
-        pairs = zip(tensors, ctx.others, strict=True)
-        return [other if tensor is None else tensor for tensor, other in pairs]
-
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def _backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[1:]
         given = any(grad is not None for grad in grads)
-        found = vjp(restore(ctx, ctx.saved_tensors), needs, *grads) if given else ()
+        found = self._vjp(_restored(ctx, ctx.saved_tensors), needs, *grads) if given else ()
         return None, *found, *[None] * (len(needs) - len(found))
 
-    def forward_derivative(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
+    def _forward_derivative(self, ctx: Any, _: None, *tangents: Tensor | None) -> Any:
         # Outer levels must see these ops, but this level must not differentiate its own rule.
         with _GradModes(torch.is_grad_enabled(), True):
             primals = [
                 None if tensor is None else _unpack_dual(tensor, _DUAL_LEVEL)[0]
                 for tensor in ctx.saved_tensors
             ]
-            return jvp(restore(ctx, primals), *tangents)
+            return self._jvp(_restored(ctx, primals), *tangents)
 
-    methods: dict[str, Callable[..., Any]] = {
-        "forward": forward,
-        "setup_context": setup_context,
-        "backward": backward,
-        "jvp": forward_derivative,
-    }
-    function: Any = type(
-        op._opname.title().replace("_", ""),
-        (torch.autograd.function._SingleLevelFunction,),
-        {name: staticmethod(method) for name, method in methods.items()},
-    )
 
-    def kernel(keys: torch.DispatchKeySet, *args: Any) -> Any:
-        if _is_plain_call(args, tensor_positions):
-            return run_below_autograd(keys, args)
-        modes = _GradModes(torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled())
-        allowed = _functorch.get_single_level_autograd_function_allowed()
-        _functorch.set_single_level_autograd_function_allowed(True)
-        try:
-            return function.apply((keys, modes), *args)
-        finally:
-            _functorch.set_single_level_autograd_function_allowed(allowed)
-
-    return kernel
+def _restored(ctx: Any, tensors: Sequence[Tensor | None]) -> list[Any]:
+    pairs = zip(tensors, ctx.others, strict=True)
+    return [other if tensor is None else tensor for tensor, other in pairs]

@@ -12,7 +12,7 @@ from torch._higher_order_ops.utils import _maybe_compile_and_run_fn as call_in_d
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_tfops._core.autograd import Op, make_autograd_kernel
+from torch_tfops._core.autograd import Derivatives, Op
 from torch_tfops._core.tracing import dynamo_output, run_while_tracing
 
 __all__ = ["call_in_dynamo", "scan"]
@@ -52,12 +52,12 @@ def define_loop_entry(name: str) -> Op:
     """
     schema = f"{name}(Tensor x, bool require_grad) -> Tensor"
     op: Op = getattr(torch.ops.tfops, _LIBRARY.define(schema)).default
-    identity = make_autograd_kernel(
+    identity = Derivatives(
         op, lambda *_: (), lambda saved, needs, grad: (grad,), lambda saved, tangent, _: tangent
     )
 
     def autograd(keys: torch.DispatchKeySet, tensor: Tensor, require_grad: bool) -> Tensor:
-        copy = identity(keys, tensor, require_grad)
+        copy = identity.kernel(keys, tensor, require_grad)
         return copy.requires_grad_() if require_grad and torch.is_grad_enabled() else copy
 
     def fake(tensor: Tensor, require_grad: bool) -> Tensor:

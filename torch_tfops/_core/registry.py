@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
 
 from torch_tfops._core import native, sharding
-from torch_tfops._core.autograd import Op, make_autograd_kernel, make_caller
+from torch_tfops._core.autograd import Derivatives, Op
 from torch_tfops._core.tracing import decompose_when_compiled, traced_whole_or_not_at_all
 
 _LIBRARY = torch.library.Library("tfops", "DEF")
@@ -53,11 +53,12 @@ class Primitive:
             raise TypeError(f"primitive {cls.__name__} has no {', '.join(missing)}")
         fake, portable, save, vjp, jvp, vmap = (getattr(cls, name) for name in _RULES)
         op = _define(cls.schema)
-        cls.op = make_caller(op)
+        derivatives = Derivatives(op, save, vjp, jvp)
+        cls.op = derivatives.call
         _LIBRARY.impl(op, portable, "CompositeExplicitAutograd")
         if cls.has_native_kernels and "cuda" not in native.DEVICES:
             _LIBRARY.impl(op, functools.partial(_portable_on_cuda, portable), "CUDA")
-        _LIBRARY.impl(op, make_autograd_kernel(op, save, vjp, jvp), "Autograd", with_keyset=True)
+        _LIBRARY.impl(op, derivatives.kernel, "Autograd", with_keyset=True)
         torch.library.register_fake(op, fake, lib=_LIBRARY)
         torch.library.register_vmap(op, vmap, lib=_LIBRARY)
         if cls.decomposes:

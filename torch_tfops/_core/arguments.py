@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.dtypes import INTEGERS, LIMITS
-from torch_tfops._core.tracing import is_compiling
+from torch_tfops._core.tracing import holds, is_compiling
 
 TensorLike = Tensor | npt.ArrayLike
 Size = int | torch.SymInt | np.integer[Any] | Tensor
@@ -28,18 +28,23 @@ INT64_MAX = 2**63 - 1
 _NUMPY_VALUES = (np.ndarray, np.generic)
 _ARRAYS = (np.ndarray, Tensor)
 _SEQUENCES = (list, tuple, range)
-_REAL_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+_SYMBOLS = (torch.SymInt, torch.SymFloat)
+_FRACTIONS = (float, torch.SymFloat)
+_REAL_NUMBERS = (int, float, *_SYMBOLS)
+_DEFAULTS = {bool: torch.bool, int: torch.int64, torch.SymInt: torch.int64}
 
 
 def as_tensor(op: str, name: str, value: TensorLike, device: torch.device | None = None) -> Tensor:
     """Puts a list, number or array on `device`. A tensor stays where it is."""
     if isinstance(value, Tensor):
         return value
+    if isinstance(value, _REAL_NUMBERS) and _is_traced(value):
+        return _as_scalar(value, _DEFAULTS.get(type(value), torch.get_default_dtype()), device)
     if isinstance(value, np.ndarray) and not is_compiling():
         # Torch cannot share an array that is reversed, read-only or in another byte order.
         value = np.require(value, value.dtype.newbyteorder("="), ["C", "A", "W"])
     try:
-        return torch.as_tensor(value, device=device)
+        return _convert(value, None, device)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(
             f"{op}: {name} must be a tensor, array or list of numbers, got {reprlib.repr(value)}"
@@ -52,17 +57,25 @@ def as_tensor_like(
     """Gives a list, number or array `dtype` too, unless that would drop a fraction or a phase."""
     if isinstance(value, Tensor):
         return value
+    if isinstance(value, _REAL_NUMBERS) and _kind(dtype) >= (
+        2 if isinstance(value, _FRACTIONS) else 1
+    ):
+        if dtype in INTEGERS and not _fits(value, value, dtype):
+            raise ValueError(f"{op}: {name} must fit in {dtype}, got {value}")
+        return _as_scalar(value, dtype, device)
     found = as_tensor(op, name, value, device)
     if found.dtype == dtype or (found.numel() > 0 and _kind(found.dtype) > _kind(dtype)):
         return found
-    if dtype in INTEGERS and found.numel() > 0 and not is_compiling():
-        (lowest, highest), given = LIMITS[dtype], np.asarray(value)
-        if not lowest <= int(given.min()) <= int(given.max()) <= highest:
-            raise ValueError(f"{op}: {name} must fit in {dtype}, got {reprlib.repr(value)}")
+    if dtype in INTEGERS and found.numel() > 0:
+        message = f"{op}: {name} must fit in {dtype}"
+        if is_compiling():
+            torch._assert_async((found.to(dtype).long() == found.long()).all(), message)
+        elif not _fits(int(np.min(value)), int(np.max(value)), dtype):
+            raise ValueError(f"{message}, got {reprlib.repr(value)}")
     if isinstance(value, _NUMPY_VALUES):
         return found.to(dtype)
     # From the start, or a Python float would be rounded to float32 on its way to float64.
-    return torch.as_tensor(value, dtype=dtype, device=device)
+    return _convert(value, dtype, device)
 
 
 def as_indices(op: str, name: str, value: TensorLike, device: torch.device | None = None) -> Tensor:
@@ -141,6 +154,31 @@ def as_float(op: str, name: str, value: Number) -> float:
 def check_dense(op: str, name: str, tensor: Tensor) -> None:
     if tensor.layout != torch.strided:
         raise ValueError(f"{op}: {name} must be dense, got {tensor.layout}")
+
+
+def _is_traced(number: Any) -> bool:
+    return torch.compiler.is_dynamo_compiling() or isinstance(number, _SYMBOLS)
+
+
+def _convert(value: Any, dtype: torch.dtype | None, device: torch.device | None) -> Tensor:
+    # `as_tensor` shares an array's memory, but cuts a symbolic int in a list to 32 bits.
+    convert = torch.as_tensor if isinstance(value, _NUMPY_VALUES) else torch.tensor
+    return convert(value, dtype=dtype, device=device)
+
+
+def _as_scalar(number: Any, dtype: torch.dtype, device: torch.device | None) -> Tensor:
+    """Keeps a symbol symbolic, so that one graph serves all its values."""
+    if not _is_traced(number):
+        return _convert(number, dtype, device)
+    if not isinstance(number, _FRACTIONS):
+        return torch.scalar_tensor(number, dtype=dtype, device=device)
+    # Only arithmetic keeps a float symbolic.
+    wide = torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
+    return (torch.ones((), dtype=wide, device=device) * number).to(dtype)
+
+
+def _fits(lowest: Any, highest: Any, dtype: torch.dtype) -> bool:
+    return holds(lowest >= LIMITS[dtype][0]) and holds(highest <= LIMITS[dtype][1])
 
 
 def _kind(dtype: torch.dtype) -> int:

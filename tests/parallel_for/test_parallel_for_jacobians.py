@@ -137,3 +137,29 @@ def test_a_sparse_gradient():
 def test_messages(name, args, error, message):
     with pytest.raises(error, match=f"{name}: .*{message}"):
         getattr(tfops, name)(*args)
+
+
+def test_inside_a_map_it_loops():
+    x, weights = leaf(3, 2), leaf(2)
+    y = x @ weights
+    assert_close(tfops.pfor(lambda i: tfops.jacobian(y[i], weights), 3), x)
+    found = tfops.vectorized_map(lambda row: tfops.jacobian(row * row, row), x, warn=False)
+    assert_close(found, torch.diag_embed(2 * x))
+
+
+def test_inside_a_transform_it_is_right_or_raises():
+    x, weights = torch.randn(3, 2).double(), leaf(2)
+    second = torch.func.grad(lambda row: tfops.jacobian(row**3, row).sum())
+    assert_close(torch.vmap(second)(x), 6 * x)
+    for transform in torch.func.jacrev, torch.func.jacfwd:
+        with pytest.raises(RuntimeError, match="transform hides how output depends on inputs"):
+            transform(lambda row: tfops.jacobian(row * weights, weights))(x[0])
+
+
+def test_a_path_inside_a_compiled_graph_is_not_taken_for_none():
+    torch.compiler.reset()
+    hidden, cubed = torch.compile(lambda x: (h := 2 * x, h**3), backend="aot_eager")(leaf(2))
+    assert_close(tfops.jacobian(hidden.sin(), hidden), hidden.cos().diag())
+    for output in cubed, cubed + hidden:
+        with pytest.raises(RuntimeError, match="inputs comes from a compiled graph"):
+            tfops.jacobian(output, hidden)

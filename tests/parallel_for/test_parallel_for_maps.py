@@ -189,3 +189,26 @@ def test_after_a_graph_break_the_loop_still_serves():
         lambda x: tfops.vectorized_map(REFUSED["a branch"], x + 1, warn=False), backend="aot_eager"
     )
     assert compiled(torch.tensor([[1.0], [-4.0]])).tolist() == [[2], [3]]
+
+
+@each_chunk_size
+def test_a_constant_result_has_rows_of_its_own(chunk):
+    constant = torch.zeros(2)
+    found = tfops.pfor(lambda i: constant, 3, parallel_iterations=chunk)
+    found[0, 0] = 7
+    assert (found[:, 0].tolist(), constant.tolist()) == ([7, 0, 0], [0, 0])
+
+
+def test_a_loop_never_starts_from_changed_elements():
+    with pytest.raises(ValueError, match="changed its argument in place"):
+        tfops.vectorized_map(lambda row: REFUSED["a branch"](row.add_(1)), torch.ones(3, 4))
+
+
+def test_a_list_of_batched_numbers_as_our_argument_loops():
+    found = tfops.pfor(lambda i: tfops.unsorted_segment_sum([1, 2], [i, i], 2), 2)
+    assert found.tolist() == [[3, 0], [0, 3]]
+
+
+def test_a_failure_on_the_stand_in_for_no_rows_says_so():
+    with pytest.raises(ValueError, match=r"with no iterations.* a call on zeros.* by zero"):
+        tfops.vectorized_map(lambda row: 6 // int(row), torch.ones(0))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch._C._dynamo import eval_frame
-from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
@@ -49,6 +49,17 @@ def is_inside_vmap() -> bool:
     return any(level.key() == _functorch.TransformType.Vmap for level in levels)
 
 
+def transform_level(tensor: Tensor) -> int:
+    """That of the innermost `torch.func` transform that has wrapped `tensor`, or -1."""
+    return _functorch.maybe_get_level(tensor)
+
+
+def changes_in_place(tensor: Tensor) -> int:
+    """Rises with each change, unless the tensor was made in inference mode."""
+    plain = torch.func.debug_unwrap(tensor)
+    return 0 if plain.is_inference() else plain._version
+
+
 def is_static(size: int | torch.SymInt) -> bool:
     """Whether `size` is a plain number. To Dynamo, a symbolic one passes for an `int` too."""
     if not torch.compiler.is_dynamo_compiling():
@@ -82,7 +93,7 @@ def values_of(tensor: Tensor) -> tuple[list[Any], bool] | None:
     if is_compiling() or torch._C._get_dispatch_mode(_PROXY_MODE) is not None:
         return None
     plain = torch.func.debug_unwrap(tensor)
-    if plain.is_meta or isinstance(plain, torch._subclasses.FakeTensor):
+    if plain.is_meta or isinstance(plain, (torch._subclasses.FakeTensor, FunctionalTensor)):
         return None
     if plain is tensor and tensor.ndim == 0:
         return [tensor.item()], False

@@ -11,7 +11,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from torch_tfops._core.arguments import Size, as_size, as_tensor
-from torch_tfops._core.tracing import is_compiling, pytree, traced_whole_or_not_at_all
+from torch_tfops._core.tracing import (
+    changes_in_place,
+    is_compiling,
+    pytree,
+    traced_whole_or_not_at_all,
+)
 
 Body = Callable[..., Any]
 
@@ -31,6 +36,7 @@ class Iterations:
         if is_compiling():
             return self.vectorized(chunk_size)
         is_empty = len(self.stacks[0]) == 0
+        changes = list(map(changes_in_place, self.stacks))
         try:
             return self.vectorized(chunk_size)
         except Exception as error:
@@ -38,10 +44,12 @@ class Iterations:
             if not (_may_come_from_vmap(error) or (is_empty and isinstance(error, IndexError))):
                 raise
             refusal = str(error)
-        if is_empty:  # a row of zeros gives the shapes
-            stand_in = replace(self, stacks=[x.new_zeros(1, *x.shape[1:]) for x in self.stacks])
-            return pytree.tree_map_only(
-                Tensor, lambda x: x[:0], stand_in.run(None, may_loop, False)
+        if is_empty:
+            return self._without_rows(may_loop)
+        if changes != list(map(changes_in_place, self.stacks)):
+            raise ValueError(
+                f"{self.op}: the function changed its argument in place, so a loop cannot start "
+                f"again after vmap's refusal: {refusal}"
             )
         # Only running the body without vmap tells whether the error is its own.
         if not may_loop:
@@ -86,6 +94,17 @@ class Iterations:
         ]
         return _joined([leaves for leaves, _ in parts], parts[0][1], torch.cat)
 
+    def _without_rows(self, may_loop: bool) -> Any:
+        stand_in = replace(self, stacks=[x.new_zeros(1, *x.shape[1:]) for x in self.stacks])
+        try:
+            result = stand_in.run(None, may_loop, False)
+        except Exception as error:
+            raise ValueError(
+                f"{self.op}: with no iterations, the result's shapes come from a call on zeros, "
+                f"which failed: {error}"
+            ) from error
+        return pytree.tree_map_only(Tensor, lambda x: x[:0], result)
+
     def _all_at_once(self, *stacks: Tensor) -> tuple[list[Tensor | None], Any]:
         seen = []
 
@@ -96,6 +115,8 @@ class Iterations:
             return [row[0] if leaf is None else leaf for leaf in leaves] or [row[0]]
 
         stacked = torch.vmap(tensors_of, randomness="different")(*stacks)
+        # What no iteration changes comes back expanded, so writing one row would write them all.
+        stacked = [x.clone() if 0 in x.stride() else x for x in stacked]
         absent, structure = seen[0]
         return [None if no else leaf for no, leaf in zip(absent, stacked, strict=False)], structure
 
@@ -126,7 +147,8 @@ def _may_come_from_vmap(error: Exception) -> bool:
     """Vmap's refusals have no type or wording of their own, so this only rules errors out."""
     if isinstance(error, torch.OutOfMemoryError):
         return False
-    if not isinstance(error, RuntimeError) and "vmap" not in str(error):
+    is_torchs = isinstance(error, RuntimeError) or isinstance(error.__cause__, RuntimeError)
+    if not is_torchs and "vmap" not in str(error):
         return False
     last: Any = error.__traceback__
     while last.tb_next is not None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.arguments import Size, as_flag
-from torch_tfops._core.tracing import is_transformed, pytree
+from torch_tfops._core.tracing import is_transformed, pytree, transform_level
 from torch_tfops.parallel_for._iterations import Iterations, as_chunk_size
 
 
@@ -100,9 +100,40 @@ def _check(op: str, name: str, output: Any, inputs: list[Any]) -> None:
     for label, value in ("output", output), *((name, leaf) for leaf in inputs):
         if not isinstance(value, Tensor):
             raise TypeError(f"{op}: {label} must be a tensor, got {type(value).__name__}")
+    level = transform_level(output)
     for leaf in inputs:
+        # Autograd would see no path between them, and None would be a wrong answer.
+        is_hidden = transform_level(leaf) != level or not (
+            leaf.requires_grad and output.requires_grad
+        )
+        if is_hidden and max(level, transform_level(leaf)) >= 0:
+            raise RuntimeError(
+                f"{op}: vmap or another torch.func transform hides how output depends on {name}; "
+                "use torch.func.jacrev there"
+            )
+        if _has_sibling_behind(leaf, output):
+            raise RuntimeError(
+                f"{op}: {name} comes from a compiled graph that output also uses other results of, "
+                "and autograd cannot see inside it; use torch.func.jacrev there"
+            )
         if not leaf.requires_grad:
             raise ValueError(
                 f"{op}: {name} must require grad before output is computed, but one of shape "
                 f"{list(leaf.shape)} does not"
             )
+
+
+def _has_sibling_behind(tensor: Tensor, output: Tensor) -> bool:
+    """Whether `output` depends on another result of the compiled graph that made `tensor`."""
+    source = tensor.grad_fn
+    if source is None or source.name() != "CompiledFunctionBackward":
+        return False
+    edges, seen = [(output.grad_fn, output.output_nr)], {None, source}
+    while edges:
+        node, position = edges.pop()
+        if node is source and position != tensor.output_nr:
+            return True
+        if node is not None and node not in seen:
+            seen.add(node)
+            edges += node.next_functions
+    return False

@@ -239,11 +239,16 @@ def _propagate(layer: Any, edge_index: Any, size: Any = None, **arguments: Any) 
 
 
 def _is_plain_layer(layer: Any) -> bool:
-    """Whether no subclass, explainer or hook could want to see or change the messages."""
+    """Whether no subclass, explainer, patch or hook could want to see or change the messages."""
     return (
         type(layer) in (SAGEConv, GraphConv, GINConv, GCNConv)
         and not layer.explain
         and not any(len(getattr(layer, name)) for name in _HOOKS)
+        and not any(name in vars(layer) for name in ("message", "aggregate", "update"))
+        and not any(
+            len(module._forward_hooks) or len(module._forward_pre_hooks)
+            for module in layer.aggr_module.modules()
+        )
     )
 
 

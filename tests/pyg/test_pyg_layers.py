@@ -166,6 +166,17 @@ def test_hooks_still_run(stage):
     assert_all_agree(layers, features(NODES), edges())
 
 
+@pytest.mark.parametrize("patches", [False, True])
+def test_a_hook_on_the_aggregation_or_a_patched_method_still_runs(patches):
+    layers = ways("SAGEConv", "mean")
+    for layer in layers:
+        if patches:
+            layer.message = lambda x_j: x_j.square()
+        else:
+            layer.aggr_module.register_forward_hook(lambda module, inputs, out: out.square())
+    assert_all_agree(layers, features(NODES), edges())
+
+
 def test_an_explainers_mask_still_applies():
     layers, graph, mask = ways("SAGEConv", "mean"), edges(), torch.randn(EDGES)
     for layer in layers:

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <atomic>
+#include <cstdlib>
 
 #include "common/integers.h"
 #include "cpu/tensors.h"
@@ -50,7 +51,8 @@ void keep(Pages* pages) {
 
 Tensor recycled(const Tensor& fresh) {
   const int64_t bytes = fresh.numel() * fresh.element_size();
-  if (bytes < kSmallest || bytes > kLargest) {
+  static const char* const setting = std::getenv("TFOPS_RECYCLE");
+  if ((setting && setting == std::string_view("0")) || bytes < kSmallest || bytes > kLargest) {
     will_fill(fresh);
     return fresh;
   }

@@ -114,7 +114,13 @@ def test_the_gradient_of_a_complex_sign():
     check_values_and_gradients("sign", [x], torch.tensor([1 + 2j, 1], dtype=x.dtype))
 
 
+def test_a_cube_of_bfloat16_is_rounded_once():
+    x = torch.linspace(1, 2, 128, dtype=torch.bfloat16)
+    assert torch.equal(tfops.pow(x, 3), (x.double() ** 3).bfloat16())
+
+
 def test_subnormals_are_kept():
+    assert_close(tfops.pow(2e19, -2), torch.tensor(2.5e-39), rtol=1e-5, atol=0)
     tiny = torch.tensor([1e-40])
     assert tfops.sign(tiny).item() == 1
     assert_close(tfops.rsqrt(tiny), tiny.double().rsqrt().float())

@@ -58,6 +58,8 @@ def test_a_value_takes_the_dtype_of_the_other_operand():
     assert tfops.pow(x.half(), np.array([2.0])).dtype == torch.float16
     assert tfops.pow(np.float64(2), x.float()).dtype == torch.float32
     assert tfops.right_shift(torch.tensor([200], dtype=torch.uint8), 8).tolist() == [1]
+    assert tfops.realdiv(x, 10**20).item() == 1e-20
+    assert tfops.right_shift(2**64 - 1, torch.tensor(63, dtype=torch.uint64)).item() == 1
     assert tfops.pow(4, 0.5).item() == 2
     assert tfops.realdiv(0.1, np.ones(1)).item() == 0.1
 

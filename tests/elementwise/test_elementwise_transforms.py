@@ -2,9 +2,11 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -144,11 +146,50 @@ def test_a_compiled_negative_integer_exponent_is_an_error(backend):
         compiled(torch.tensor([2, 3]), torch.tensor([3, -1]))
 
 
-def test_numbers_as_operands_compile():
-    def function(x, scale):
-        return tfops.realdiv(tfops.pow(x, 2), scale) + tfops.pow(2, x) + tfops.pow(x, 0.5)
+def test_numbers_as_operands_compile_once_and_exactly():
+    def function(x, scale, count):
+        powers = tfops.pow(x, 2) + tfops.pow(2, x) + tfops.pow(x, 0.5)
+        return powers, tfops.realdiv(x, scale), tfops.realdiv(x, count), tfops.realdiv(x, len(x))
 
-    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
-    x = torch.rand(5, dtype=torch.float64)
-    for scale in 0.1, 0.3:
-        assert_close(compiled(x, scale), x**2 / scale + 2**x + x.sqrt(), rtol=1e-14, atol=0)
+    backend = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
+    for size in range(3, 8):
+        x, scale, count = torch.rand(size, dtype=torch.float64), size / 10, size * 10**9
+        expected = x**2 + 2**x + x.sqrt(), x / scale, x / count, x / size
+        assert_close(compiled(x, scale, count), expected, rtol=1e-14, atol=0)
+    assert backend.frame_count == 1
+
+
+@pytest.mark.parametrize("value", [3 * 10**9, [3 * 10**9, 7]])
+def test_a_symbolic_int_keeps_64_bits(value):
+    compiled = torch.compile(tfops.relu, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert compiled(value).tolist() == value
+
+
+@pytest.mark.parametrize("count", [-1, np.int64(256)])
+def test_a_compiled_number_that_does_not_fit_is_refused(count):
+    compiled = torch.compile(tfops.right_shift, backend="aot_eager")
+    with pytest.raises((ValueError, RuntimeError), match=r"y must fit in torch\.uint8"):
+        compiled(torch.tensor([200], dtype=torch.uint8), count)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_size_as_an_operand_stays_symbolic_in_an_export(strict):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return tfops.realdiv(x, x.shape[0])
+
+    shapes = ([torch.export.Dim("rows")],)
+    program = torch.export.export(Model(), (torch.ones(3),), dynamic_shapes=shapes, strict=strict)
+    assert program.module()(torch.ones(4)).tolist() == [0.25] * 4
+
+
+@pytest.mark.parametrize("transform", [jacrev, jacfwd])
+def test_a_second_derivative_of_a_complex_reciprocal_under_vmap(transform):
+    second = transform(transform(lambda r: tfops.reciprocal(torch.complex(r, 2 * r)).real))
+    assert_close(vmap(second)(torch.tensor([1.0, 2.0])), torch.tensor([0.4, 0.05]))
+
+
+def test_the_result_of_relu6_may_change_in_place():
+    x = torch.tensor([-1.0, 1.0, 7.0], requires_grad=True)
+    assert torch.autograd.grad(tfops.relu6(x).add_(1).sum(), x)[0].tolist() == [0, 1, 0]

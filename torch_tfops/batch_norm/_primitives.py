@@ -1,4 +1,4 @@
-"""Moments, and normalisation by given statistics.
+"""Moments, totals, and normalisation by given statistics.
 
 `_channels.py` explains the arguments.
 """
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tfops._core.dtypes import widened
 from torch_tfops._core.registry import Primitive
 from torch_tfops._core.rules import Grads, or_zeros
 from torch_tfops.batch_norm import _portable
@@ -19,7 +20,14 @@ from torch_tfops.batch_norm._bilinear import (
     fake_vectors,
     line_tangent,
 )
-from torch_tfops.batch_norm._channels import Axes, as_more_channels, per_channel, spread
+from torch_tfops.batch_norm._channels import (
+    Axes,
+    as_more_channels,
+    new_vector,
+    per_channel,
+    spread,
+    total,
+)
 
 
 class Moments(Primitive):
@@ -51,6 +59,36 @@ class Moments(Primitive):
     @staticmethod
     def vmap(*args: Any) -> tuple[Any, Any]:
         return as_more_channels(Moments.op, *args)
+
+
+class Total(Primitive):
+    """Returns each channel's sum, with a gradient that no value of x can make NaN."""
+
+    schema = "_channel_total(Tensor x, int[] axes) -> Tensor"
+    decomposes = True
+    fake = staticmethod(new_vector)
+
+    @staticmethod
+    def portable(x: Tensor, axes: Axes) -> Tensor:
+        return total(widened(x), axes)
+
+    @staticmethod
+    def save(out: Tensor, x: Tensor, axes: Axes) -> Any:
+        return x.shape, x.dtype, axes
+
+    @staticmethod
+    def vjp(saved: list[Any], needs_grad: tuple[bool, ...], grad: Tensor) -> Grads:
+        shape, dtype, axes = saved
+        sizes = [size if axis in axes else 1 for axis, size in enumerate(shape)]
+        return (grad.to(dtype).reshape(sizes).expand(shape),)
+
+    @staticmethod
+    def jvp(saved: list[Any], d_x: Tensor, _: None) -> Tensor:
+        return Total.op(d_x, saved[-1])
+
+    @staticmethod
+    def vmap(*args: Any) -> Any:
+        return as_more_channels(Total.op, *args)
 
 
 class Normalize(Primitive):
@@ -102,9 +140,9 @@ def normalize_gradients(
 ) -> tuple[Tensor, ...]:
     """The gradients of `Normalize`'s five tensors, from one pass."""
     inverse, slope = slopes(variance, scale, epsilon)
-    total, dot, by_x = ScaleAndSums.op(x, grad, mean, slope, axes)
+    by_offset, dot, by_x = ScaleAndSums.op(x, grad, mean, slope, axes)
     by_scale = inverse * dot
-    return by_x, -slope * total, -0.5 * slope * inverse * by_scale, by_scale, total
+    return by_x, -slope * by_offset, -0.5 * slope * inverse * by_scale, by_scale, by_offset
 
 
 def slopes(variance: Tensor, scale: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
@@ -116,8 +154,8 @@ def slopes(variance: Tensor, scale: Tensor | None, epsilon: float) -> tuple[Tens
 def moment_tangents(
     x: Tensor, d_x: Tensor, mean: Tensor, count: int | Tensor, axes: Axes
 ) -> tuple[Tensor, Tensor]:
-    total, dot = Sums.op(x, d_x, mean, axes)
-    return total / count, 2 * dot / count
+    d_total, dot = Sums.op(x, d_x, mean, axes)
+    return d_total / count, 2 * dot / count
 
 
 def only_needed(grads: Grads, needs_grad: tuple[bool, ...]) -> Grads:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_tfops.batch_norm._bilinear import Affine, ScaleAndSums, Sums
 from torch_tfops.batch_norm._channels import Axes, other_axes, per_channel, total
 from torch_tfops.batch_norm._masked import NormalizeMasked, masked_moments
-from torch_tfops.batch_norm._primitives import Moments, Normalize
+from torch_tfops.batch_norm._primitives import Moments, Normalize, Total
 from torch_tfops.batch_norm._training import (
     NormalizeBatch,
     NormalizeBatchGrad,
@@ -19,7 +19,6 @@ from torch_tfops.batch_norm._training import (
     slopes_even_if_empty,
 )
 from torch_tfops.distributed._shards import Layout, Names, Rule, Shards
-from torch_tfops.elementwise._primitives import Total
 
 
 def _rule(arguments: str, results: str, combine: Any = None) -> Rule:

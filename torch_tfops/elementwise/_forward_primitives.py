@@ -22,7 +22,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "softsign": torch.nn.functional.softsign,
 }
 # Torch multiplies and divides for these, which is ten times as fast, and right at every point.
-_SIMPLE_EXPONENTS = (-2, -1, 0, 1, 2, 3)
+_SIMPLE_EXPONENTS = (-1, 0, 1, 2, 3)
 
 
 class Unary(Primitive):
@@ -41,7 +41,7 @@ class Unary(Primitive):
 
     @staticmethod
     def save(out: Tensor, x: Tensor, formula: str) -> Any:
-        return x if formula == "softsign" else out, formula
+        return x if formula in ("softsign", "relu6") else out, formula
 
     @staticmethod
     def vjp(saved: list[Any], needs_grad: tuple[bool, ...], grad: Tensor) -> Grads:
@@ -74,7 +74,9 @@ class Power(Primitive):
         if y.dtype in dtypes.INTEGERS and y.numel() > 0:
             _check_exponent(y.min())
         exponent = _known(y) if y.ndim == 0 and y.is_floating_point() else None
-        return torch.pow(x, y if exponent not in _SIMPLE_EXPONENTS else exponent).to(x.dtype)
+        if exponent in _SIMPLE_EXPONENTS:
+            return dtypes.cast(torch.pow(dtypes.widened(x), exponent), x.dtype)
+        return dtypes.cast(torch.pow(x, y), x.dtype)
 
     @staticmethod
     def save(out: Tensor, x: Tensor, y: Tensor) -> Any:

@@ -7,6 +7,7 @@ from torch_tfops._core import dtypes
 from torch_tfops._core.arguments import Number, TensorLike, as_float, as_tensor, as_text
 from torch_tfops._core.registry import composite
 from torch_tfops.batch_norm._channels import total
+from torch_tfops.batch_norm._primitives import Total
 from torch_tfops.elementwise._operands import (
     FLOATS,
     INEXACT,
@@ -17,7 +18,9 @@ from torch_tfops.elementwise._operands import (
     binary,
     check,
 )
-from torch_tfops.elementwise._primitives import Gradient, Total
+from torch_tfops.elementwise._primitives import Gradient
+
+_ALPHA = 0.2
 
 
 def sqrt_grad(y: TensorLike, dy: TensorLike) -> Tensor:
@@ -132,7 +135,7 @@ def selu_grad(gradients: TensorLike, outputs: TensorLike) -> Tensor:
     return _SELU(gradients, outputs)
 
 
-def leaky_relu_grad(gradients: TensorLike, features: TensorLike, alpha: Number = 0.2) -> Tensor:
+def leaky_relu_grad(gradients: TensorLike, features: TensorLike, alpha: Number = _ALPHA) -> Tensor:
     """Returns `gradients` where `features` is positive, and else `gradients * alpha`.
 
     Example:
@@ -179,15 +182,15 @@ def _bias_add_grad(x: Tensor, data_format: str = "NHWC") -> Tensor:
     return dtypes.cast(Total.op(x, [axis]), x.dtype)
 
 
-def _of_output(formula: str) -> Compute:
+def _output_first(formula: str) -> Compute:
     def compute(y: Tensor, dy: Tensor) -> Tensor:
         return Gradient.op(y, dy, formula, 0.0)
 
     return binary(f"{formula}_grad", ("y", "dy"), INEXACT, compute, broadcasts=False)
 
 
-def _of_activation(formula: str, point_name: str, kind: Kind, options: str = "") -> Compute:
-    def compute(gradients: Tensor, point: Tensor, alpha: float = 0.2) -> Tensor:
+def _gradients_first(formula: str, point_name: str, kind: Kind, options: str = "") -> Compute:
+    def compute(gradients: Tensor, point: Tensor, alpha: float = _ALPHA) -> Tensor:
         return Gradient.op(point, gradients, formula, alpha)
 
     names = "gradients", point_name
@@ -196,18 +199,18 @@ def _of_activation(formula: str, point_name: str, kind: Kind, options: str = "")
 
 _CHANNEL_AXES = {"NWC": -1, "NHWC": -1, "NDHWC": -1, "NCW": 1, "NCHW": 1, "NCDHW": 1}
 
-_SQRT = _of_output("sqrt")
-_RSQRT = _of_output("rsqrt")
-_RECIPROCAL = _of_output("reciprocal")
-_TANH = _of_output("tanh")
-_SIGMOID = _of_output("sigmoid")
-_SOFTPLUS = _of_activation("softplus", "features", FLOATS)
-_SOFTSIGN = _of_activation("softsign", "features", FLOATS)
-_RELU = _of_activation("relu", "features", REALS)
-_RELU6 = _of_activation("relu6", "features", REALS)
-_ELU = _of_activation("elu", "outputs", FLOATS)
-_SELU = _of_activation("selu", "outputs", FLOATS)
-_LEAKY_RELU = _of_activation("leaky_relu", "features", FLOATS, "float alpha=0.2")
+_SQRT = _output_first("sqrt")
+_RSQRT = _output_first("rsqrt")
+_RECIPROCAL = _output_first("reciprocal")
+_TANH = _output_first("tanh")
+_SIGMOID = _output_first("sigmoid")
+_SOFTPLUS = _gradients_first("softplus", "features", FLOATS)
+_SOFTSIGN = _gradients_first("softsign", "features", FLOATS)
+_RELU = _gradients_first("relu", "features", REALS)
+_RELU6 = _gradients_first("relu6", "features", REALS)
+_ELU = _gradients_first("elu", "outputs", FLOATS)
+_SELU = _gradients_first("selu", "outputs", FLOATS)
+_LEAKY_RELU = _gradients_first("leaky_relu", "features", FLOATS, f"float alpha={_ALPHA}")
 _BIAS_ADD = composite(
     "bias_add_grad(Tensor out_backprop, str data_format='NHWC') -> Tensor", _bias_add_grad
 )

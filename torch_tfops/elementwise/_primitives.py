@@ -1,4 +1,4 @@
-"""The primitives of the gradient ops. Their operands have one shape, whatever vmap does to them."""
+"""The primitive of the gradient ops. Its operands have one shape, whatever vmap does to them."""
 
 from typing import Any
 
@@ -8,7 +8,6 @@ from torch import Tensor
 from torch_tfops._core import dtypes
 from torch_tfops._core.registry import Primitive
 from torch_tfops._core.rules import Grads
-from torch_tfops.batch_norm._channels import Axes, as_more_channels, new_vector, total
 from torch_tfops.elementwise import _formulas
 
 
@@ -80,7 +79,8 @@ def _curvature(point: Tensor, grad: Tensor, change: Tensor, formula: str) -> Ten
         case "rsqrt":
             return 1.5 * sloped(point, weight, "reciprocal")
         case "reciprocal":
-            return -2 * weight * torch.where((weight != 0) | point.isfinite(), point.conj(), 0)
+            counts = (weight != 0) | point.abs().isfinite()
+            return -2 * weight * torch.where(counts, point.conj(), 0)
         case "tanh":
             return -2 * weight * point
         case "sigmoid":
@@ -90,33 +90,3 @@ def _curvature(point: Tensor, grad: Tensor, change: Tensor, formula: str) -> Ten
         case "softsign":
             return -2 * point.sign() * sloped(point, weight) / (1 + point.abs())
     return torch.where(point < 0, weight, 0)  # elu and selu
-
-
-class Total(Primitive):
-    """Returns each channel's sum, from batch norm's kernel and in its vocabulary."""
-
-    schema = "_channel_total(Tensor x, int[] axes) -> Tensor"
-    decomposes = True
-    fake = staticmethod(new_vector)
-
-    @staticmethod
-    def portable(x: Tensor, axes: Axes) -> Tensor:
-        return total(dtypes.widened(x), axes)
-
-    @staticmethod
-    def save(out: Tensor, x: Tensor, axes: Axes) -> Any:
-        return x.shape, x.dtype, axes
-
-    @staticmethod
-    def vjp(saved: list[Any], needs_grad: tuple[bool, ...], grad: Tensor) -> Grads:
-        shape, dtype, axes = saved
-        sizes = [size if axis in axes else 1 for axis, size in enumerate(shape)]
-        return (grad.to(dtype).reshape(sizes).expand(shape),)
-
-    @staticmethod
-    def jvp(saved: list[Any], d_x: Tensor, _: None) -> Tensor:
-        return Total.op(d_x, saved[-1])
-
-    @staticmethod
-    def vmap(*args: Any) -> Any:
-        return as_more_channels(Total.op, *args)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_tfops._core.tracing import is_exporting, is_static
+from torch_tfops._core.sharding import has_dtensor, is_dtensor
+from torch_tfops._core.tracing import is_compiling, is_exporting, is_static
 from torch_tfops._core.windows import same_pad_before
 from torch_tfops.convolution._arguments import Geometry
 
@@ -28,6 +29,15 @@ class _Padding(NamedTuple):
 
 
 def convolve(op: str, input: Tensor, filters: Tensor, geometry: Geometry, groups: int) -> Tensor:
+    # Dynamo can trace only the first test, and only the second sees through torch.func's wrappers.
+    if (
+        is_dtensor(input) or is_dtensor(filters)
+        if is_compiling()
+        else has_dtensor((input, filters))
+    ):
+        from torch_tfops.distributed._convolution import by_batch  # slow to import
+
+        return by_batch(convolve, op, input, filters, geometry, groups)
     spatial_dims = filters.ndim - 2
     batch_shape = input.shape[: -spatial_dims - 1]
     if _needs_fixed_sizes(input, filters):
@@ -65,7 +75,7 @@ def _needs_fixed_sizes(input: Tensor, filters: Tensor) -> bool:
 
     It does in a backward pass, where it would go on to fix the sizes anyway, for any convolution.
     """
-    if not torch.compiler.is_compiling() or is_exporting():
+    if not is_compiling() or is_exporting():
         return False
     has_backward = torch.is_grad_enabled() and (input.requires_grad or filters.requires_grad)
     return has_backward or (_FAILS_ON_STRIDE_PRODUCTS and filters.ndim > 3)

@@ -20,6 +20,7 @@ class Model(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
+        self.filters = torch.nn.Parameter(torch.randn(3, 3, WIDTH, WIDTH) / 6)
         self.norm = tfops.nn.BatchNormalization(num_features=WIDTH)
         self.norm.set_weights(torch.rand(4, WIDTH) + 0.5)
         self.pool = tfops.nn.MaxPool2d(3, 2, "same")
@@ -28,6 +29,7 @@ class Model(torch.nn.Module):
 
     def forward(self, images, words, bags, sources, targets, steps):
         count = images.shape[0]
+        images = tfops.conv2d(images, self.filters, 1, "SAME")
         pixels = tfops.avg_pool2d(self.pool(tfops.relu6(self.norm(images))), 2, 1, "SAME")
         mean, variance = tfops.moments(pixels, [1, 2])
         nodes = tfops.sigmoid_grad(mean, tfops.rsqrt(variance + 1)) + tfops.sparse_segment_mean(

@@ -45,8 +45,8 @@ def grouped(x):
     return tfops.segment_reduce(x, tfops.Segments([1, 0, 1], 2), "max", indices=[0, 1, 2])
 
 
-def typical_calls():
-    calls = [(info.function, info.sample(torch.float32)) for info in OPS]
+def typical_calls(infos=OPS):
+    calls = [(info.function, info.sample(torch.float32)) for info in infos]
     return [*calls, (loop, (torch.ones(3),)), (grouped, (torch.ones(3),))]
 
 
@@ -54,13 +54,17 @@ def plain_calls():
     return [functools.partial(function, *args) for function, args in typical_calls()]
 
 
-def calls_with_autograd():
+def calls_with_autograd(infos=OPS):
     def differentiate(function, args):
         # The graph of the gradients is dropped unused.
         gradients(function(*args), args, torch.ones_like, create_graph=True)
 
-    calls = typical_calls()
+    calls = typical_calls(infos)
     return [functools.partial(differentiate, call, requiring_grad(args)) for call, args in calls]
+
+
+def some_calls_with_autograd():
+    return calls_with_autograd([info for info in OPS if info.representative])
 
 
 def failing_calls():
@@ -114,11 +118,16 @@ def test_memory_stays_flat_over_100_000_calls():
     assert_flat(calls, 100_000)
 
 
-@pytest.mark.parametrize("make_calls", [plain_calls, calls_with_autograd, failing_calls])
-@pytest.mark.parametrize("count", [None, pytest.param(100_000, marks=pytest.mark.exhaustive)])
-def test_no_call_leaks(make_calls, count):
+@pytest.mark.parametrize("make_calls", [plain_calls, some_calls_with_autograd, failing_calls])
+def test_no_call_leaks(make_calls):
     calls = make_calls()
-    assert_flat(calls, count or 80 * len(calls))
+    assert_flat(calls, 80 * len(calls))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("make_calls", [plain_calls, calls_with_autograd, failing_calls])
+def test_no_call_leaks_in_100_000(make_calls):
+    assert_flat(make_calls(), 100_000)
 
 
 def test_a_leak_in_one_call_would_show():

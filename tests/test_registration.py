@@ -47,7 +47,7 @@ def primitive_calls(info, args):
         out = info.function(*args)
         grads, upstream = gradients(out, args, random_leaf, create_graph=True)
         gradients(grads, upstream, torch.randn_like)
-    assert bool(recorder.calls) == (args[0].dtype not in info.torch_only)
+    assert bool(recorder.calls) == (getattr(args[0], "dtype", None) not in info.torch_only)
     return recorder.calls
 
 

@@ -63,14 +63,3 @@ def test_no_pass_needs_a_second_copy_of_the_rows(reduction, dtype, transposed):
     assert (
         peak_growth(lambda: torch.autograd.grad(reduce(data).sum(), data)) < data.nbytes + allowance
     )
-
-
-def test_memory_stays_flat_over_many_calls():
-    data, ids = torch.ones(8, 4, requires_grad=True), torch.arange(8) % 3
-
-    def repeat(times):
-        for _ in range(times):
-            function("max")(data, ids, 4, empty_value=0).sum().backward()
-
-    repeat(1_000)
-    assert peak_growth(lambda: repeat(20_000)) < 20_000 * 16

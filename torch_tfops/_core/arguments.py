@@ -174,7 +174,8 @@ def _as_scalar(number: Any, dtype: torch.dtype, device: torch.device | None) -> 
         return torch.scalar_tensor(number, dtype=dtype, device=device)
     # Only arithmetic keeps a float symbolic.
     wide = torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
-    return (torch.ones((), dtype=wide, device=device) * number).to(dtype)
+    one: Any = torch.ones((), dtype=wide, device=device)
+    return (one * number).to(dtype)
 
 
 def _fits(lowest: Any, highest: Any, dtype: torch.dtype) -> bool:

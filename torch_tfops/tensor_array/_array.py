@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torch_tfops._core import tracing
-from torch_tfops._core.arguments import Size, TensorLike, as_size
+from torch_tfops._core.arguments import Size, TensorLike, as_indices, as_size
 from torch_tfops._core.tracing import holds, is_compiling
 from torch_tfops.tensor_array import _ops, _trie
 from torch_tfops.tensor_array._arguments import as_index, as_integers, as_value, is_traced
@@ -197,7 +197,7 @@ class TensorArray:
         if isinstance(store, Slots):
             pieces = value.clone().split(counts) if counts else ()
             return self._written(spec, store.assign(op, spec, pieces))
-        sizes = torch.as_tensor(counts, dtype=torch.int64, device=value.device).clone()
+        sizes = as_indices(op, "lengths", counts).to(value.device, torch.int64, copy=True)
         if rows is not None:
             pieces = value.unflatten(0, (len(counts), rows))
             return self._written(spec, store.unstack(op, spec, pieces, None))

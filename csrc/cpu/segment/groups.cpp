@@ -27,10 +27,27 @@ bool find_starts(const SegmentIds& ids, Range rows, int64_t after, int64_t last,
   int64_t previous = after;
   for (IdReader reader(ids, rows); !reader.done();) {
     const IdBatch batch = reader.next();
-    for (int64_t index = 0; index < batch.count; ++index) {
+    // A line of ids that is in order, and ends before `last`, needs no other test.
+    constexpr int64_t kLine = kCacheLine / sizeof(int64_t);
+    int64_t index = 0;
+    for (; index + kLine <= batch.count; index += kLine) {
+      prefetch<int64_t>(reinterpret_cast<uintptr_t>(batch.segments + index) + kBytesAhead, 1);
+      int64_t line[kLine];
+      bool is_plain = batch.segments[index + kLine - 1] < last;
+#pragma GCC unroll 8
+      for (int64_t nth = 0; nth < kLine; ++nth) {
+        line[nth] = batch.segments[index + nth];
+        is_plain = is_plain && line[nth] >= (nth == 0 ? previous : line[nth - 1]);
+      }
+      if (!is_plain) break;
+#pragma GCC unroll 8
+      for (int64_t nth = 0; nth < kLine; ++nth)
+        offsets[line[nth] + 1] = batch.first_row + index + nth + 1;
+      previous = line[kLine - 1];
+    }
+    for (; index < batch.count; ++index) {
       const int64_t id = batch.segments[index];
-      if (id < previous || id > last) [[unlikely]]
-        return false;
+      if (id < previous || id > last) return false;
       if (id != last) offsets[id + 1] = batch.first_row + index + 1;
       previous = id;
     }

@@ -98,7 +98,8 @@ def report(title: str, cases: Iterable[Case], rounds: int) -> None:
         ours = times.pop(OURS)
         peer = min(times, key=times.__getitem__)
         ratios.append(times[peer] / ours)
-        over_floor = f"{ours * bandwidths[-1] / case.bytes_moved:.2f}" if case.bytes_moved else ""
+        has_floor = case.bytes_moved > 100_000  # or the call itself is all the time
+        over_floor = f"{ours * bandwidths[-1] / case.bytes_moved:.2f}" if has_floor else ""
         print(
             f"| {case.name} | {ours * 1e3:.3g} | {peer} | {times[peer] * 1e3:.3g} "
             f"| {ratios[-1]:.2f} | {over_floor} |",

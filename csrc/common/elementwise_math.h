@@ -32,7 +32,7 @@ TFOPS_SHARED V gradient(V point, V grad, T alpha, const Exp& exp) {
   } else if constexpr (kFormula == kSigmoid) {
     return grad * point * (one - point);
   } else if constexpr (kFormula == kSoftplus) {
-    const V small = exp(point < zero ? point : -point);
+    const V small = exp(point < -point ? point : -point);
     return grad * (point < zero ? small : one) / (one + small);
   } else if constexpr (kFormula == kSoftsign) {
     const V denominator = one + (point < zero ? -point : point);

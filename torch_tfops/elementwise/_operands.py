@@ -1,5 +1,6 @@
 """How the elementwise ops take their operands, and how each is registered."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -52,20 +53,19 @@ def binary(
     options: str = "",
 ) -> Compute:
     """As `unary`. `options` is the schema of any arguments that follow the two operands."""
-    check_shapes = _check_broadcast if broadcasts else _check_same_shape
+    both = f"{op}: {names[0]} and {names[1]} must"
+    fit = _broadcast if broadcasts else _are_equal
+    rule = "broadcast, got shapes" if broadcasts else "have one shape, got"
 
     def kernel(first: Tensor, second: Tensor, *rest: Any) -> Tensor:
         check(op, names[0], first, kind)
         check(op, names[1], second, kind)
-        for what, one, other in (
-            ("dtype", first.dtype, second.dtype),
-            ("device", first.device, second.device),
-        ):
-            if one != other:
-                raise ValueError(
-                    f"{op}: {names[0]} and {names[1]} must have one {what}, got {one} and {other}"
-                )
-        check_shapes(op, names, first.shape, second.shape)
+        if first.dtype != second.dtype:
+            raise ValueError(f"{both} have one dtype, got {first.dtype} and {second.dtype}")
+        if first.device != second.device:
+            raise ValueError(f"{both} have one device, got {first.device} and {second.device}")
+        if not fit(first.shape, second.shape):
+            raise ValueError(f"{both} {rule} {list(first.shape)} and {list(second.shape)}")
         return compute(first, second, *rest)
 
     arguments = f"Tensor {names[0]}, Tensor {names[1]}{options and ', '}{options}"
@@ -99,18 +99,10 @@ def _as_first_of_two_values(op: str, names: tuple[str, str], first: Any, second:
     return as_tensor_like(op, names[0], first, dtype, None)
 
 
-def _check_same_shape(op: str, names: tuple[str, str], one: torch.Size, other: torch.Size) -> None:
-    if len(one) != len(other) or not all(holds(a == b) for a, b in zip(one, other, strict=True)):
-        raise ValueError(
-            f"{op}: {names[0]} and {names[1]} must have one shape, "
-            f"got {list(one)} and {list(other)}"
-        )
+def _are_equal(one: torch.Size, other: torch.Size) -> bool:
+    return len(one) == len(other) and all(map(holds, map(operator.eq, one, other)))
 
 
-def _check_broadcast(op: str, names: tuple[str, str], one: torch.Size, other: torch.Size) -> None:
+def _broadcast(one: torch.Size, other: torch.Size) -> bool:
     pairs = zip(reversed(one), reversed(other), strict=False)
-    if not all(holds((a == b) | (a == 1) | (b == 1)) for a, b in pairs):
-        raise ValueError(
-            f"{op}: {names[0]} and {names[1]} must broadcast, "
-            f"got shapes {list(one)} and {list(other)}"
-        )
+    return all(holds((a == b) | (a == 1) | (b == 1)) for a, b in pairs)

@@ -1,8 +1,10 @@
 """A model that uses every family, as a saved export and as an AOTInductor package."""
 
 import io
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -36,6 +38,7 @@ class Model(torch.nn.Module):
             self.words, words, bags, count
         )
 
+        nodes = tfops.vectorized_map(lambda node: tfops.realdiv(node, node.norm() + 1), nodes)
         scores = tfops.unsorted_segment_softmax(nodes[sources].sum(1), targets, count)
         edges = tfops.Segments(targets, count)
         nodes = tfops.segment_reduce(nodes, edges, "sum", indices=sources, weights=scores)
@@ -153,6 +156,17 @@ def test_a_scan_with_a_dynamic_batch_and_a_computed_length_makes_a_package(tmp_p
     program = torch._inductor.aoti_load_package(build(program, tmp_path / "model.pt2"))
     x = torch.randn(5, 17, 2)
     assert_close(program(x), Recurrent()(x))
+
+
+@pytest.mark.exhaustive
+def test_the_example_in_the_docs(monkeypatch, tmp_path):
+    page = (Path(__file__).parents[1] / "docs/deployment.md").read_text(encoding="utf-8")
+    model, x = tfops.nn.BatchNormalization(num_features=3), torch.randn(4, 3)
+    names = {"torch": torch, "model": model, "x": x}
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    for program in names["from_program"], names["from_package"]:
+        assert_close(program(x[:2]), x[:2] / 1.001**0.5)
 
 
 LOADER = """

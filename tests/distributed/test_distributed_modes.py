@@ -1,7 +1,9 @@
 """DTensors under the compiler, the transforms and the grad modes, and beside plain tensors."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -125,3 +127,10 @@ def test_plain_calls_do_not_import_dtensor():
         "assert 'torch.distributed.tensor' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@on_ranks(2)
+def test_the_example_in_the_docs(mesh):
+    page = (Path(__file__).parents[2] / "docs/distributed.md").read_text(encoding="utf-8")
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    assert names["means"].to_local().tolist() == [3, 4]

@@ -38,7 +38,8 @@ class Model(torch.nn.Module):
             self.words, words, bags, count
         )
 
-        nodes = tfops.vectorized_map(lambda node: tfops.realdiv(node, node.norm() + 1), nodes)
+        if torch.__version__ >= "2.13":  # 2.11 cannot save any program that has a vmap
+            nodes = tfops.vectorized_map(lambda node: tfops.realdiv(node, node.norm() + 1), nodes)
         scores = tfops.unsorted_segment_softmax(nodes[sources].sum(1), targets, count)
         edges = tfops.Segments(targets, count)
         nodes = tfops.segment_reduce(nodes, edges, "sum", indices=sources, weights=scores)

@@ -59,7 +59,7 @@ def test_ranks_that_differ_when_every_size_is_the_batchs(name):
         assert_close(found, torch.stack([function(*member) for member in members]))
 
 
-@pytest.mark.parametrize(("name", "slope"), zip(POWERS, [0.25, -4, -4], strict=True))
+@pytest.mark.parametrize(("name", "slope"), [*zip(POWERS, [0.25, -4, -4], strict=True)])
 @pytest.mark.parametrize("transform", [jacrev, jacfwd])
 def test_the_mask_does_not_hide_the_derivative_in_dy(name, slope, transform):
     found = transform(getattr(tfops, name), 1)(torch.tensor([2.0]), torch.tensor([0.0]))

@@ -11,6 +11,7 @@ from torch._C._dynamo import eval_frame
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 __all__ = ["pytree"]
 
@@ -107,8 +108,9 @@ def decompose_when_compiled(
     """Replaces `op` by `function` in compiled graphs, after its derivatives have been traced."""
 
     def decompose(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        # An exported program may yet be differentiated, which takes the op's own rules.
-        if torch.compiler.is_exporting():
+        # An exported program may yet be differentiated, which takes the op's own rules. A DTensor
+        # goes to its rule first, which calls the op again on its local part.
+        if torch.compiler.is_exporting() or any(map(is_traceable_wrapper_subclass, args)):
             return mode.__torch_dispatch__(op, types, args, kwargs)
         with mode:
             return function(*args, **kwargs)

@@ -247,8 +247,7 @@ def test_bodies_call_modules(backend):
     assert_close(learn(compiled(model, backend)), learn(model))
 
 
-@slow
-@pytest.mark.parametrize("program", [growing, scans])
+@pytest.mark.parametrize("program", [pytest.param(growing, marks=slow), scans])
 def test_inductor_without_fullgraph(program):
     check(program, torch.compile(program), *arguments(3))
 

@@ -1,4 +1,4 @@
-"""Mends two faults of Inductor's that loops run into. It is imported when Inductor meets a loop."""
+"""Mends the faults of Inductor's that loops run into. It is imported when Inductor meets one."""
 
 from typing import Any
 
@@ -35,6 +35,12 @@ lowerings[torch.ops.higher_order.cond] = _lower_cond_with_traced_strides
 
 
 @register_graph_pattern(CallFunctionVarArgs(torch.ops.higher_order.scan), pass_dict=_SCANS)
+def _prepare_scan(match: Match, body: Node, init: Any, xs: Any, closed_over: Any) -> None:
+    # Inductor's own form of a scan reads its counter with `item`, which only fullgraph allows.
+    V.fake_mode.allow_scalar_outputs = True
+    _pass_symbols(match, body, init, xs, closed_over)
+
+
 def _pass_symbols(match: Match, body: Node, init: Any, xs: Any, closed_over: Any) -> None:
     """Inductor allocates a scan's results from the symbols among its arguments.
 

@@ -23,6 +23,9 @@ constexpr Range part_of(int64_t total, int64_t index, int64_t parts) {
 // How many threads are worth waking to move this many bytes.
 int64_t workers_for(int64_t bytes);
 
+// Where threads share nothing, a second one repays sooner, so each byte counts this many times.
+constexpr int64_t kStreamingCost = 4;
+
 // Calls work(task, worker) for each task below `tasks`, on up to `workers` threads. A worker takes
 // neighbouring tasks, and then helps any that woke late or runs slowly. `work` must not throw.
 void run_tasks(int64_t tasks, int64_t workers, const std::function<void(int64_t, int64_t)>& work);

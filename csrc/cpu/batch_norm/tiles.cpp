@@ -7,8 +7,6 @@ namespace tfops::cpu {
 namespace {
 
 constexpr int64_t kTileElements = 1 << 16;
-// Threads share nothing here, so a second one repays sooner than `workers_for` assumes.
-constexpr int64_t kStreamingCost = 4;
 
 // The fewest pieces of `size` elements that make whole steps.
 int64_t pieces_for_whole_steps(int64_t size) { return kStep / std::gcd<int64_t>(size, kStep); }

@@ -81,9 +81,7 @@ void run_blocks(const GradCall& call, GradLoop loop) {
   constexpr int64_t kBlock = Reader<kBytes>::kBlock;
   const bool is_aligned = reinterpret_cast<uintptr_t>(call.out) % kCacheLine == 0;
   const bool streams = is_aligned && 3 * call.count * kBytes > kUsableCache;
-  // With no partial results to merge, a second thread repays sooner than in other kernels.
-  constexpr int64_t kCostOfBlock = 12 * kBlockBytes;
-  run_ranges(ceil_div(call.count, kBlock), kCostOfBlock, [&](Range blocks) {
+  run_ranges(ceil_div(call.count, kBlock), kStreamingCost * 3 * kBlockBytes, [&](Range blocks) {
     Reader<kBytes> point(call.point), grad(call.grad);
     for (int64_t block = blocks.begin; block < blocks.end; ++block) {
       const int64_t start = block * kBlock, count = std::min(kBlock, call.count - start);

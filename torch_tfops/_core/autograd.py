@@ -17,12 +17,12 @@ from torch.overrides import has_torch_function
 
 from torch_tfops._core import sharding
 from torch_tfops._core.dtypes import INTEGERS
+from torch_tfops._core.tracing import is_in_func_transform
 
 __all__ = ["Derivatives", "Op"]
 
 _KEYS_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 _BelowAutograd = torch._C._AutoDispatchBelowAutograd
-_are_transforms_active = torch._C._are_functorch_transforms_active
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
 _AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
@@ -60,7 +60,7 @@ def _tensor_positions(op: Op) -> list[int]:
 
 def _needs_derivatives(args: Sequence[Any], tensor_positions: list[int]) -> bool | None:
     """None if something transforms or traces the call, or if a tensor is not an ordinary one."""
-    if _are_transforms_active() or _count_dispatch_modes():
+    if is_in_func_transform() or _count_dispatch_modes():
         return None
     needs_grad, floats = False, []
     for position in tensor_positions:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MODULES = sys.modules
+from torch_tfops._core.tracing import is_in_func_transform
 
-is_in_func_transform = torch._C._are_functorch_transforms_active
+_MODULES = sys.modules
 
 
 def has_dtensor(args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> bool:

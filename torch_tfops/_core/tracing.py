@@ -18,6 +18,8 @@ __all__ = ["pytree"]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _PROXY_MODE = torch._C._TorchDispatchModeKey.PROXY
 
+is_in_func_transform = torch._C._are_functorch_transforms_active
+
 
 def is_compiling() -> bool:
     """Whether this thread's code is being traced. Torch's own flag is set in every thread."""
@@ -30,12 +32,12 @@ def is_compiling() -> bool:
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward AD is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return is_in_func_transform() or forward_ad._current_level >= 0
 
 
 def may_be_differentiated(*tensors: Tensor | None) -> bool:
     """Whether anything could ask for the derivative of a result of `tensors` in them."""
-    if torch._C._are_functorch_transforms_active():
+    if is_in_func_transform():
         return True
     return any(
         (tensor.requires_grad and torch.is_grad_enabled())

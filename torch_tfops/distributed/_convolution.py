@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from torch_tfops._core.sharding import is_in_func_transform
-from torch_tfops._core.tracing import is_compiling
+from torch_tfops._core.tracing import is_compiling, is_in_func_transform
 
 # Earlier, the gradient of `to_local` is silently a constant.
 _DIFFERENTIATES_TWICE = torch.__version__ >= "2.13"

@@ -22,7 +22,7 @@ from torch_tfops._core import dtensor, tracing
 from torch_tfops._core.autograd import Op
 from torch_tfops._core.dtensor import Placements
 from torch_tfops._core.registry import COMPOSITES, Primitive
-from torch_tfops._core.sharding import is_in_func_transform
+from torch_tfops._core.tracing import is_in_func_transform
 from torch_tfops.distributed._shards import Rule, Shards, mesh_of
 
 _RULES: dict[Op, Rule] = {}

@@ -1,4 +1,4 @@
-"""The formulas of csrc/common/elementwise_math.h in plain torch.
+"""The formulas of csrc/common/elementwise/math.h in plain torch.
 
 Each is `grad * slope(point)`, where the point is the input or the output of a function.
 """

@@ -1,4 +1,4 @@
-"""How the primitives are told where windows lie. csrc/common/pooling.h has the same terms.
+"""How the primitives are told where windows lie. csrc/common/pooling/call.h has the same terms.
 
 `axes` holds the fields of an `Axis` for each of 1 to 3 adjacent dimensions. `inner_dims` more
 dimensions follow them, and any number come before.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/batch_norm.h"
+#include "common/batch_norm/call.h"
 #include "cpu/isa.h"
 
 namespace tfops::cpu {

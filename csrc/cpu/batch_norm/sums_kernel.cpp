@@ -1,6 +1,6 @@
 // Two sums for each channel, in one pass: the moments of x, or what a gradient needs. A lane adds
 // at most kBlock terms in the accumulator type. Blocks, and then tiles, add in double and in order.
-#include "common/batch_norm_math.h"
+#include "common/batch_norm/math.h"
 #include "cpu/batch_norm/kernels.h"
 #include "cpu/batch_norm/steps.h"
 

@@ -8,7 +8,7 @@
 // Tiles depend on the layout alone, so sums do not depend on threads or the instruction set.
 #pragma once
 
-#include "common/batch_norm.h"
+#include "common/batch_norm/call.h"
 #include "cpu/memory.h"
 #include "cpu/parallel.h"
 

@@ -1,4 +1,4 @@
-#include "common/elementwise_bindings.h"
+#include "common/elementwise/bindings.h"
 #include "cpu/elementwise/kernels.h"
 #include "cpu/recycling.h"
 

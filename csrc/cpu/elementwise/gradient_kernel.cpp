@@ -1,5 +1,5 @@
 // The inner loop of each formula and dtype. blocks.cpp deals with strides and threads.
-#include "common/elementwise_math.h"
+#include "common/elementwise/math.h"
 #include "cpu/elementwise/kernels.h"
 #include "cpu/exp.h"
 #include "cpu/steps.h"

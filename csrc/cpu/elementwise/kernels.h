@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/elementwise.h"
+#include "common/elementwise/call.h"
 #include "cpu/isa.h"
 
 namespace tfops::cpu {

@@ -1,4 +1,4 @@
-#include "common/pooling_bindings.h"
+#include "common/pooling/bindings.h"
 #include "cpu/pooling/kernels.h"
 #include "cpu/tensors.h"
 

@@ -14,7 +14,7 @@
 
 #include <span>
 
-#include "common/pooling.h"
+#include "common/pooling/call.h"
 #include "cpu/parallel.h"
 
 namespace tfops::cpu {

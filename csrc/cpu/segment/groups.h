@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "common/segment.h"
+#include "common/segment/call.h"
 #include "cpu/memory.h"
 
 namespace tfops::cpu {

@@ -1,7 +1,7 @@
 // Reads ids of any dtype and stride in batches of int64, so that kernels need one instantiation.
 #pragma once
 
-#include "common/segment.h"
+#include "common/segment/call.h"
 #include "cpu/parallel.h"
 
 namespace tfops::cpu {

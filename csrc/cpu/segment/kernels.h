@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/segment.h"
+#include "common/segment/call.h"
 #include "cpu/isa.h"
 #include "cpu/segment/plan.h"
 

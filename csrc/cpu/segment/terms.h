@@ -4,7 +4,7 @@
 
 #include <tuple>
 
-#include "common/segment_math.h"
+#include "common/segment/math.h"
 #include "cpu/memory.h"
 #include "cpu/segment/ids.h"
 #include "cpu/simd.h"

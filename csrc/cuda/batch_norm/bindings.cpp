@@ -1,4 +1,4 @@
-#include "common/batch_norm_bindings.h"
+#include "common/batch_norm/bindings.h"
 #include "cuda/batch_norm/kernels.h"
 
 namespace tfops::cuda {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/batch_norm.h"
+#include "common/batch_norm/call.h"
 
 namespace tfops::cuda {
 

@@ -1,5 +1,5 @@
 // A line through each channel: normalisation, and every gradient that has the shape of x.
-#include "common/batch_norm_math.h"
+#include "common/batch_norm/math.h"
 #include "cuda/batch_norm/kernels.h"
 #include "cuda/batch_norm/share.h"
 

@@ -11,7 +11,7 @@
 
 #include <bit>
 
-#include "common/batch_norm.h"
+#include "common/batch_norm/call.h"
 #include "cuda/pack.h"
 #include "cuda/threads.h"
 

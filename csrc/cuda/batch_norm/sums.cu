@@ -2,7 +2,7 @@
 // its few packs in the accumulator type. Teams, and then their entries, add in double and in order.
 #include <bit>
 
-#include "common/batch_norm_math.h"
+#include "common/batch_norm/math.h"
 #include "cuda/batch_norm/kernels.h"
 #include "cuda/batch_norm/share.h"
 

@@ -1,4 +1,4 @@
-#include "common/elementwise_bindings.h"
+#include "common/elementwise/bindings.h"
 #include "cuda/elementwise/kernels.h"
 
 namespace tfops::cuda {

@@ -2,7 +2,7 @@
 // branches cost next to nothing, and there is one kernel to compile for each dtype.
 #include <cmath>
 
-#include "common/elementwise_math.h"
+#include "common/elementwise/math.h"
 #include "cuda/elementwise/kernels.h"
 #include "cuda/pack.h"
 #include "cuda/threads.h"

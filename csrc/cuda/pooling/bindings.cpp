@@ -1,4 +1,4 @@
-#include "common/pooling_bindings.h"
+#include "common/pooling/bindings.h"
 #include "cuda/pooling/kernels.h"
 
 namespace tfops::cuda {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/pooling.h"
+#include "common/pooling/call.h"
 
 namespace tfops::cuda {
 

@@ -5,7 +5,7 @@
 #include <bit>
 #include <vector>
 
-#include "common/pooling.h"
+#include "common/pooling/call.h"
 #include "cuda/pack.h"
 #include "cuda/threads.h"
 

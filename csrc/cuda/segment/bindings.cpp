@@ -1,5 +1,5 @@
-#include "common/segment_bindings.h"
-#include "common/segment_gather_bindings.h"
+#include "common/segment/bindings.h"
+#include "common/segment/gather_bindings.h"
 #include "cuda/segment/kernels.h"
 
 namespace tfops::cuda {

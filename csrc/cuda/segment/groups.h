@@ -1,7 +1,7 @@
 // Sorts the rows by segment. The sort is stable, which fixes the order of every sum.
 #pragma once
 
-#include "common/segment.h"
+#include "common/segment/call.h"
 #include "cuda/pack.h"
 #include "cuda/queue.h"
 

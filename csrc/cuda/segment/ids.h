@@ -3,7 +3,7 @@
 
 #include <torch/headeronly/macros/Macros.h>
 
-#include "common/segment.h"
+#include "common/segment/call.h"
 #include "cuda/threads.h"
 
 namespace tfops::cuda {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/segment.h"
+#include "common/segment/call.h"
 
 namespace tfops::cuda {
 

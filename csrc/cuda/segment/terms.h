@@ -2,7 +2,7 @@
 // the row or by its segment. reduce_rows.h and map_rows.h take any Terms.
 #pragma once
 
-#include "common/segment_math.h"
+#include "common/segment/math.h"
 #include "cuda/pack.h"
 
 namespace tfops::cuda {

@@ -1,7 +1,7 @@
 // The formulas of the gradient ops, for a scalar or a SIMD vector V of T, on any device.
 #pragma once
 
-#include "common/elementwise.h"
+#include "common/elementwise/call.h"
 
 namespace tfops {
 

@@ -10,7 +10,7 @@
 #include <limits>
 #include <tuple>
 
-#include "common/batch_norm_layout.h"
+#include "common/batch_norm/layout.h"
 
 namespace tfops {
 

@@ -9,7 +9,7 @@
 
 #include <tuple>
 
-#include "common/pooling.h"
+#include "common/pooling/call.h"
 #include "common/tensors.h"
 
 namespace tfops {

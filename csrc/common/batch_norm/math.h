@@ -8,7 +8,7 @@
 
 #include <cmath>
 
-#include "common/batch_norm.h"
+#include "common/batch_norm/call.h"
 
 namespace tfops {
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "common/segment.h"
+#include "common/segment/call.h"
 #include "common/tensors.h"
 
 namespace tfops::segment {

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "common/reducers.h"
-#include "common/segment.h"
+#include "common/segment/call.h"
 
 namespace tfops {
 

@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-#include "common/elementwise.h"
+#include "common/elementwise/call.h"
 #include "common/tensors.h"
 #include "common/text.h"
 

@@ -5,8 +5,8 @@
 
 #include <torch/csrc/stable/library.h>
 
-#include "common/segment_checks.h"
-#include "common/segment_panels.h"
+#include "common/segment/checks.h"
+#include "common/segment/panels.h"
 #include "common/text.h"
 
 namespace tfops::segment {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <utility>
 
-#include "common/batch_norm.h"
+#include "common/batch_norm/call.h"
 #include "common/tensors.h"
 
 namespace tfops {

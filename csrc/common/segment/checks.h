@@ -6,7 +6,7 @@
 #include <optional>
 #include <string_view>
 
-#include "common/segment.h"
+#include "common/segment/call.h"
 #include "common/tensors.h"
 
 namespace tfops::segment {

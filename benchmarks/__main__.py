@@ -3,16 +3,16 @@ import importlib
 import os
 import warnings
 
-FAMILIES = [
-    "segment",
-    "segment_gather",
-    "pooling",
-    "batch_norm",
-    "elementwise",
-    "parallel_for",
-    "tensor_array",
-    "pyg",
-]
+FAMILIES = {
+    "segment": "segment.cpu",
+    "segment_gather": "segment.gather_cpu",
+    "pooling": "pooling.cpu",
+    "batch_norm": "batch_norm.cpu",
+    "elementwise": "elementwise.cpu",
+    "parallel_for": "parallel_for.cpu",
+    "tensor_array": "tensor_array.cpu",
+    "pyg": "pyg.cpu",
+}
 
 
 def main() -> None:
@@ -26,7 +26,7 @@ def main() -> None:
     os.environ.update(TF_ENABLE_ONEDNN_OPTS="1", TF_CPP_MIN_LOG_LEVEL="2")
     warnings.filterwarnings("ignore", "index_reduce|Sparse CSR")
     for family in [options.family] if options.family else FAMILIES:
-        importlib.import_module(f"benchmarks.{family}").run(options.k, options.rounds)
+        importlib.import_module(f"benchmarks.{FAMILIES[family]}").run(options.k, options.rounds)
 
 
 main()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import tensorflow as tf
 
 from benchmarks import harness
-from benchmarks.batch_norm_workloads import (
+from benchmarks.batch_norm.workloads import (
     CORE,
     EPSILON,
     OTHER_SHAPES,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks.batch_norm_workloads import (
+from benchmarks.batch_norm.workloads import (
     CORE,
     OTHER_SHAPES,
     Workload,

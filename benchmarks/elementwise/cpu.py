@@ -11,7 +11,7 @@ from torch import Tensor
 
 import torch_tfops as tfops
 from benchmarks import harness
-from benchmarks.elementwise_workloads import ELEMENTS, IN_TORCH, draw, torch_cases
+from benchmarks.elementwise.workloads import ELEMENTS, IN_TORCH, draw, torch_cases
 from benchmarks.harness import OURS, Case, run_torch
 from benchmarks.peers import run_tensorflow
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks.elementwise_workloads import ELEMENTS, torch_cases
+from benchmarks.elementwise.workloads import ELEMENTS, torch_cases
 from benchmarks.harness import Case
 from benchmarks.harness_cuda import check_against_torch, parse_options, report
 

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import harness
 from benchmarks.peers import run_jax, run_tensorflow
-from benchmarks.pooling_workloads import (
+from benchmarks.pooling.workloads import (
     CORE,
     OTHER_SHAPES,
     Workload,

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.harness import OURS, Case
 from benchmarks.harness_cuda import parse_options, report
-from benchmarks.pooling_workloads import (
+from benchmarks.pooling.workloads import (
     CORE,
     OTHER_SHAPES,
     make_inputs,

@@ -12,7 +12,7 @@ from torch_geometric import nn as stock
 from torch_geometric.utils import to_torch_csr_tensor
 
 from benchmarks import harness
-from benchmarks.segment_gather_workloads import random_ids
+from benchmarks.segment.gather_workloads import random_ids
 from torch_tfops import pyg
 
 NODES, EDGES, WIDTH, CLASSES = 100_000, 1_000_000, 64, 16

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import torch
 
 import torch_tfops as tfops
-from benchmarks import harness, segment_peers
-from benchmarks.segment_workloads import CORE, OTHER_SHAPES, Workload, make_inputs
+from benchmarks import harness
+from benchmarks.segment import peers
+from benchmarks.segment.workloads import CORE, OTHER_SHAPES, Workload, make_inputs
 
 
 def cases(workloads: list[Workload], wanted: str) -> Iterator[harness.Case]:
@@ -22,9 +23,7 @@ def cases(workloads: list[Workload], wanted: str) -> Iterator[harness.Case]:
             moved = data.nbytes + ids.nbytes + grad.nbytes
             if backward:  # a nonlinear reduction also reads its input and result again
                 moved += moved + (data.nbytes + grad.nbytes) * (reduction in ("max", "prod"))
-            found = segment_peers.contenders(
-                reduction, data, ids, segments, grad if backward else None
-            )
+            found = peers.contenders(reduction, data, ids, segments, grad if backward else None)
             yield harness.Case(name, moved, found)
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from benchmarks.harness import OURS, Contender
 from benchmarks.harness_cuda import median_seconds, parse_options
-from benchmarks.segment_torch_peers import torch_contenders
-from benchmarks.segment_workloads import CORE, OTHER_SHAPES, Workload, make_inputs
+from benchmarks.segment.torch_peers import torch_contenders
+from benchmarks.segment.workloads import CORE, OTHER_SHAPES, Workload, make_inputs
 
 WIDE_ROW_BYTES = 128
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from benchmarks import harness
 from benchmarks.harness import run_torch
 from benchmarks.peers import run_jax, run_tensorflow
-from benchmarks.segment_gather_workloads import GRAPH, OTHER_SHAPES, SPARSE, Problem
+from benchmarks.segment.gather_workloads import GRAPH, OTHER_SHAPES, SPARSE, Problem
 
 
 def cases(makers: dict[str, Callable[[], Problem]], wanted: str) -> Iterator[harness.Case]:

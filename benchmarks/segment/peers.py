@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmarks.harness import Contender
 from benchmarks.peers import run_jax, run_tensorflow
-from benchmarks.segment_torch_peers import torch_contenders
+from benchmarks.segment.torch_peers import torch_contenders
 
 
 def contenders(

@@ -28,6 +28,6 @@ def test_it_prints_its_tables(name, scale, wanted, row, rows, summaries, monkeyp
     monkeypatch.syspath_prepend(Path(__file__).parents[2])
     options = ["--device=cpu", f"--scale={scale}", "--rounds=1", f"-k={wanted}"]
     monkeypatch.setattr(sys, "argv", [name, *options])
-    runpy.run_module(f"benchmarks.{name}_cuda", run_name="__main__")
+    runpy.run_module(f"benchmarks.{name}.cuda", run_name="__main__")
     output = capsys.readouterr().out
     assert (output.count(row), output.count("- Speed over")) == (rows, summaries)

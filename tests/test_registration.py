@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import torch_tfops as tfops
-from torch_tfops._core.registry import Primitive
+from torch_tfops._core.primitive import PRIMITIVES, Primitive
 
 from op_table import (
     NOT_OPS,
@@ -21,8 +21,6 @@ from op_table import (
     outputs,
     requiring_grad,
 )
-
-PRIMITIVES = {cls.schema.partition("(")[0]: cls for cls in Primitive.__subclasses__()}
 
 
 class PrimitiveCalls(TorchDispatchMode):
@@ -72,8 +70,15 @@ def test_the_table_has_every_public_function():
 
 
 def test_a_primitive_with_a_missing_rule_is_refused():
-    with pytest.raises(TypeError, match="has no portable, save, vjp, jvp, vmap"):
+    with pytest.raises(TypeError, match="has no portable, vmap, sharding, vjp, jvp"):
         type("Partial", (Primitive,), {"schema": "_partial(Tensor x) -> Tensor", "fake": None})
+
+
+def test_a_field_that_the_schema_does_not_name_is_refused():
+    rules = dict.fromkeys(["fake", "portable", "vmap", "sharding", "vjp", "jvp"])
+    members = {"schema": "_misnamed(Tensor x) -> Tensor y", "__annotations__": {"z": torch.Tensor}}
+    with pytest.raises(TypeError, match="saves z, which its schema does not name"):
+        type("Misnamed", (Primitive,), rules | members)
 
 
 @each_op(slow=True)

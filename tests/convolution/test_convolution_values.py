@@ -147,7 +147,7 @@ def test_arguments_in_other_forms():
     ("change", "message"),
     [
         ({"input": torch.ones(5, 5, 4)}, r"input must have at least 4 dim.*\[5, 5, 4\]"),
-        ({"input": torch.ones(1, 5, 5, 4).bool()}, "input of dtype torch.bool"),
+        ({"input": torch.ones(1, 5, 5, 4).bool()}, "input must be .*, got torch.bool"),
         ({"input": torch.ones(1, 5, 5, 4).to_sparse()}, "input must be dense"),
         ({"input": torch.ones(1, 5, 5, 6)}, "6 channels must be a positive multiple.*4"),
         ({"input": torch.ones(1, 5, 5, 0)}, "0 channels must be a positive multiple.*4"),

@@ -50,8 +50,8 @@ def test_spellings_of_the_gradients():
     ("change", "error", "message"),
     [
         ({"input": X[0, 0]}, ValueError, r"input must have 3, 4 or 5 dim.* \[6, 6\]"),
-        ({"input": X.bool()}, ValueError, "input of dtype torch.bool"),
-        ({"input": X.cfloat()}, ValueError, "input of dtype torch.complex64"),
+        ({"input": X.bool()}, ValueError, "input must be .*, got torch.bool"),
+        ({"input": X.cfloat()}, ValueError, "input must be .*, got torch.complex64"),
         ({"input": X.to_sparse()}, ValueError, "input must be dense"),
         ({"input": "image"}, TypeError, "input must be a tensor"),
         ({"ksize": 0}, ValueError, r"ksize must be positive, got \[0\]"),
@@ -97,7 +97,7 @@ HUGE = torch.empty(2, 2**15, 2**15, 2, device="meta")
     [
         ("max_pool1d", (X, *WINDOW), "input must have 3 dimensions"),
         ("avg_pool3d", (X, *WINDOW), "input must have 5 dimensions"),
-        ("avg_pool", (X.int(), *WINDOW), "input of dtype torch.int32"),
+        ("avg_pool", (X.int(), *WINDOW), "input must be .*, got torch.int32"),
         ("avg_pool", (X, [1, 1, 1, 2], [1, 1, 1, 2], "SAME"), "ksize.* 1 for the channels"),
         ("max_pool", (X, [1, 1, 1, 4], [1, 1, 1, 4], "SAME"), "ksize must divide the 6 channels"),
         ("pool", (X, [2, 2], "MIN"), "pooling_type must be 'MAX' or 'AVG', got 'MIN'"),
@@ -114,7 +114,7 @@ HUGE = torch.empty(2, 2**15, 2**15, 2, device="meta")
         ("max_pool_grad", (X, X, Y, *WINDOW), "orig_output must have shape"),
         ("max_pool_grad", (X, Y, Y.double(), *WINDOW), "grad must have orig_input's dtype"),
         ("max_pool_grad", (X, Y, Y.to("meta"), *WINDOW), "grad must have orig_input's device"),
-        ("max_pool_grad", (X.int(), Y.int(), Y.int(), *WINDOW), "orig_input of dtype"),
+        ("max_pool_grad", (X.int(), Y.int(), Y.int(), *WINDOW), "orig_input must be floats"),
         ("max_pool_grad", (X, Y, Y, *WINDOW, [0] * 8), "explicit_paddings needs"),
         ("max_pool_grad", (X, Y, Y, 3, 2, PAIRS, [0] * 8), "explicit_paddings needs"),
         ("max_pool_grad_grad", (X, Y, Y, *WINDOW), r"grad must have shape \[2, 5, 6, 6\]"),

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_tfops._core import native
-from torch_tfops._core.registry import Primitive
+from torch_tfops._core.primitive import PRIMITIVES
 
 from instruction_sets import using_isa
 from op_info import FLOATS, INTEGERS
@@ -18,7 +18,7 @@ from pooling_reference import LARGE, TYPICAL, Case, make_data, passes, random_ca
 pytestmark = pytest.mark.kernel
 
 KINDS = [("max", {}), ("max", {"propagate_nans": True}), ("avg", {})]
-PORTABLE = {cls.schema.partition("(")[0]: cls.portable for cls in Primitive.__subclasses__()}
+PORTABLE = {name: primitive.portable for name, primitive in PRIMITIVES.items()}
 
 
 class PortableForms(TorchDispatchMode):

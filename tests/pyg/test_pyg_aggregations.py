@@ -149,7 +149,7 @@ def test_compile(form, backend):
 def test_the_examples_in_the_docs():
     page = (Path(__file__).parents[2] / "docs/pyg.md").read_text(encoding="utf-8")
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
-    result = doctest.testmod(pyg, extraglobs={"pyg": pyg})
+    result = doctest.testmod(pyg, extraglobs={"pyg": pyg, "torch": torch})
     assert result.attempted > 0
     assert result.failed == 0
 

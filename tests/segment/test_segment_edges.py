@@ -8,7 +8,7 @@ import torch
 from torch.func import jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
-from torch_tfops.segment import _primitives
+from torch_tfops._core.primitive import PRIMITIVES
 
 from op_info import FLOATS, INTEGERS
 from segment_reference import REDUCTIONS, function
@@ -21,9 +21,9 @@ def _form(request, device, monkeypatch):
     if request.param == "portable":
         # Keeps each primitive's rules, and replaces the kernel beneath them.
         library = torch.library.Library("tfops", "IMPL")
-        for name in "Reduce", "Spread", "ReduceJvp", "ReduceVjp":
-            primitive = getattr(_primitives, name)
-            library.impl(primitive.schema.partition("(")[0], primitive.portable, "BackendSelect")
+        for name in "add", "reduce", "spread", "reduce_jvp", "reduce_vjp":
+            op = f"_segment_{name}"
+            library.impl(op, PRIMITIVES[op].portable, "BackendSelect")
     with torch.device(device):
         yield
     if request.param == "portable":

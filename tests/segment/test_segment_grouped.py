@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import torch_tfops as tfops
-from torch_tfops._core.registry import Primitive
+from torch_tfops._core.primitive import PRIMITIVES
 
 from segment_messages import FUSED, graph, looped, with_gradients
 
@@ -331,10 +331,9 @@ def test_no_tensor_has_a_row_for_each_edge(reduction, dtype, device):
 
 @pytest.mark.parametrize("reduction", KINDS)
 def test_portable_forms_and_fake_kernels_match_the_kernels(reduction, device):
-    primitives = {cls.schema.partition("(")[0]: cls for cls in Primitive.__subclasses__()}
     data, weights, indices, ids = inputs(device)
     with Calls() as calls:
         with_gradients(lambda x, w: passing(reduction)(x.round(), w, indices, ids), data, weights)
     for op, args in calls.ours:
-        assert_close(primitives[op._opname].portable(*args), op(*args))
+        assert_close(PRIMITIVES[op._opname].portable(*args), op(*args))
         torch.library.opcheck(op, args, test_utils=["test_schema", "test_faketensor"])

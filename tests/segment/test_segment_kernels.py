@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from torch_tfops._core import native
-from torch_tfops.segment import _portable
+from torch_tfops.segment._rows import _portable
 
 import segment_reference as reference
 from instruction_sets import using_isa

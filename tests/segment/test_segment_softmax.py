@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import torch_tfops as tfops
 from torch_tfops._core import native
-from torch_tfops.segment import _portable
+from torch_tfops.segment._rows import _portable
 
 from instruction_sets import using_isa
 from op_info import FLOATS, INTEGERS, random_tensor
@@ -120,5 +120,5 @@ def test_errors_name_the_op(name):
         IndexError, match=f"unsorted_segment_{name}: segment_ids has 2 at position 1"
     ):
         function(torch.ones(2), [0, 2], 2)
-    with pytest.raises(ValueError, match=f"unsorted_segment_{name}: data of dtype torch.complex64"):
+    with pytest.raises(ValueError, match=f"unsorted_segment_{name}: data must be floats"):
         function(torch.ones(1, dtype=torch.complex64), [0], 1)

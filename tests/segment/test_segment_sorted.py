@@ -10,7 +10,7 @@ from torch.func import grad, jacrev, jvp, vmap
 from torch.testing import assert_close
 
 import torch_tfops as tfops
-from torch_tfops.segment._ids import SortedEnds
+from torch_tfops.segment._ids._primitives import SortedEnds
 
 from segment_messages import looped, with_gradients
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import torch_tfops as tfops
 from torch_tfops import TensorArray
-from torch_tfops._core import loops
+from torch_tfops._torch import loops
 
 from op_table import gradients, outputs, requiring_grad
 

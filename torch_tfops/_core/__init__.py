@@ -1,1 +1,1 @@
-"""Loading the native libraries, and registering ops. Nothing here is public."""
+"""What every family stands on: registering ops, and taking arguments. Nothing here is public."""

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.dtypes import INTEGERS, LIMITS
-from torch_tfops._core.tracing import holds, is_compiling
+from torch_tfops._torch.tracing import assert_on_device, holds, is_compiling
 
 TensorLike = Tensor | npt.ArrayLike
 Size = int | torch.SymInt | np.integer[Any] | Tensor
@@ -69,7 +69,7 @@ def as_tensor_like(
     if dtype in INTEGERS and found.numel() > 0:
         message = f"{op}: {name} must fit in {dtype}"
         if is_compiling():
-            torch._assert_async((found.to(dtype).long() == found.long()).all(), message)
+            assert_on_device((found.to(dtype).long() == found.long()).all(), message)
         elif not _fits(int(np.min(value)), int(np.max(value)), dtype):
             raise ValueError(f"{message}, got {reprlib.repr(value)}")
     if isinstance(value, _NUMPY_VALUES):
@@ -149,11 +149,6 @@ def as_number(op: str, name: str, value: Number) -> Any:
 
 def as_float(op: str, name: str, value: Number) -> float:
     return value if type(value) is float else float(as_number(op, name, value))
-
-
-def check_dense(op: str, name: str, tensor: Tensor) -> None:
-    if tensor.layout != torch.strided:
-        raise ValueError(f"{op}: {name} must be dense, got {tensor.layout}")
 
 
 def _is_traced(number: Any) -> bool:

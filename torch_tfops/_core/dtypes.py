@@ -11,7 +11,9 @@ INTEGERS = frozenset(
 WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})
 COMPLEX = frozenset({torch.complex64, torch.complex128})
 REALS = FLOATS | INTEGERS
+INEXACT = FLOATS | COMPLEX
 NUMBERS = REALS | COMPLEX
+SIGNED = frozenset(dtype for dtype in NUMBERS if dtype.is_signed)
 
 # The lowest and highest finite values.
 LIMITS: dict[torch.dtype, tuple[float, float]] = {

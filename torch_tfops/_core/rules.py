@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Grads = tuple[Tensor | None, ...]
-
 
 def batch_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
     """A view whose first dimension is vmap's batch, along which an unbatched tensor repeats."""

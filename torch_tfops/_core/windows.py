@@ -1,4 +1,4 @@
-"""TensorFlow's strides, padding and data formats, which pooling and convolution share."""
+"""TensorFlow's strides, padding and data formats, for every family that has them."""
 
 import reprlib
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy.typing as npt
 from torch import Tensor
 
 from torch_tfops._core.arguments import Sizes, as_items, as_sizes, as_text
-from torch_tfops._core.tracing import larger
+from torch_tfops._torch.tracing import larger
 
 Padding = str | Sequence[Sizes] | npt.NDArray[np.integer[Any]] | Tensor
 
@@ -37,13 +37,13 @@ def as_format(op: str, data_format: str | None) -> str | None:
     return None if data_format is None else as_text(op, "data_format", data_format)
 
 
-def channel_dim(op: str, data_format: str | None, rank: int) -> int:
-    last, first = FORMATS[rank]
-    name = last if data_format is None else data_format.upper()
-    if name in (last, "CHANNELS_LAST"):
-        return rank - 1
-    if name in (first, "CHANNELS_FIRST"):
-        return 1
+def channel_dim(op: str, data_format: str | None, rank: int, any_rank: bool = False) -> int:
+    """With `any_rank`, a format's name need not have a letter for each dimension."""
+    name = "CHANNELS_LAST" if data_format is None else data_format.upper()
+    for last, first in ("CHANNELS_LAST", "CHANNELS_FIRST"), *FORMATS.values():
+        if name in (last, first) and (any_rank or len(name) == rank or "_" in name):
+            return 1 if name == first else rank - 1
+    last, first = FORMATS.get(rank, FORMATS[4])
     raise ValueError(
         f"{op}: data_format must be {last!r} or {first!r} for {rank} dimensions, "
         f"got {data_format!r}"

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
-from torch_tfops._core.arguments import TensorLike, as_tensor_like, check_dense
+from torch_tfops._core.arguments import TensorLike, as_tensor_like
+from torch_tfops._core.checks import check_beside, check_tensor
 from torch_tfops._core.dtypes import cast
 
 _ACCUMULATORS = {dtype: dtypes.accumulator(dtype) for dtype in dtypes.FLOATS}
@@ -24,25 +25,10 @@ def as_optional_parameter(op: str, name: str, value: TensorLike | None, x: Tenso
     return None if value is None else as_parameter(op, name, value, x)
 
 
-def check_floats(op: str, name: str, x: Tensor) -> None:
-    if x.dtype not in dtypes.FLOATS:
-        raise ValueError(
-            f"{op}: {name} must be float16, bfloat16, float32 or float64, got {x.dtype}"
-        )
-    check_dense(op, name, x)
-
-
-def check_device(op: str, name: str, tensor: Tensor, x: Tensor) -> None:
-    if tensor.device != x.device:
-        raise ValueError(
-            f"{op}: {name} must be on the input's device, {x.device}, got {tensor.device}"
-        )
-
-
 def parameter(op: str, name: str, tensor: Tensor, x: Tensor) -> Tensor:
     """Returns `tensor`, checked, in the dtype that `x` is computed in."""
-    check_device(op, name, tensor, x)
-    check_floats(op, name, tensor)
+    check_beside(op, name, tensor, "the input", x)
+    check_tensor(op, name, tensor, dtypes.FLOATS)
     return cast(tensor, _ACCUMULATORS[x.dtype])
 
 

@@ -1,154 +1,247 @@
-"""Moments, totals, and normalisation by given statistics.
+"""A line through each channel, and its sums, which are each other's derivatives; and moments.
 
-`_channels.py` explains the arguments.
+Every other rule of the family is written in these. `_channels.py` explains the arguments.
 """
 
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from torch_tfops._core.checks import check_one_device
 from torch_tfops._core.dtypes import widened
-from torch_tfops._core.registry import Primitive
-from torch_tfops._core.rules import Grads, or_zeros
+from torch_tfops._core.primitive import Grads, Needs, Primitive
+from torch_tfops._core.rules import all_batch_first, or_zeros
+from torch_tfops._dtensor.rules import Layout, Names, Shards
 from torch_tfops.batch_norm import _portable
-from torch_tfops.batch_norm._bilinear import (
-    Affine,
-    ScaleAndSums,
-    Sums,
-    fake_array,
-    fake_vectors,
-    line_tangent,
-)
 from torch_tfops.batch_norm._channels import (
     Axes,
-    as_more_channels,
     new_vector,
+    other_axes,
     per_channel,
     spread,
     total,
 )
 
 
-class Moments(Primitive):
+class OverChannels(Primitive, is_base=True):
+    """The rules that follow from `letters`: one for each tensor among the arguments and among the
+    results, `a` for an array, `v` for a vector and `m` for a mask.
+    """
+
+    letters: ClassVar[tuple[str, str]]
+    axes: Axes
+
+    @classmethod
+    def fake(cls, x: Tensor, *args: Any) -> Any:
+        check_one_device(x, *args)
+        outs = [
+            torch.empty_like(x) if kind == "a" else new_vector(x, args[-1])
+            for kind in cls.letters[1]
+        ]
+        return tuple(outs) if len(outs) > 1 else outs[0]
+
+    @classmethod
+    def vmap(cls, info: Any, in_dims: Any, *args: Any) -> tuple[Any, int]:
+        """The batch becomes the first of the channel axes."""
+        *operands, axes = all_batch_first(args, in_dims, info.batch_size)
+        return cls.op(*operands, [0, *(axis + 1 for axis in axes)]), 0
+
+    @classmethod
+    def sharding(cls, x: Tensor, *args: Any) -> Layout:
+        """Any axis can be cut. Only vectors cross between ranks, and none if only channels are."""
+        names: dict[str, Names] = {"a": range(x.ndim), "v": args[-1]}
+        if "m" in cls.letters[0]:
+            sizes = enumerate(args[cls.letters[0].index("m") - 1].shape)
+            names["m"] = [axis if size == x.shape[axis] else None for axis, size in sizes]
+        inputs, outputs = ([names[kind] for kind in kinds] for kinds in cls.letters)
+        return Layout(inputs, outputs, other_axes(x, args[-1]), keeps_format=True)
+
+
+class Affine(OverChannels):
+    """Returns `(x - center) * scale + offset`, plus `other * weight` if those are given."""
+
+    schema = (
+        "_channel_affine(Tensor x, Tensor center, Tensor scale, Tensor offset, Tensor? other, "
+        "Tensor? weight, int[] axes) -> Tensor"
+    )
+    letters = "avvvav", "a"
+    portable = staticmethod(_portable.affine)
+    x: Tensor
+    center: Tensor
+    scale: Tensor
+    other: Any
+    weight: Any
+
+    def vjp(self, needs: Needs, grad: Tensor) -> Grads:
+        by_offset, by_scale, by_x = ScaleAndSums.op(
+            self.x, grad, self.center, self.scale, self.axes
+        )
+        grads = by_x, -by_offset * self.scale, by_scale, by_offset
+        if not (needs[4] or needs[5]):
+            return grads
+        zeros = torch.zeros_like(self.weight)
+        _, by_weight, by_other = ScaleAndSums.op(self.other, grad, zeros, self.weight, self.axes)
+        return *grads, by_other, by_weight
+
+    def jvp(self, *tangents: Tensor | None) -> Tensor:
+        d_x, d_center, d_scale, d_offset, d_other, d_weight = tangents[:6]
+        line = self.x, self.center, self.scale
+        out = line_tangent(*line, d_x, d_center, d_scale, d_offset, self.axes)
+        if d_other is None and d_weight is None:
+            return out
+        line = self.other, torch.zeros_like(self.weight), self.weight
+        return out + line_tangent(*line, d_other, None, d_weight, None, self.axes)
+
+
+class Sums(OverChannels):
+    """Returns each channel's sum of `grad`, and of `grad * (x - center)`.
+
+    For the first alone, pass `grad` as `x` too, and memory is read once.
+    """
+
+    schema = (
+        "_channel_sums(Tensor x, Tensor grad, Tensor center, int[] axes) "
+        "-> (Tensor total, Tensor dot)"
+    )
+    letters = "aav", "vv"
+    portable: ClassVar[Any] = staticmethod(_portable.sums)
+    x: Tensor
+    grad: Tensor
+    center: Tensor
+    total: Tensor
+
+    def vjp(self, needs: Needs, *grads: Tensor | None) -> Grads:
+        return self._gradients(needs, grads[0], grads[1], None, None)
+
+    def jvp(self, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        d_x, d_grad, d_center = tangents[:3]
+        if d_grad is None:
+            d_total, d_dot = torch.zeros_like(self.total), torch.zeros_like(self.total)
+        else:
+            d_total, d_dot = Sums.op(self.x, d_grad, self.center, self.axes)
+        if d_x is not None:
+            d_dot = d_dot + Sums.op(d_x, self.grad, or_zeros(d_center, self.center), self.axes)[1]
+        elif d_center is not None:
+            d_dot = d_dot - d_center * self.total
+        return d_total, d_dot
+
+    @classmethod
+    def combine(cls, shards: Shards, *args: Any) -> tuple[Tensor, ...]:
+        first, second, *rest = cls.op(*args)
+        return *(x.clone() for x in shards.all_reduce(torch.stack([first, second]), "sum")), *rest
+
+    def _gradients(self, needs: Needs, of_total: Any, of_dot: Any, *added: Tensor | None) -> Grads:
+        """`added` is an array and a vector, whose product joins the gradient of `grad`."""
+        center, by_x, by_grad = self.center, None, None
+        if needs[1]:
+            slope, offset = or_zeros(of_dot, center), or_zeros(of_total, center)
+            by_grad = Affine.op(self.x, center, slope, offset, *added, self.axes)
+        if of_dot is not None and needs[0]:
+            zeros = torch.zeros_like(center)
+            by_x = Affine.op(self.grad, zeros, of_dot, zeros, None, None, self.axes)
+        return by_x, by_grad, None if of_dot is None else -of_dot * self.total
+
+
+class ScaleAndSums(Sums):
+    """Returns what `Sums` does, and `grad * scale` from the same pass: the vjp of a line."""
+
+    schema = (
+        "_channel_scale_and_sums(Tensor x, Tensor grad, Tensor center, Tensor scale, int[] axes) "
+        "-> (Tensor total, Tensor dot, Tensor scaled)"
+    )
+    letters = "aavv", "vva"
+    portable = staticmethod(_portable.scale_and_sums)
+    scale: Tensor
+
+    def vjp(self, needs: Needs, *grads: Tensor | None) -> Grads:
+        of_total, of_dot, of_scaled = grads
+        weight = None if of_scaled is None else self.scale
+        found = self._gradients(needs, of_total, of_dot, of_scaled, weight)
+        if of_scaled is None or not needs[3]:
+            return found
+        return *found, Sums.op(self.grad, of_scaled, torch.zeros_like(self.scale), self.axes)[1]
+
+    def jvp(self, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        line = self.grad, torch.zeros_like(self.scale), self.scale
+        d_scaled = line_tangent(*line, tangents[1], None, tangents[3], None, self.axes)
+        return *super().jvp(*tangents), d_scaled
+
+
+class Moments(OverChannels):
     """Returns each channel's mean and biased variance, which are NaN if it is empty."""
 
-    schema = "_channel_moments(Tensor x, int[] axes) -> (Tensor, Tensor)"
-    fake = staticmethod(fake_vectors)
+    schema = "_channel_moments(Tensor x, int[] axes) -> (Tensor mean, Tensor variance)"
+    letters = "a", "vv"
     portable = staticmethod(_portable.moments)
+    x: Tensor
+    mean: Tensor
 
-    @staticmethod
-    def save(out: tuple[Tensor, Tensor], x: Tensor, axes: Axes) -> tuple[Any, ...]:
-        return x, out[0], axes
-
-    @staticmethod
-    def vjp(saved: list[Any], needs_grad: tuple[bool, ...], *grads: Tensor | None) -> Grads:
-        x, mean, axes = saved
-        of_mean, of_variance = grads
-        count = per_channel(x, axes)
-        offset = or_zeros(of_mean, mean) / count
+    def vjp(self, needs: Needs, of_mean: Tensor | None, of_variance: Tensor | None) -> Grads:
+        x, axes, count = self.x, self.axes, per_channel(self.x, self.axes)
+        offset = or_zeros(of_mean, self.mean) / count
         if of_variance is None:  # x plays no part, even if it is not finite
             return (spread(offset, x, axes).to(x.dtype).expand_as(x),)
-        return (Affine.op(x, mean, 2 * of_variance / count, offset, None, None, axes),)
+        return (Affine.op(x, self.mean, 2 * of_variance / count, offset, None, None, axes),)
+
+    def jvp(self, d_x: Tensor, *_: None) -> tuple[Tensor, Tensor]:
+        return moment_tangents(self.x, d_x, self.mean, per_channel(self.x, self.axes), self.axes)
 
     @staticmethod
-    def jvp(saved: list[Any], d_x: Tensor, _: None) -> tuple[Tensor, Tensor]:
-        x, mean, axes = saved
-        return moment_tangents(x, d_x, mean, per_channel(x, axes), axes)
+    def combine(shards: Shards, x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+        moments: tuple[Tensor, Tensor] = Moments.op(x, axes)
+        if whole_count(shards, x, axes) == 0:
+            return moments
+        return merged_moments(
+            shards, *moments, x.new_full((), per_channel(x, axes), dtype=torch.int64)
+        )
 
-    @staticmethod
-    def vmap(*args: Any) -> tuple[Any, Any]:
-        return as_more_channels(Moments.op, *args)
 
-
-class Total(Primitive):
+class Total(OverChannels):
     """Returns each channel's sum, with a gradient that no value of x can make NaN."""
 
     schema = "_channel_total(Tensor x, int[] axes) -> Tensor"
+    letters = "a", "v"
     decomposes = True
-    fake = staticmethod(new_vector)
+    x_shape: Sequence[int]
+    x_dtype: torch.dtype
 
     @staticmethod
     def portable(x: Tensor, axes: Axes) -> Tensor:
         return total(widened(x), axes)
 
-    @staticmethod
-    def save(out: Tensor, x: Tensor, axes: Axes) -> Any:
-        return x.shape, x.dtype, axes
+    def vjp(self, needs: Needs, grad: Tensor) -> Grads:
+        sizes = [size if axis in self.axes else 1 for axis, size in enumerate(self.x_shape)]
+        return (grad.to(self.x_dtype).reshape(sizes).expand(self.x_shape),)
+
+    def jvp(self, d_x: Tensor, _: None) -> Tensor:
+        return Total.op(d_x, self.axes)
 
     @staticmethod
-    def vjp(saved: list[Any], needs_grad: tuple[bool, ...], grad: Tensor) -> Grads:
-        shape, dtype, axes = saved
-        sizes = [size if axis in axes else 1 for axis, size in enumerate(shape)]
-        return (grad.to(dtype).reshape(sizes).expand(shape),)
-
-    @staticmethod
-    def jvp(saved: list[Any], d_x: Tensor, _: None) -> Tensor:
-        return Total.op(d_x, saved[-1])
-
-    @staticmethod
-    def vmap(*args: Any) -> Any:
-        return as_more_channels(Total.op, *args)
+    def combine(shards: Shards, *args: Any) -> Tensor:
+        return shards.all_reduce(Total.op(*args), "sum")
 
 
-class Normalize(Primitive):
-    """Returns `(x - mean) * scale / sqrt(variance + epsilon) + offset`."""
-
-    schema = (
-        "_channel_normalize(Tensor x, Tensor mean, Tensor variance, Tensor? scale, "
-        "Tensor? offset, float epsilon, int[] axes) -> Tensor"
-    )
-    fake = staticmethod(fake_array)
-    portable = staticmethod(_portable.normalize)
-
-    @staticmethod
-    def save(out: Tensor, *args: Any) -> tuple[Any, ...]:
-        x, mean, variance, scale, _offset, epsilon, axes = args
-        return x, mean, variance, scale, epsilon, axes
-
-    @staticmethod
-    def vjp(saved: list[Any], needs_grad: tuple[bool, ...], grad: Tensor) -> Grads:
-        _x, mean, variance, scale, epsilon, axes = saved
-        if not any(needs_grad[1:]):  # a frozen layer need not read x
-            zeros, slope = torch.zeros_like(mean), slopes(variance, scale, epsilon)[1]
-            return (Affine.op(grad, zeros, slope, zeros, None, None, axes),)
-        return only_needed(normalize_gradients(grad, *saved), needs_grad)
-
-    @staticmethod
-    def jvp(saved: list[Any], *tangents: Tensor | None) -> Tensor:
-        x, mean, variance, scale, epsilon, axes = saved
-        d_x, d_mean, d_variance, d_scale, d_offset = tangents[:5]
-        inverse, slope = slopes(variance, scale, epsilon)
-        d_slope = None if d_scale is None else inverse * d_scale
-        if d_variance is not None:
-            d_slope = or_zeros(d_slope, slope) - 0.5 * slope * inverse * (inverse * d_variance)
-        return line_tangent(x, mean, slope, d_x, d_mean, d_slope, d_offset, axes)
-
-    @staticmethod
-    def vmap(*args: Any) -> tuple[Any, Any]:
-        return as_more_channels(Normalize.op, *args)
-
-
-def normalize_gradients(
-    grad: Tensor,
+def line_tangent(
     x: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    scale: Tensor | None,
-    epsilon: float,
+    center: Tensor,
+    scale: Tensor,
+    d_x: Tensor | None,
+    d_center: Tensor | None,
+    d_scale: Tensor | None,
+    d_offset: Tensor | None,
     axes: Axes,
-) -> tuple[Tensor, ...]:
-    """The gradients of `Normalize`'s five tensors, from one pass."""
-    inverse, slope = slopes(variance, scale, epsilon)
-    by_offset, dot, by_x = ScaleAndSums.op(x, grad, mean, slope, axes)
-    by_scale = inverse * dot
-    return by_x, -slope * by_offset, -0.5 * slope * inverse * by_scale, by_scale, by_offset
-
-
-def slopes(variance: Tensor, scale: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
-    """The slope of the normalised value before scaling, and after."""
-    inverse = (variance + epsilon).rsqrt()
-    return inverse, inverse if scale is None else inverse * scale
+) -> Tensor:
+    """The tangent of `(x - center) * scale + offset`, in one pass."""
+    d_offset = or_zeros(d_offset, scale)
+    if d_scale is None and d_x is not None:  # x plays no part, even if it is not finite
+        return Affine.op(d_x, or_zeros(d_center, scale), scale, d_offset, None, None, axes)
+    if d_center is not None:
+        d_offset = d_offset - d_center * scale
+    weight = None if d_x is None else scale
+    return Affine.op(x, center, or_zeros(d_scale, scale), d_offset, d_x, weight, axes)
 
 
 def moment_tangents(
@@ -158,6 +251,18 @@ def moment_tangents(
     return d_total / count, 2 * dot / count
 
 
-def only_needed(grads: Grads, needs_grad: tuple[bool, ...]) -> Grads:
-    """Autograd refuses a gradient for an argument that was None."""
-    return tuple(grad if needed else None for grad, needed in zip(grads, needs_grad, strict=False))
+def merged_moments(
+    shards: Shards, mean: Tensor, variance: Tensor, count: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The moments of all parts from those of each. It adds no squares, so nothing cancels."""
+    local = torch.stack([mean, variance, count.to(mean.dtype).expand_as(mean)])
+    means, variances, counts = shards.stack(torch.where(count > 0, local, 0)).unbind(1)
+    weights = counts / counts.sum(0).clamp(min=1)
+    rough = (weights * means).sum(0).nan_to_num(0, 0, 0)
+    distances = torch.where(counts > 0, means - rough, 0)
+    shift = (weights * distances).sum(0)
+    return rough + shift, (weights * (variances + (distances - shift).square())).sum(0)
+
+
+def whole_count(shards: Shards, x: Tensor, axes: Axes) -> int:
+    return math.prod(shards.sizes.get(axis, x.shape[axis]) for axis in other_axes(x, axes))

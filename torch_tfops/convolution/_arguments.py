@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes, windows
-from torch_tfops._core.arguments import Sizes, TensorLike, as_tensor, as_tensor_like, check_dense
+from torch_tfops._core.arguments import Sizes, TensorLike, as_tensor, as_tensor_like
+from torch_tfops._core.checks import check_beside, check_tensor
 
 _DTYPES = dtypes.FLOATS | {torch.int32, torch.int64}
 _AUTOCAST_DTYPES = dtypes.FLOATS - {torch.float64}
@@ -32,14 +33,8 @@ def as_operands(
         input = as_tensor(op, "input", input)
         filters = as_tensor_like(op, name, filters, input.dtype, input.device)
 
-    if input.dtype not in _DTYPES:
-        raise ValueError(f"{op}: input of dtype {input.dtype} is not supported")
-    for label, tensor in ("input", input), (name, filters):
-        check_dense(op, label, tensor)
-    if filters.device != input.device:
-        raise ValueError(
-            f"{op}: {name} must be on the input's device, {input.device}, got {filters.device}"
-        )
+    check_tensor(op, "input", input, _DTYPES)
+    check_beside(op, name, filters, "the input", input)
     if filters.dtype != input.dtype and not (_is_autocast(input) and _is_autocast(filters)):
         raise ValueError(
             f"{op}: {name} must have the input's dtype, {input.dtype}, got {filters.dtype}"

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_tfops._core.sharding import has_dtensor, is_dtensor
-from torch_tfops._core.tracing import is_compiling, is_exporting, is_static
 from torch_tfops._core.windows import same_pad_before
+from torch_tfops._dtensor.detection import has_dtensor, is_dtensor
+from torch_tfops._torch.tracing import is_compiling, is_exporting, is_static
 from torch_tfops.convolution._arguments import Geometry
 
 # Its Inductor raises ValueRangeError when it orders strides that multiply two derived sizes.
@@ -35,7 +35,7 @@ def convolve(op: str, input: Tensor, filters: Tensor, geometry: Geometry, groups
         if is_compiling()
         else has_dtensor((input, filters))
     ):
-        from torch_tfops.distributed._convolution import by_batch  # slow to import
+        from torch_tfops._dtensor.by_batch import by_batch  # slow to import
 
         return by_batch(convolve, op, input, filters, geometry, groups)
     spatial_dims = filters.ndim - 2

@@ -1,37 +1,38 @@
 """Elementwise functions, and the gradient ops."""
 
-from torch_tfops.elementwise._binary import pow, realdiv, right_shift, squared_difference
-from torch_tfops.elementwise._gradients import (
+from torch_tfops.elementwise._functions import (
     bias_add_grad,
     elu_grad,
     leaky_relu_grad,
-    reciprocal_grad,
-    relu6_grad,
-    relu_grad,
-    rsqrt_grad,
-    selu_grad,
-    sigmoid_grad,
-    softplus_grad,
-    softsign_grad,
-    sqrt_grad,
-    tanh_grad,
-)
-from torch_tfops.elementwise._unary import (
+    pow,
     real,
+    realdiv,
     reciprocal,
+    reciprocal_grad,
     relu,
     relu6,
+    relu6_grad,
+    relu_grad,
+    right_shift,
     rint,
     round,
     rsqrt,
+    rsqrt_grad,
     selu,
+    selu_grad,
     sigmoid,
+    sigmoid_grad,
     sign,
     sin,
     softplus,
+    softplus_grad,
     softsign,
+    softsign_grad,
     sqrt,
+    sqrt_grad,
     square,
+    squared_difference,
+    tanh_grad,
 )
 
 __all__ = [

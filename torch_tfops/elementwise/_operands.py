@@ -2,41 +2,26 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
-from torch_tfops._core.arguments import TensorLike, as_tensor, as_tensor_like, check_dense
-from torch_tfops._core.registry import composite
-from torch_tfops._core.tracing import holds
-
-
-class Kind(NamedTuple):
-    words: str
-    dtypes: frozenset[torch.dtype]
-
-
-FLOATS = Kind("floats", dtypes.FLOATS)
-INTEGERS = Kind("integers", dtypes.INTEGERS)
-REALS = Kind("floats or integers", dtypes.REALS)
-INEXACT = Kind("floats or complex numbers", dtypes.FLOATS | dtypes.COMPLEX)
-NUMBERS = Kind("numbers", dtypes.NUMBERS)
-SIGNED = Kind(
-    "floats, complex numbers or signed integers",
-    frozenset(dtype for dtype in dtypes.NUMBERS if dtype.is_signed),
-)
+from torch_tfops._core.arguments import TensorLike, as_tensor, as_tensor_like
+from torch_tfops._core.checks import check_tensor
+from torch_tfops._core.composite import composite
+from torch_tfops._torch.tracing import holds
 
 Compute = Callable[..., Tensor]
 
 
-def unary(op: str, name: str, kind: Kind, compute: Compute) -> Compute:
+def unary(op: str, name: str, kind: frozenset[torch.dtype], compute: Compute) -> Compute:
     """Registers the op, and returns a function that takes any form of its argument."""
 
     def kernel(x: Tensor) -> Tensor:
-        check(op, name, x, kind)
+        check_tensor(op, name, x, kind)
         return dtypes.cast(compute(x), x.dtype)  # autocast widens some of torch's functions
 
     call = composite(f"{op}(Tensor {name}) -> Tensor", kernel)
@@ -46,7 +31,7 @@ def unary(op: str, name: str, kind: Kind, compute: Compute) -> Compute:
 def binary(
     op: str,
     names: tuple[str, str],
-    kind: Kind,
+    kind: frozenset[torch.dtype],
     compute: Compute,
     *,
     broadcasts: bool,
@@ -58,8 +43,8 @@ def binary(
     rule = "broadcast, got shapes" if broadcasts else "have one shape, got"
 
     def kernel(first: Tensor, second: Tensor, *rest: Any) -> Tensor:
-        check(op, names[0], first, kind)
-        check(op, names[1], second, kind)
+        check_tensor(op, names[0], first, kind)
+        check_tensor(op, names[1], second, kind)
         if first.dtype != second.dtype:
             raise ValueError(f"{both} have one dtype, got {first.dtype} and {second.dtype}")
         if first.device != second.device:
@@ -71,12 +56,6 @@ def binary(
     arguments = f"Tensor {names[0]}, Tensor {names[1]}{options and ', '}{options}"
     call = composite(f"{op}({arguments}) -> Tensor", kernel)
     return lambda first, second, *rest: call(*_as_pair(op, names, first, second), *rest)
-
-
-def check(op: str, name: str, x: Tensor, kind: Kind) -> None:
-    if x.dtype not in kind.dtypes:
-        raise ValueError(f"{op}: {name} must be {kind.words}, got {x.dtype}")
-    check_dense(op, name, x)
 
 
 def _as_pair(

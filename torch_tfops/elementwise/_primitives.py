@@ -1,51 +1,73 @@
-"""The primitive of the gradient ops. Its operands have one shape, whatever vmap does to them."""
+"""The gradient ops' primitive, and two that give torch's functions TensorFlow's derivatives."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
-from torch_tfops._core.registry import Primitive
-from torch_tfops._core.rules import Grads
-from torch_tfops.elementwise import _formulas
+from torch_tfops._core.primitive import Grads, Needs, Primitive
+from torch_tfops._dtensor.rules import Layout
+from torch_tfops.elementwise import _portable
+from torch_tfops.elementwise._portable import POWERS, RAMPS
 
 
-class Gradient(Primitive):
-    """Returns `grad * slope(point)`, with the strides of `torch.empty_like(point)`."""
+class _Elementwise(Primitive, is_base=True):
+    decomposes = True
+
+    @staticmethod
+    def sharding(*args: Any) -> Layout:
+        """A dimension is named by its place in the result, unless it is broadcast."""
+        shapes = [arg.shape for arg in args if isinstance(arg, Tensor)]
+        whole = torch.broadcast_shapes(*shapes)
+        names = [
+            [
+                dim if size == whole[dim] else None
+                for dim, size in enumerate(shape, len(whole) - len(shape))
+            ]
+            for shape in shapes
+        ]
+        return Layout(names, [range(len(whole))], keeps_format=True)
+
+
+class Gradient(_Elementwise):
+    """Returns `grad * slope(point)`, of one shape, with the strides of `empty_like(point)`."""
 
     schema = "_elementwise_grad(Tensor point, Tensor grad, str formula, float alpha) -> Tensor"
-    decomposes = True
-    portable = staticmethod(_formulas.gradient)
+    portable = staticmethod(_portable.gradient)
+    point: Tensor
+    grad: Tensor
+    formula: str
+    alpha: float
 
     @staticmethod
     def fake(point: Tensor, *args: Any) -> Tensor:
         return torch.empty_like(point)
 
     @staticmethod
-    def save(out: Tensor, point: Tensor, grad: Tensor, formula: str, alpha: float) -> Any:
-        return point, None if formula in _formulas.RAMPS else grad, formula, alpha
+    def unused(point: Tensor, grad: Tensor, formula: str, alpha: float) -> Collection[str]:
+        return ("grad",) if formula in RAMPS else ()
 
-    @staticmethod
-    def vjp(saved: list[Any], needs_grad: tuple[bool, ...], upstream: Tensor) -> Grads:
-        point, grad, formula, alpha = saved
+    def vjp(self, needs: Needs, upstream: Tensor) -> Grads:
+        point, formula = self.point, self.formula
         by_point = by_grad = None
-        if needs_grad[0]:
-            by_point = _curvature(point, grad, upstream.conj(), formula).to(point.dtype)
-            by_point = by_point if formula in _formulas.POWERS else by_point.conj()
-        if needs_grad[1]:
-            by_grad = Gradient.op(point.conj(), upstream, formula, alpha)
+        if needs[0]:
+            by_point = _curvature(point, self.grad, upstream.conj(), formula).to(point.dtype)
+            by_point = by_point if formula in POWERS else by_point.conj()
+        if needs[1]:
+            by_grad = Gradient.op(point.conj(), upstream, formula, self.alpha)
         return by_point, by_grad
 
-    @staticmethod
-    def jvp(saved: list[Any], d_point: Tensor | None, d_grad: Tensor | None, *_: None) -> Tensor:
-        point, grad, formula, alpha = saved
+    def jvp(self, d_point: Tensor | None, d_grad: Tensor | None, *_: None) -> Tensor:
+        point, formula = self.point, self.formula
         if d_point is None:
-            return Gradient.op(point, d_grad, formula, alpha)
-        d_point = d_point.conj() if formula in _formulas.POWERS else d_point
-        out = _curvature(point, grad, d_point, formula)
+            return Gradient.op(point, d_grad, formula, self.alpha)
+        out = _curvature(
+            point, self.grad, d_point.conj() if formula in POWERS else d_point, formula
+        )
         if d_grad is not None:
-            out = out + Gradient.op(point, d_grad, formula, alpha)
+            out = out + Gradient.op(point, d_grad, formula, self.alpha)
         return out.to(point.dtype)
 
     @staticmethod
@@ -61,9 +83,72 @@ class Gradient(Primitive):
         return Gradient.op(point, grad, *args), point_dim
 
 
+class Unary(_Elementwise):
+    """Torch's function, whose derivative is the gradient op of the same name."""
+
+    schema = "_elementwise(Tensor x, str formula) -> Tensor y"
+    has_native_kernels = False
+    fake = portable = staticmethod(_portable.unary)
+    x: Tensor | None
+    y: Tensor
+    formula: str
+
+    @staticmethod
+    def unused(x: Tensor, formula: str) -> Collection[str]:
+        return ("y",) if formula in ("softsign", "relu6") else ("x",)
+
+    def vjp(self, needs: Needs, grad: Tensor) -> Grads:
+        return (Gradient.op(self.y if self.x is None else self.x, grad, self.formula, 0.0),)
+
+    def jvp(self, d_x: Tensor, _: None) -> Tensor:
+        return Gradient.op(self.y.conj() if self.x is None else self.x, d_x, self.formula, 0.0)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, x: Tensor, formula: str) -> Any:
+        return Unary.op(x, formula), in_dims[0]
+
+
+class Power(_Elementwise):
+    """`x ** y`, for operands of one dtype that broadcast."""
+
+    schema = "_elementwise_pow(Tensor x, Tensor y) -> Tensor"
+    has_native_kernels = False
+    portable = staticmethod(_portable.power)
+    x: Tensor
+    y: Tensor
+
+    @staticmethod
+    def fake(x: Tensor, y: Tensor) -> Tensor:
+        return torch.pow(x, y).to(x.dtype)
+
+    def vjp(self, needs: Needs, grad: Tensor) -> Grads:
+        x, y = self.x, self.y
+        return tuple(
+            (grad * slope(x, y).conj()).sum_to_size(arg.shape).to(arg.dtype) if needed else None
+            for arg, slope, needed in zip((x, y), _SLOPES, needs, strict=True)
+        )
+
+    def jvp(self, *tangents: Tensor | None) -> Tensor:
+        pairs = zip(tangents, _SLOPES, strict=True)
+        first, *rest = (d * slope(self.x, self.y) for d, slope in pairs if d is not None)
+        return sum(rest, first).to(self.x.dtype)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *args: Tensor) -> Any:
+        pairs = list(zip(args, in_dims, strict=True))
+        rank = max(arg.ndim - (dim is not None) for arg, dim in pairs)
+
+        def aligned(arg: Tensor, dim: int | None) -> Tensor:
+            # Broadcasting counts from the last dimension, so the ones go after the batch.
+            ones = (None,) * (rank + 1 - arg.ndim)
+            return arg if dim is None else arg.movedim(dim, 0)[(slice(None), *ones)]
+
+        return Power.op(*(aligned(arg, dim) for arg, dim in pairs)), 0
+
+
 def _curvature(point: Tensor, grad: Tensor, change: Tensor, formula: str) -> Tensor:
     """`grad * change` times the derivative of the slope, in the dtype of the arithmetic."""
-    if formula in _formulas.RAMPS:
+    if formula in RAMPS:
         return torch.zeros_like(change)
     point = dtypes.widened(point)
     weight = grad.to(point.dtype) * change
@@ -90,3 +175,17 @@ def _curvature(point: Tensor, grad: Tensor, change: Tensor, formula: str) -> Ten
         case "softsign":
             return -2 * point.sign() * sloped(point, weight) / (1 + point.abs())
     return torch.where(point < 0, weight, 0)  # elu and selu
+
+
+def _slope_in_base(x: Tensor, y: Tensor) -> Tensor:
+    x, y = dtypes.widened(x), dtypes.widened(y)
+    return y * Power.op(x, y - 1)
+
+
+def _slope_in_exponent(x: Tensor, y: Tensor) -> Tensor:
+    x, y = dtypes.widened(x), dtypes.widened(y)
+    has_log = x != 0 if x.is_complex() else x > 0
+    return Power.op(x, y) * torch.where(has_log, x, 1).log()
+
+
+_SLOPES = _slope_in_base, _slope_in_exponent

@@ -20,15 +20,11 @@ from torch_tfops._core.arguments import (
     as_float,
     as_size,
     as_tensor,
-    check_dense,
 )
+from torch_tfops._core.checks import check_beside, check_tensor
 from torch_tfops._core.dtypes import widened
-from torch_tfops._core.registry import composite
-from torch_tfops._core.sharding import alike
-from torch_tfops.batch_norm import _checks
-from torch_tfops.batch_norm._masked import NormalizeMasked
-from torch_tfops.batch_norm._primitives import Normalize
-from torch_tfops.batch_norm._training import NormalizeBatch
+from torch_tfops._dtensor.detection import alike
+from torch_tfops.batch_norm import _checks, _ops
 
 __all__ = ["BatchNormalization"]
 
@@ -130,9 +126,9 @@ class BatchNormalization(LazyModuleMixin, Module):
         mask = None if mask is None else _as_mask(mask, x, axis)
         training = self.training if training is None else as_flag(_NAME, "training", training)
         if not (training and self._trainable):
-            return _INFER(x, mean, variance, gamma, beta, self.epsilon, [axis])
+            return _ops.LAYER_INFERENCE(x, mean, variance, gamma, beta, self.epsilon, [axis])
 
-        out, *batch = _TRAIN(x, gamma, beta, mask, self.epsilon, [axis])
+        out, *batch = _ops.LAYER_TRAINING(x, gamma, beta, mask, self.epsilon, [axis])
         for moving, new in zip((self.moving_mean, self.moving_variance), batch, strict=True):
             old = widened(moving) * self.momentum
             moving.copy_(old.add(alike(new.detach(), old), alpha=1 - self.momentum))
@@ -161,7 +157,7 @@ class BatchNormalization(LazyModuleMixin, Module):
         ]
         channels = (values[0] if is_lazy(self.moving_mean) else self.moving_mean).numel()
         for name, value in zip(targets, values, strict=True):
-            _checks.check_floats(_NAME, name, value)
+            check_tensor(_NAME, name, value, dtypes.FLOATS)
             if value.shape != (channels,):
                 raise ValueError(
                     f"{_NAME}: {name} must have shape [{channels}], got {list(value.shape)}"
@@ -198,7 +194,7 @@ class BatchNormalization(LazyModuleMixin, Module):
                     torch.nn.init.constant_(weight, _INITIAL_VALUES[name])
 
     def _channel_axis(self, x: Tensor) -> int:
-        _checks.check_floats(_NAME, "inputs", x)
+        check_tensor(_NAME, "inputs", x, dtypes.FLOATS)
         if not -x.ndim <= self.axis < x.ndim:
             raise ValueError(
                 f"{_NAME}: axis must be an axis of the inputs' shape, {list(x.shape)}, got "
@@ -209,8 +205,7 @@ class BatchNormalization(LazyModuleMixin, Module):
 
 def _as_mask(given: TensorLike, x: Tensor, axis: int) -> Tensor:
     mask = as_tensor(_NAME, "mask", given, x.device)
-    _checks.check_device(_NAME, "mask", mask, x)
-    check_dense(_NAME, "mask", mask)
+    check_beside(_NAME, "mask", mask, "the input", x)
     full = mask.unsqueeze(-1) if mask.ndim == x.ndim - 1 else mask
     sizes = zip(full.shape, x.shape, strict=False)
     if full.ndim != x.ndim or any(size != 1 and size != wanted for size, wanted in sizes):
@@ -219,22 +214,3 @@ def _as_mask(given: TensorLike, x: Tensor, axis: int) -> Tensor:
             f"the same rank, got {list(mask.shape)}"
         )
     return full.bool().expand([-1 if dim == axis else size for dim, size in enumerate(x.shape)])
-
-
-def _train(x: Tensor, gamma: Any, beta: Any, mask: Tensor | None, *options: Any) -> Any:
-    if mask is None:
-        return NormalizeBatch.op(x, gamma, beta, *options)
-    return NormalizeMasked.op(x, gamma, beta, mask, *options)
-
-
-# Dynamo must meet an op before it reaches a primitive. Exported programs name these, so they last.
-_TRAIN = composite(
-    "batch_norm_layer_training(Tensor x, Tensor? gamma, Tensor? beta, Tensor? mask, "
-    "float epsilon, int[] axes) -> (Tensor, Tensor, Tensor)",
-    _train,
-)
-_INFER = composite(
-    "batch_norm_layer_inference(Tensor x, Tensor mean, Tensor variance, Tensor? gamma, "
-    "Tensor? beta, float epsilon, int[] axes) -> Tensor",
-    Normalize.op,
-)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from torch_tfops._core.arguments import Size, as_size, as_tensor
-from torch_tfops._core.tracing import (
+from torch_tfops._torch.tracing import (
     changes_in_place,
     is_compiling,
     pytree,

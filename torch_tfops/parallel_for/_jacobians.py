@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.arguments import Size, as_flag
-from torch_tfops._core.tracing import is_transformed, pytree, transform_level
+from torch_tfops._torch.tracing import is_transformed, pytree, transform_level
 from torch_tfops.parallel_for._iterations import Iterations, as_chunk_size
 
 

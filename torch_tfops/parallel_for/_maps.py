@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.arguments import Size, as_flag, as_size, as_tensor
-from torch_tfops._core.tracing import pytree
+from torch_tfops._torch.tracing import pytree
 from torch_tfops.parallel_for._iterations import Iterations, as_chunk_size
 
 

@@ -5,14 +5,16 @@ from torch_tfops.pooling._functions import (
     avg_pool1d,
     avg_pool2d,
     avg_pool3d,
+    avg_pool_grad,
     max_pool,
     max_pool1d,
     max_pool2d,
     max_pool3d,
+    max_pool_grad,
+    max_pool_grad_grad,
     max_pool_with_argmax,
     pool,
 )
-from torch_tfops.pooling._gradients import avg_pool_grad, max_pool_grad, max_pool_grad_grad
 
 __all__ = [
     "avg_pool",

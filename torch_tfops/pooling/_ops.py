@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torch_tfops._core.registry import composite
-from torch_tfops._core.sharding import alike
+from torch_tfops._core.composite import composite
 from torch_tfops._core.windows import channel_dim, per_dimension
+from torch_tfops._dtensor.detection import alike
 from torch_tfops.pooling._axes import has_taps
 from torch_tfops.pooling._primitives import (
     Average,
@@ -139,7 +139,7 @@ def _max_pool_with_argmax(
         indices = Locate.op(taps, windows.axes, 1)
     else:
         out = Max.op(input, windows.axes, 1, propagate_nans)
-        indices = Find.op(input.detach(), out.detach(), windows.axes, 1, propagate_nans, True)
+        indices = Find.op(input, out, windows.axes, 1, propagate_nans, True)
     if include_batch_in_index:
         members = alike(torch.arange(input.shape[0], device=input.device), indices)
         indices += members[:, None, None, None] * plane
@@ -188,7 +188,7 @@ def _max_pool_grad_grad(
     options = Options(ksize, strides, padding, data_format, explicit_paddings)
     windows = _original_windows("max_pool_grad_grad", orig_input, orig_output, options)
     check_like("max_pool_grad_grad", "grad", grad, orig_input.shape, orig_input)
-    point = windows.stored(orig_input.detach()), windows.stored(orig_output.detach())
+    point = windows.stored(orig_input), windows.stored(orig_output)
     choices = Find.op(*point, windows.axes, windows.inner_dims, propagate_nans, False)
     return windows.shown(Gather.op(windows.stored(grad), choices, windows.axes, windows.inner_dims))
 

@@ -5,16 +5,18 @@ along the choices of a max. A choice is a byte that numbers an element of its wi
 int64 that numbers an element of the pooled and inner dimensions (an index).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_tfops._core.registry import Primitive
-from torch_tfops._core.rules import Grads, all_batch_first
+from torch_tfops._core.checks import check_one_device
+from torch_tfops._core.primitive import Grads, Linear, Needs, NoDerivative, Primitive, Transpose
+from torch_tfops._core.rules import all_batch_first
+from torch_tfops._dtensor.rules import Layout
 from torch_tfops.pooling import _portable
-from torch_tfops.pooling._axes import has_taps, input_shape, output_shape
+from torch_tfops.pooling._axes import has_taps, input_shape, output_shape, unpack
 
 _WINDOWS = "SymInt[] axes, int inner_dims"
 
@@ -28,85 +30,85 @@ def choose(input: Tensor, axes: list[int], inner_dims: int, propagate_nans: bool
     return Find.op(input, largest, axes, inner_dims, propagate_nans, False)
 
 
-def _like_output(input: Tensor, axes: list[int], inner_dims: int, *_: Any) -> Tensor:
-    return input.new_empty(output_shape(input, axes, inner_dims))
+class _Pooling(Primitive, is_base=True):
+    @classmethod
+    def vmap(cls, info: Any, in_dims: Any, *args: Any) -> tuple[Any, int]:
+        return cls.op(*all_batch_first(args, in_dims, info.batch_size)), 0
+
+    @classmethod
+    def sharding(cls, *args: Any) -> Layout:
+        """Nothing crosses between ranks, as long as the dimensions that windows span are whole."""
+        tensors, axes, inner_dims = _parts(args)
+        rank, pooled = tensors[0].ndim, len(unpack(axes))
+        names: list[int | None] = [*range(rank - inner_dims - pooled)]
+        # An index, unlike a tap, also counts along the inner dimensions.
+        if cls not in (Find, Locate) and not any(x.dtype == torch.int64 for x in tensors[1:]):
+            names += [*[None] * pooled, *range(rank - inner_dims, rank)]
+        return Layout([names] * len(tensors), [names] * 2)
 
 
-def _like_input(output: Tensor, axes: list[int], inner_dims: int) -> Tensor:
-    return output.new_empty(input_shape(output, axes, inner_dims))
+def _parts(args: Sequence[Any]) -> tuple[list[Tensor], list[int], int]:
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    return tensors, args[len(tensors)], args[len(tensors) + 1]
 
 
-def _save_all_but_first(out: Tensor, first: Tensor, *args: Any) -> tuple[Any, ...]:
-    return args
+def _fake(
+    shape: Callable[..., list[int]], dtype: torch.dtype | None = None
+) -> Callable[..., Tensor]:
+    def fake(*args: Any) -> Tensor:
+        tensors, axes, inner_dims = _parts(args)
+        check_one_device(*tensors)
+        return tensors[0].new_empty(shape(tensors[0], axes, inner_dims), dtype=dtype)
+
+    return fake
 
 
-def _as_leading_dim(op: Callable[..., Any], info: Any, in_dims: Any, *args: Any) -> tuple[Any, int]:
-    """The vmap rule of them all: the batch is one more leading dimension."""
-    return op(*all_batch_first(args, in_dims, info.batch_size)), 0
-
-
-def _check_same_device(tensor: Tensor, other: Tensor) -> None:
-    if tensor.device != other.device:  # a meta tensor beside a real one comes to the fake kernel
-        raise ValueError(f"tensors must be on one device, got {tensor.device} and {other.device}")
-
-
-class Max(Primitive):
+class Max(_Pooling):
     """Writes nothing but the result, so its derivatives must make the choices again."""
 
     schema = f"_pool_max(Tensor input, {_WINDOWS}, bool propagate_nans) -> Tensor"
-    fake = staticmethod(_like_output)
+    fake = staticmethod(_fake(output_shape))
     portable = staticmethod(_portable.largest)
+    input: Tensor
+    axes: list[int]
+    inner_dims: int
+    propagate_nans: bool
 
-    @staticmethod
-    def save(out: Tensor, *args: Any) -> tuple[Any, ...]:
-        return args
+    def vjp(self, needs: Needs, grad: Tensor) -> Grads:
+        return (Scatter.op(grad, self._choices(), self.axes, self.inner_dims),)
 
-    @staticmethod
-    def vjp(saved: list[Any], needs_grad: tuple[bool, ...], grad: Tensor) -> Grads:
-        return (Scatter.op(grad, choose(*saved), *saved[1:3]),)
+    def jvp(self, tangent: Tensor, *_: None) -> Tensor:
+        return Gather.op(tangent, self._choices(), self.axes, self.inner_dims)
 
-    @staticmethod
-    def jvp(saved: list[Any], tangent: Tensor, *_: None) -> Tensor:
-        return Gather.op(tangent, choose(*saved), *saved[1:3])
-
-    @staticmethod
-    def vmap(*args: Any) -> tuple[Any, int]:
-        return _as_leading_dim(Max.op, *args)
+    def _choices(self) -> Tensor:
+        return choose(self.input, self.axes, self.inner_dims, self.propagate_nans)
 
 
-class MaxWithTaps(Primitive):
+class MaxWithTaps(_Pooling):
     """For training: backward needs a byte for each output, and not the input."""
 
     schema = (
-        f"_pool_max_with_taps(Tensor input, {_WINDOWS}, bool propagate_nans) -> (Tensor, Tensor)"
+        f"_pool_max_with_taps(Tensor input, {_WINDOWS}, bool propagate_nans) "
+        "-> (Tensor largest, Tensor taps)"
     )
     portable = staticmethod(_portable.largest_with_taps)
+    taps: Tensor
+    axes: list[int]
+    inner_dims: int
 
     @staticmethod
     def fake(*args: Any) -> tuple[Tensor, Tensor]:
-        out = _like_output(*args)
+        out = Max.fake(*args)
         return out, torch.empty_like(out, dtype=torch.uint8)
 
-    @staticmethod
-    def save(
-        outs: tuple[Tensor, Tensor], input: Tensor, axes: list[int], inner_dims: int, _: bool
-    ) -> tuple[Any, ...]:
-        return outs[1], axes, inner_dims
+    def vjp(self, needs: Needs, grad: Tensor, _: None) -> Grads:
+        return (Scatter.op(grad, self.taps, self.axes, self.inner_dims),)
 
-    @staticmethod
-    def vjp(saved: list[Any], needs_grad: tuple[bool, ...], grad: Tensor, _: None) -> Grads:
-        return (Scatter.op(grad, *saved),)
-
-    @staticmethod
-    def jvp(saved: list[Any], tangent: Tensor, *_: None) -> tuple[Tensor, None]:
-        return Gather.op(tangent, *saved), None
-
-    @staticmethod
-    def vmap(*args: Any) -> tuple[Any, int]:
-        return _as_leading_dim(MaxWithTaps.op, *args)
+    def jvp(self, tangent: Tensor, *_: None) -> tuple[Tensor, None]:
+        return Gather.op(tangent, self.taps, self.axes, self.inner_dims), None
 
 
-class Find(Primitive):
+class Find(_Pooling, NoDerivative):
     """The index of the first element of each window that equals `wanted`.
 
     A window that has none gives its first index if `or_first`, and otherwise -1.
@@ -116,123 +118,47 @@ class Find(Primitive):
         f"_pool_find(Tensor input, Tensor wanted, {_WINDOWS}, bool nans_match, bool or_first) "
         "-> Tensor"
     )
+    fake = staticmethod(_fake(output_shape, torch.int64))
     portable = staticmethod(_portable.find)
-    # Integers have no derivative.
-    save = vjp = staticmethod(lambda *_: ())
-    jvp = staticmethod(lambda *_: None)
-
-    @staticmethod
-    def fake(input: Tensor, wanted: Tensor, axes: list[int], inner_dims: int, *_: bool) -> Tensor:
-        _check_same_device(input, wanted)
-        return input.new_empty(output_shape(input, axes, inner_dims), dtype=torch.int64)
-
-    @staticmethod
-    def vmap(*args: Any) -> tuple[Any, int]:
-        return _as_leading_dim(Find.op, *args)
 
 
-class Locate(Primitive):
+class Locate(_Pooling, NoDerivative):
     """Turns taps into indices. A window that chose nothing gives its first index."""
 
     schema = f"_pool_locate(Tensor taps, {_WINDOWS}) -> Tensor"
+    fake = staticmethod(_fake(output_shape, torch.int64))
     portable = staticmethod(_portable.locate)
-    # Integers have no derivative.
-    save = vjp = jvp = staticmethod(lambda *_: ())
-
-    @staticmethod
-    def fake(taps: Tensor, axes: list[int], inner_dims: int) -> Tensor:
-        return taps.new_empty(taps.shape, dtype=torch.int64)
-
-    @staticmethod
-    def vmap(*args: Any) -> tuple[Any, int]:
-        return _as_leading_dim(Locate.op, *args)
 
 
-class Gather(Primitive):
+class Gather(_Pooling, Linear):
     """The chosen element of each window, or 0 where there is none."""
 
     schema = f"_pool_gather(Tensor input, Tensor choices, {_WINDOWS}) -> Tensor"
+    transpose = Transpose("_pool_scatter")
+    fake = staticmethod(_fake(output_shape))
     portable = staticmethod(_portable.gather)
-    save = staticmethod(_save_all_but_first)
-
-    @staticmethod
-    def fake(input: Tensor, choices: Tensor, axes: list[int], inner_dims: int) -> Tensor:
-        _check_same_device(input, choices)
-        return _like_output(input, axes, inner_dims)
-
-    @staticmethod
-    def vjp(saved: list[Any], needs_grad: tuple[bool, ...], grad: Tensor) -> Grads:
-        return (Scatter.op(grad, *saved),)
-
-    @staticmethod
-    def jvp(saved: list[Any], tangent: Tensor, *_: None) -> Tensor:
-        return Gather.op(tangent, *saved)
-
-    @staticmethod
-    def vmap(*args: Any) -> tuple[Any, int]:
-        return _as_leading_dim(Gather.op, *args)
 
 
-class Scatter(Primitive):
+class Scatter(_Pooling, Linear):
     """Adds each window's value to its chosen element."""
 
     schema = f"_pool_scatter(Tensor input, Tensor choices, {_WINDOWS}) -> Tensor"
+    transpose = Transpose("_pool_gather")
+    fake = staticmethod(_fake(input_shape))
     portable = staticmethod(_portable.scatter)
-    save = staticmethod(_save_all_but_first)
-
-    @staticmethod
-    def fake(input: Tensor, choices: Tensor, axes: list[int], inner_dims: int) -> Tensor:
-        _check_same_device(input, choices)
-        return _like_input(input, axes, inner_dims)
-
-    @staticmethod
-    def vjp(saved: list[Any], needs_grad: tuple[bool, ...], grad: Tensor) -> Grads:
-        return (Gather.op(grad, *saved),)
-
-    @staticmethod
-    def jvp(saved: list[Any], tangent: Tensor, *_: None) -> Tensor:
-        return Scatter.op(tangent, *saved)
-
-    @staticmethod
-    def vmap(*args: Any) -> tuple[Any, int]:
-        return _as_leading_dim(Scatter.op, *args)
 
 
-class Average(Primitive):
+class Average(_Pooling, Linear):
     schema = f"_pool_average(Tensor input, {_WINDOWS}) -> Tensor"
-    fake = staticmethod(_like_output)
+    transpose = Transpose("_pool_spread")
+    fake = staticmethod(_fake(output_shape))
     portable = staticmethod(_portable.average)
-    save = staticmethod(_save_all_but_first)
-
-    @staticmethod
-    def vjp(saved: list[Any], needs_grad: tuple[bool, ...], grad: Tensor) -> Grads:
-        return (Spread.op(grad, *saved),)
-
-    @staticmethod
-    def jvp(saved: list[Any], tangent: Tensor, *_: None) -> Tensor:
-        return Average.op(tangent, *saved)
-
-    @staticmethod
-    def vmap(*args: Any) -> tuple[Any, int]:
-        return _as_leading_dim(Average.op, *args)
 
 
-class Spread(Primitive):
+class Spread(_Pooling, Linear):
     """Shares each window's value equally among its real elements."""
 
     schema = f"_pool_spread(Tensor input, {_WINDOWS}) -> Tensor"
-    fake = staticmethod(_like_input)
+    transpose = Transpose("_pool_average")
+    fake = staticmethod(_fake(input_shape))
     portable = staticmethod(_portable.spread)
-    save = staticmethod(_save_all_but_first)
-
-    @staticmethod
-    def vjp(saved: list[Any], needs_grad: tuple[bool, ...], grad: Tensor) -> Grads:
-        return (Average.op(grad, *saved),)
-
-    @staticmethod
-    def jvp(saved: list[Any], tangent: Tensor, *_: None) -> Tensor:
-        return Spread.op(tangent, *saved)
-
-    @staticmethod
-    def vmap(*args: Any) -> tuple[Any, int]:
-        return _as_leading_dim(Spread.op, *args)

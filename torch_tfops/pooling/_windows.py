@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from torch_tfops._core import dtypes
-from torch_tfops._core.arguments import check_dense
+from torch_tfops._core.checks import check_tensor
 from torch_tfops._core.windows import (
     FORMATS,
     channel_dim,
@@ -50,9 +50,7 @@ class Windows(NamedTuple):
 
 
 def check_input(op: str, name: str, tensor: Tensor, integers: bool, rank: int | None) -> None:
-    if tensor.dtype not in (dtypes.REALS if integers else dtypes.FLOATS):
-        raise ValueError(f"{op}: {name} of dtype {tensor.dtype} is not supported")
-    check_dense(op, name, tensor)
+    check_tensor(op, name, tensor, dtypes.REALS if integers else dtypes.FLOATS)
     if tensor.ndim not in (FORMATS if rank is None else (rank,)):
         raise ValueError(
             f"{op}: {name} must have {rank or '3, 4 or 5'} dimensions, with the batch and the "

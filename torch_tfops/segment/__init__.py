@@ -1,28 +1,29 @@
 """Reductions over the rows that share a segment id."""
 
-from torch_tfops.segment._segments import Segments, segment_reduce
-from torch_tfops.segment._softmax import unsorted_segment_logsumexp, unsorted_segment_softmax
-from torch_tfops.segment._sorted import (
+from torch_tfops.segment._edges._functions import (
     segment_max,
     segment_mean,
     segment_min,
     segment_prod,
+    segment_reduce,
     segment_sum,
-)
-from torch_tfops.segment._sparse import (
     sparse_segment_mean,
     sparse_segment_sqrt_n,
     sparse_segment_sum,
 )
-from torch_tfops.segment._unsorted import (
+from torch_tfops.segment._ids._functions import Segments
+from torch_tfops.segment._rows._functions import (
+    unsorted_segment_argmax,
+    unsorted_segment_argmin,
+    unsorted_segment_logsumexp,
     unsorted_segment_max,
     unsorted_segment_mean,
     unsorted_segment_min,
     unsorted_segment_prod,
+    unsorted_segment_softmax,
     unsorted_segment_sqrt_n,
     unsorted_segment_sum,
 )
-from torch_tfops.segment._winners import unsorted_segment_argmax, unsorted_segment_argmin
 
 __all__ = [
     "Segments",

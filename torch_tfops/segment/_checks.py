@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
-from torch_tfops._core.arguments import INT64_MAX, check_dense
+from torch_tfops._core.arguments import INT64_MAX
+from torch_tfops._core.checks import check_beside, check_tensor
+from torch_tfops._torch.tracing import assert_on_sizes
 
 _PLAIN_NUMBERS = (int, float, complex)
 
@@ -23,33 +25,24 @@ def op_name(reduction: str) -> str:
 
 
 def check_data(op: str, data: Tensor, allowed: frozenset[torch.dtype], rank: int = 1) -> None:
-    if data.dtype not in allowed:
-        raise ValueError(f"{op}: data of dtype {data.dtype} is not supported")
-    check_dense(op, "data", data)
+    check_tensor(op, "data", data, allowed)
     if data.ndim < rank:
         raise ValueError(f"{op}: data must have rows, got a scalar")
 
 
-def check_beside(op: str, name: str, tensor: Tensor, device: torch.device) -> None:
-    check_dense(op, name, tensor)
-    if tensor.device != device:
-        raise ValueError(f"{op}: {name} must be on data's device, {device}, got {tensor.device}")
-
-
-def integers(op: str, name: str, ids: Tensor, device: torch.device) -> Tensor:
+def integers(op: str, name: str, ids: Tensor, data: Tensor) -> Tensor:
     """Returns `ids` as int32 or int64."""
-    check_beside(op, name, ids, device)
+    check_beside(op, name, ids, "data", data)
     if ids.dtype in (torch.int64, torch.int32):
         return ids
-    if ids.dtype not in dtypes.INTEGERS:
-        raise ValueError(f"{op}: {name} must be integers, got {ids.dtype}")
+    check_tensor(op, name, ids, dtypes.INTEGERS)
     wide = ids.long()
     # A uint64 id that wraps around must stay too large, and not turn into a dropped row.
     return wide.masked_fill(wide < 0, INT64_MAX) if ids.dtype == torch.uint64 else wide
 
 
-def integer_vector(op: str, name: str, ids: Tensor, device: torch.device) -> Tensor:
-    ids = integers(op, name, ids, device)
+def integer_vector(op: str, name: str, ids: Tensor, data: Tensor) -> Tensor:
+    ids = integers(op, name, ids, data)
     if ids.ndim != 1:
         raise ValueError(f"{op}: {name} must be 1-D, got shape {list(ids.shape)}")
     return ids
@@ -79,7 +72,7 @@ def unsorted_rows(reduction: str, data: Tensor, ids: Tensor, count: int) -> tupl
     """Checks the arguments of an unsorted op, and returns `data` with a row for each of 1-D ids."""
     op = op_name(reduction)
     check_data(op, data, DTYPES[reduction], rank=0)
-    ids = integers(op, "segment_ids", ids, data.device)
+    ids = integers(op, "segment_ids", ids, data)
     shape, id_shape = tuple(data.shape), tuple(ids.shape)
     if not is_prefix(op, id_shape, shape):
         raise ValueError(
@@ -99,7 +92,7 @@ def is_prefix(op: str, prefix: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     for size, other in zip(prefix, shape, strict=False):
         equal: bool | torch.SymBool = size == other
         if type(equal) is torch.SymBool:  # perhaps known only when the graph runs
-            torch._check(equal, lambda: f"{op}: the shape {prefix} is not a prefix of {shape}")
+            assert_on_sizes(equal, lambda: f"{op}: the shape {prefix} is not a prefix of {shape}")
         elif not equal:
             return False
     return True
@@ -111,7 +104,7 @@ def fill_for(op: str, data: Tensor, empty_value: Any) -> Tensor:
     if type(empty_value) is torch.SymInt and dtype in dtypes.INTEGERS:
         lowest, highest = dtypes.LIMITS[dtype]
         for fits in empty_value >= lowest, empty_value <= min(highest, INT64_MAX):
-            torch._check(fits, lambda: f"{op}: empty_value must fit in {dtype}")
+            assert_on_sizes(fits, lambda: f"{op}: empty_value must fit in {dtype}")
     elif isinstance(empty_value, _PLAIN_NUMBERS) or dtype in dtypes.INTEGERS:
         if not _fits(empty_value, dtype.to_real()):
             raise ValueError(f"{op}: empty_value must fit in {dtype}, got {empty_value}")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.arguments import TensorLike, as_indices, as_size, as_tensor_like
-from torch_tfops._core.tracing import is_static, values_of
+from torch_tfops._torch.tracing import is_static, values_of
 from torch_tfops.tensor_array._ops import check_integers
 from torch_tfops.tensor_array._spec import Spec
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torch_tfops._core import tracing
 from torch_tfops._core.arguments import Size, TensorLike, as_indices, as_size
-from torch_tfops._core.tracing import holds, is_compiling
+from torch_tfops._torch import tracing
+from torch_tfops._torch.tracing import holds, is_compiling
 from torch_tfops.tensor_array import _ops, _trie
 from torch_tfops.tensor_array._arguments import as_index, as_integers, as_value, is_traced
 from torch_tfops.tensor_array._buffer import Buffer

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tfops._core.tracing import holds, is_compiling, is_static, larger, values_of
+from torch_tfops._torch.tracing import holds, is_compiling, is_static, larger, values_of
 from torch_tfops.tensor_array import _ops
 from torch_tfops.tensor_array._primitives import out_of_range
 from torch_tfops.tensor_array._spec import Spec, is_compatible

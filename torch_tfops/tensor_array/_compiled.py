@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tfops._core import loops
-from torch_tfops._core.tracing import holds
+from torch_tfops._torch import lazy, loops
+from torch_tfops._torch.tracing import holds
 from torch_tfops.tensor_array import _nest
 from torch_tfops.tensor_array._carry import Carry, as_floats, dense_copy, from_floats
 from torch_tfops.tensor_array._indexing import indexing_by_tensor
@@ -105,11 +105,10 @@ def run_scan(op: str, step: Step, state: State, xs: Slices) -> Stepped:
         encoded = _nest.rebuild(emitted, [as_floats(row) for row in rows])
         return [floats[0].clone(), *map(as_floats, carry.pack(new))], (encoded, names)
 
-    spare = torch.zeros((), device=xs[0].device)  # torch's scan needs some state, even for a map
-    if loops.may_differentiate() or torch.compiler.is_exporting():
-        spare = _ENTER(spare, False)
+    # Torch's scan needs some state, even for a map.
+    spare = _ENTER(torch.zeros((), device=xs[0].device), False)
     first = [spare, *map(as_floats, start)]
-    end, (stacked, names) = loops.call_in_dynamo(_scan, body, first, [dense_copy(x) for x in xs])
+    end, (stacked, names) = lazy.call_in_dynamo(_scan, body, first, [dense_copy(x) for x in xs])
     pairs = zip(_nest.leaves(stacked), names, strict=True)
     columns = [from_floats(column, getattr(torch, next(iter(name)))) for column, name in pairs]
     return decode(end, False), _nest.rebuild(stacked, columns)
@@ -119,7 +118,7 @@ def _scan(body: Callable[..., Any], first: list[Tensor], xs: Slices) -> Any:
     # Export traces this apart from its caller, and forgets there what it knew of the length.
     for x in xs:
         holds(x.shape[0] > 0)
-    return loops.scan(body, first, xs)
+    return lazy.scan(body, first, xs)
 
 
 def _scan_by_while(op: str, step: Step, state: State, xs: Slices) -> Stepped:

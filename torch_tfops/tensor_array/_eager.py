@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tfops._core import tracing
+from torch_tfops._torch import tracing
 from torch_tfops.tensor_array._array import TensorArray, as_slots, make_array
 from torch_tfops.tensor_array._indexing import indexing_by_tensor
 from torch_tfops.tensor_array._nest import Leaf, State

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_tfops._core import loops
+from torch_tfops._torch import loops
 
 _ALL = slice(None)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.arguments import as_size, as_tensor
-from torch_tfops._core.tracing import pytree, traced_whole_or_not_at_all
+from torch_tfops._torch.tracing import pytree, traced_whole_or_not_at_all
 from torch_tfops.tensor_array._array import TensorArray, make_array
 
 Leaf = Tensor | TensorArray

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
-from torch_tfops._core.registry import composite
-from torch_tfops._core.tracing import holds
+from torch_tfops._core.composite import composite
+from torch_tfops._torch.tracing import holds
 from torch_tfops.segment import unsorted_segment_sum
 from torch_tfops.tensor_array._primitives import CheckedIndices, CheckedLengths, Range
 

@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tfops._core.registry import Primitive
+from torch_tfops._core.primitive import NoDerivative
 from torch_tfops._core.rules import batch_first
+from torch_tfops._dtensor.rules import replicated
+from torch_tfops._torch.tracing import assert_on_device
 
 
-class _NoDerivative:
+class _InPython(NoDerivative, is_base=True):
     has_native_kernels = False
-    save = vjp = jvp = staticmethod(lambda *_: ())
+    sharding = staticmethod(replicated)
 
 
 def out_of_range(op: str, index: int, size: int) -> IndexError:
@@ -48,7 +50,7 @@ def _like_int64(tensor: Tensor, *_: Any) -> Tensor:
     return tensor.new_empty(tensor.shape, dtype=torch.int64)
 
 
-class CheckedIndices(_NoDerivative, Primitive):
+class CheckedIndices(_InPython):
     """Returns indices as int64, once they are known to be below `sizes` and `capacity`.
 
     `sizes` has the shape of `indices`. `is_room` says that `capacity` is only what a compiled
@@ -68,7 +70,7 @@ class CheckedIndices(_NoDerivative, Primitive):
         indices = _as_int64(indices)
         if indices.is_cuda:  # as torch's indexing does, and with no wait for the GPU
             limit = capacity if sizes is None else sizes.clamp(max=capacity)
-            torch._assert_async(((indices >= 0) & (indices < limit)).all())
+            assert_on_device(((indices >= 0) & (indices < limit)).all())
             return indices
         values = indices.flatten().tolist()
         limits = [capacity] * len(values) if sizes is None else sizes.flatten().tolist()
@@ -92,7 +94,7 @@ class CheckedIndices(_NoDerivative, Primitive):
         return CheckedIndices.op(indices, sizes, *args), 0
 
 
-class CheckedLengths(_NoDerivative, Primitive):
+class CheckedLengths(_InPython):
     """Returns lengths as int64, once each list along the last dimension is known to be valid."""
 
     schema = (
@@ -112,7 +114,7 @@ class CheckedLengths(_NoDerivative, Primitive):
         return CheckedLengths.op(lengths.movedim(in_dims[0], 0), *args), 0
 
 
-class Range(_NoDerivative, Primitive):
+class Range(_InPython):
     """`arange(count)`: the source of every size that depends on data.
 
     All of `counts`, in all vmap members, must be equal, unless the `largest` is asked for.
@@ -140,7 +142,7 @@ class Range(_NoDerivative, Primitive):
         return Range.op(*args), None
 
 
-class ChosenMember(_NoDerivative, Primitive):
+class ChosenMember(_InPython):
     """The value of one vmap member for which `chosen` is true, given to them all. Detach first."""
 
     schema = "_tensor_array_chosen_member(Tensor value, Tensor chosen) -> Tensor"

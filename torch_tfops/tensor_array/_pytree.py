@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tfops._core.tracing import is_static, pytree
+from torch_tfops._torch.tracing import is_static, pytree
 from torch_tfops.tensor_array import _trie
 from torch_tfops.tensor_array._array import TensorArray, as_slots, make_array
 from torch_tfops.tensor_array._buffer import Buffer

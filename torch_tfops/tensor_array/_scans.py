@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tfops._core import tracing
 from torch_tfops._core.arguments import as_tensor
-from torch_tfops._core.tracing import holds
+from torch_tfops._torch import tracing
+from torch_tfops._torch.tracing import holds
 from torch_tfops.tensor_array import _compiled, _nest
 from torch_tfops.tensor_array._compiled import Slices, Step, Stepped
 from torch_tfops.tensor_array._nest import State

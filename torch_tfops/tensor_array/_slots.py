@@ -6,7 +6,7 @@ Every tensor is copied on its way in and out, so nothing outside can change one 
 import torch
 from torch import Tensor
 
-from torch_tfops._core.tracing import holds, is_static, larger, values_of
+from torch_tfops._torch.tracing import holds, is_static, larger, values_of
 from torch_tfops.tensor_array import _ops, _trie
 from torch_tfops.tensor_array._buffer import Buffer
 from torch_tfops.tensor_array._primitives import CheckedIndices, different_sizes, out_of_range

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.arguments import as_size
-from torch_tfops._core.tracing import holds
+from torch_tfops._torch.tracing import holds
 
 # None stands for an extent that is not known.
 Shape = tuple[Any, ...]

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tfops._core import tracing
 from torch_tfops._core.arguments import Size, as_size
+from torch_tfops._torch import tracing
 from torch_tfops.tensor_array import _compiled, _eager, _nest
 from torch_tfops.tensor_array._nest import State
 from torch_tfops.tensor_array._ops import check_integers

@@ -16,6 +16,7 @@ class UnsortedBindings {
  public:
   template <class Library>
   static void add_to(Library& library) {
+    library.impl("_segment_add", TORCH_BOX(&add));
     library.impl("_segment_reduce", TORCH_BOX(&reduce));
     library.impl("_segment_spread", TORCH_BOX(&spread));
     library.impl("_segment_reduce_jvp", TORCH_BOX(&reduce_jvp));
@@ -36,6 +37,11 @@ class UnsortedBindings {
     call.clamps = true;
     return run<Device>(Device::reduce, call, {{&SegmentCall::values, data}}, num_segments,
                        result_dtype(call));
+  }
+
+  static Tensor add(Tensor data, Tensor ids, int64_t num_segments, Text reduction) {
+    if (!is_linear(parse_reduction(reduction))) fail("only sum, mean and sqrt_n add their rows");
+    return reduce(std::move(data), std::move(ids), num_segments, std::move(reduction), {});
   }
 
   static Tensor spread(Tensor values, Tensor ids, Text reduction) {

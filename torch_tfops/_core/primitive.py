@@ -1,0 +1,190 @@
+"""An op with kernels and rules of its own, and short forms for the two commonest kinds."""
+
+import functools
+import inspect
+import operator
+import warnings
+from collections.abc import Callable, Collection
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from typing_extensions import dataclass_transform
+
+from torch_tfops._core import native
+from torch_tfops._core.composite import LIBRARY, define
+from torch_tfops._dtensor import detection
+from torch_tfops._dtensor.detection import has_dtensor
+from torch_tfops._dtensor.rules import RULES, Rule
+from torch_tfops._torch.autograd import Derivatives, Op, schema_of
+from torch_tfops._torch.tracing import decompose_when_compiled
+
+PRIMITIVES: dict[str, type["Primitive"]] = {}
+
+Needs = tuple[bool, ...]
+Grads = tuple[Tensor | None, ...]
+
+# What a saved name can ask of a tensor, in place of the tensor itself.
+_ASPECTS: dict[str, Callable[[Tensor], Any]] = {
+    "rows": lambda tensor: tensor.shape[0],
+    "shape": operator.attrgetter("shape"),
+    "dtype": operator.attrgetter("dtype"),
+}
+
+
+class Source(NamedTuple):
+    name: str
+    position: int  # among the arguments, and then the results
+    aspect: str | None
+
+
+@dataclass_transform(kw_only_default=True)
+class Primitive:
+    """Defining a subclass registers an op, which `Subclass.op` calls. A missing rule is an error.
+
+    The arguments in its `schema` are positional, and have no defaults. C++ registers native kernels
+    under the same name. These rules are static:
+
+    fake(*args)
+        Returns empty outputs of the right shape, dtype and strides.
+    portable(*args)
+        Computes the op with plain torch ops, on devices that have no native kernel.
+    vmap(info, in_dims, *args)
+        Returns the outputs and their batch dimensions, as for `torch.library.register_vmap`.
+    sharding(*args), and optionally combine(shards, *args)
+        See `_dtensor/rules.py`.
+
+    An instance is what one call saves for its derivatives. Each annotated field is filled from the
+    argument or result of that name; for a tensor `x`, the fields `x_rows`, `x_shape` and `x_dtype`
+    work too. These rules are methods:
+
+    vjp(needs, *grads)
+        Returns a gradient or None for each argument; trailing Nones may be left out.
+    jvp(*tangents)
+        Returns the outputs' tangents, given a tangent or None for each argument.
+
+    `vjp`, `jvp` and `vmap` may call any differentiable op, which gives derivatives of every order.
+    A subclass with `is_base=True` registers nothing, and only shares rules.
+    """
+
+    schema: ClassVar[str]
+    op: ClassVar[Callable[..., Any]]
+    sources: ClassVar[list[Source]]
+    # False for an op that is written in Python alone, whose portable form serves every device.
+    has_native_kernels: ClassVar[bool] = True
+    # True for an op that a compiler should fuse with its neighbours: it sees the portable form.
+    decomposes: ClassVar[bool] = False
+
+    def __init__(self, **saved: Any) -> None:
+        self.__dict__ = saved
+
+    def __init_subclass__(cls, is_base: bool = False) -> None:
+        if not is_base:
+            _register(cls)
+
+    @staticmethod
+    def unused(*args: Any) -> Collection[str]:
+        """The fields that a call with these arguments leaves as None, to free their memory."""
+        return ()
+
+    @classmethod
+    def _fields(cls, arguments: list[str]) -> list[str]:
+        bases = cls.__mro__[: cls.__mro__.index(Primitive)]
+        annotations = [pair for base in bases for pair in inspect.get_annotations(base).items()]
+        return [name for name, kind in annotations if "ClassVar" not in str(kind)]
+
+    @classmethod
+    def _save(cls, output: Any, args: tuple[Any, ...]) -> dict[str, Any]:
+        values = args + (output if type(output) is tuple else (output,))
+        saved = {
+            name: _ASPECTS[aspect](values[position]) if aspect else values[position]
+            for name, position, aspect in cls.sources
+        }
+        return saved | dict.fromkeys(cls.unused(*args))
+
+
+class NoDerivative(Primitive, is_base=True):
+    """A primitive whose results are constants, such as positions."""
+
+    vjp = jvp = None
+
+
+class Transpose(NamedTuple):
+    op: str
+    # Its arguments after the gradient, as the names of fields. By default, the op's own.
+    arguments: tuple[str, ...] | None = None
+
+
+class Linear(Primitive, is_base=True):
+    """A primitive that is linear in its first argument, and has no derivative in the others.
+
+    It gives its `transpose`, and needs no fields, `vjp` or `jvp`.
+    """
+
+    transpose: ClassVar[Transpose]
+    _others: ClassVar[list[str]]
+
+    def vjp(self, needs: Needs, grad: Tensor) -> Grads:
+        op, names = self.transpose
+        return (PRIMITIVES[op].op(grad, *map(vars(self).get, names or self._others)),)
+
+    def jvp(self, tangent: Tensor, *_: None) -> Tensor:
+        return type(self).op(tangent, *map(vars(self).get, self._others))
+
+    @classmethod
+    def _fields(cls, arguments: list[str]) -> list[str]:
+        cls._others = arguments[1:]
+        return list(dict.fromkeys([*cls._others, *(cls.transpose.arguments or ())]))
+
+
+def _register(cls: Any) -> None:
+    of_derivatives = ["transpose"] if issubclass(cls, Linear) else ["vjp", "jvp"]
+    rules = "schema", "fake", "portable", "vmap", "sharding", *of_derivatives
+    if missing := [name for name in rules if not hasattr(cls, name)]:
+        raise TypeError(f"primitive {cls.__name__} has no {', '.join(missing)}")
+    op = define(cls.schema)
+    arguments = [argument.name for argument in schema_of(op).arguments]
+    names = arguments + [result.name for result in schema_of(op).returns]
+    cls.sources = [_source(cls, field, names) for field in cls._fields(arguments)]
+    derivatives = Derivatives(op, cls._save, None if issubclass(cls, NoDerivative) else cls)
+    cls.op = functools.partial(derivatives.call, functools.partial(_dispatch, op))
+    PRIMITIVES[op.name().removeprefix("tfops::")] = cls
+    RULES[op] = Rule(cls.op, cls.sharding, getattr(cls, "combine", None))
+
+    LIBRARY.impl(op, cls.portable, "CompositeExplicitAutograd")
+    if cls.has_native_kernels and "cuda" not in native.DEVICES:
+        LIBRARY.impl(op, functools.partial(_portable_on_cuda, cls.portable), "CUDA")
+    LIBRARY.impl(op, derivatives.kernel, "Autograd", with_keyset=True)
+    torch.library.register_fake(op, cls.fake, lib=LIBRARY)
+    torch.library.register_vmap(op, cls.vmap, lib=LIBRARY)
+    if cls.decomposes:
+        decompose_when_compiled(op, cls.portable, LIBRARY)
+
+
+def _source(cls: type, field: str, names: list[str]) -> Source:
+    if field in names:
+        return Source(field, names.index(field), None)
+    tensor, _, aspect = field.rpartition("_")
+    if tensor not in names or aspect not in _ASPECTS:
+        raise TypeError(f"primitive {cls.__name__} saves {field}, which its schema does not name")
+    return Source(field, names.index(tensor), aspect)
+
+
+def _dispatch(op: Op, *args: Any) -> Any:
+    return op(*(detection.dispatch().with_rule_placements(op, args) if has_dtensor(args) else args))
+
+
+def _portable_on_cuda(portable: Callable[..., Any], *args: Any) -> Any:
+    _warn_no_cuda_kernels()
+    return portable(*args)
+
+
+@functools.cache
+def _warn_no_cuda_kernels() -> None:
+    warnings.warn(
+        "torch_tfops has no CUDA kernels here, so CUDA tensors use a slower portable form whose "
+        "sums may differ from run to run. To get the kernels, put nvcc (CUDA 12 or later) on PATH "
+        "and run `TFOPS_CUDA=1 pip install --no-build-isolation --force-reinstall --no-deps .` in "
+        "the source folder, with a CUDA build of torch installed.",
+        stacklevel=1,
+    )

@@ -1,0 +1,1 @@
+"""Every private torch name, version gate and patch. Nothing here is public."""

@@ -1,0 +1,93 @@
+"""Mends the faults of Inductor's that our loops run into, in the graphs that hold one."""
+
+import functools
+import sys
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from torch_tfops._torch import lazy
+
+# A compilation has one shape environment, from Dynamo to the backward graph.
+_WITH_OUR_LOOPS: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def mend_graph_of(fake: Tensor) -> None:
+    if isinstance(fake, lazy.FakeTensor) and fake.fake_mode.shape_env is not None:
+        _WITH_OUR_LOOPS.add(fake.fake_mode.shape_env)
+        if "torch._inductor.compile_fx" in sys.modules:
+            _install()
+
+
+@functools.cache
+def _install() -> None:
+    ops = torch.ops.higher_order
+    lazy.lowerings[ops.cond] = functools.partial(_with_traced_strides, lazy.lowerings[ops.cond])
+    scans = lazy.CallFunctionVarArgs(ops.scan)
+    lazy.register_graph_pattern(scans, _holds_our_loops, pass_dict=lazy.post_grad_passes[0])(
+        _prepare_scan
+    )
+
+
+def _holds_our_loops(*_: Any) -> bool:
+    return lazy.V.fake_mode.shape_env in _WITH_OUR_LOOPS
+
+
+def _with_traced_strides(lower: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any) -> Any:
+    """Inductor may store an operand in another order than the one its branches were built for.
+
+    A transposed loop variable then fails an assertion under `torch.compile`, and is silently
+    misread in an AOTInductor package.
+    """
+    if _holds_our_loops():
+        restride = functools.partial(lazy.ExternKernel.require_exact_strides, allow_padding=False)
+        operands = [
+            restride(x, node.meta["val"].stride()) if isinstance(x, lazy.TensorBox) else x
+            for x, node in zip(operands, lazy.V.graph.current_node.args[-1], strict=True)
+        ]
+    return lower(pred, true_fn, false_fn, operands)
+
+
+def _prepare_scan(match: Any, body: Node, init: Any, xs: Any, closed_over: Any) -> None:
+    # Inductor's own form of a scan reads its counter with `item`, which only fullgraph allows.
+    lazy.V.fake_mode.allow_scalar_outputs = True
+    _pass_symbols(match, body, init, xs, closed_over)
+
+
+def _pass_symbols(match: Any, body: Node, init: Any, xs: Any, closed_over: Any) -> None:
+    """Inductor allocates a scan's results from the symbols among its arguments.
+
+    `torch.compile` passes them all. Export passes none, and the build would stop with a KeyError.
+    """
+    from torch.fx.experimental.symbolic_shapes import free_symbols  # slow to import
+
+    graph, scan = match.graph, match.output_node()
+    values = [arg.meta["val"] if isinstance(arg, Node) else arg for arg in closed_over]
+    given = {_expression(size) for size in [*values, xs[0].meta["val"].shape[0]]}
+    missing = set(free_symbols(scan.meta["val"][len(init) :])) - given
+    module = getattr(graph.owning_module, str(body.target))
+    for node in list(graph.nodes):
+        if node is scan:
+            return
+        value = node.meta.get("val")
+        is_tensor = isinstance(value, torch.Tensor)
+        for dim, size in enumerate(value.shape if is_tensor else [value]):
+            if _expression(size) not in missing:
+                continue
+            missing.remove(_expression(size))
+            source = node
+            if is_tensor:
+                with graph.inserting_before(scan):
+                    source = graph.call_function(torch.ops.aten.sym_size.int, (node, dim))
+                source.meta["val"] = size
+            scan.update_arg(3, (*scan.args[3], source))
+            with module.graph.inserting_after(module.graph.find_nodes(op="placeholder")[-1]):
+                module.graph.placeholder(f"size_{len(missing)}").meta["val"] = size
+            module.recompile()
+
+
+def _expression(value: Any) -> Any:
+    return value.node.expr if isinstance(value, torch.SymInt) else None

@@ -1,0 +1,56 @@
+"""The private names that only compiled code needs, as attributes that resolve on first use.
+
+So a torch that renames one still runs every eager op, and importing us imports no compiler.
+"""
+
+import pkgutil
+from typing import Any
+
+import torch
+
+NAMES = {
+    "FakeTensor": "torch._subclasses:FakeTensor",
+    "FrameAction": "torch._C._dynamo.eval_frame:_FrameAction",
+    "FrameStrategy": "torch._C._dynamo.eval_frame:_FrameExecStrategy",
+    "FunctionalTensor": "torch._subclasses.functional_tensor:FunctionalTensor",
+    "FunctionalTensorMode": "torch._subclasses.functional_tensor:FunctionalTensorMode",
+    "HigherOrderOperator": "torch._ops:HigherOrderOperator",
+    "ModeStack": "torch._dynamo.variables.torch_function:TorchFunctionModeStackVariable",
+    "PROXY_MODE": "torch._C:_TorchDispatchModeKey.PROXY",
+    "Source": "torch._guards:Source",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "TracingContext": "torch._guards:TracingContext",
+    "aot_config": "torch._functorch.config:",
+    "call_in_dynamo": "torch._higher_order_ops.utils:_maybe_compile_and_run_fn",
+    "dynamo_state": "torch._dynamo.symbolic_convert:tls",
+    "get_dispatch_mode": "torch._C:_get_dispatch_mode",
+    "graph_break": "torch._dynamo:graph_break",
+    "is_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
+    "scan": "torch._higher_order_ops.scan:scan",
+    "set_frame_strategy": "torch._C._dynamo.eval_frame:set_code_exec_strategy",
+    # Inductor's
+    "CallFunctionVarArgs": "torch._inductor.pattern_matcher:CallFunctionVarArgs",
+    "ExternKernel": "torch._inductor.ir:ExternKernel",
+    "TensorBox": "torch._inductor.ir:TensorBox",
+    "V": "torch._inductor.virtualized:V",
+    "lowerings": "torch._inductor.lowering:lowerings",
+    "post_grad_passes": "torch._inductor.fx_passes.post_grad:pass_patterns",
+    "register_graph_pattern": "torch._inductor.pattern_matcher:register_graph_pattern",
+}
+
+
+class MissingNameError(RuntimeError):
+    pass
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(name)
+    try:
+        found = globals()[name] = pkgutil.resolve_name(NAMES[name])
+    except (ImportError, AttributeError) as error:
+        raise MissingNameError(
+            f"torch_tfops cannot compile or trace this with torch {torch.__version__}, which has "
+            f"no {NAMES[name]}. Run it eagerly, upgrade torch_tfops, or use an earlier torch."
+        ) from error
+    return found

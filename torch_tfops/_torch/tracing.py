@@ -1,0 +1,191 @@
+"""Questions to torch's tracers and transforms."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+from torch_tfops._torch import lazy
+
+pytree = _pytree
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+is_in_func_transform = torch._C._are_functorch_transforms_active
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+# These add a check to a traced graph, of sizes and of a tensor. The second never waits for a GPU.
+assert_on_sizes = torch._check
+assert_on_device = torch._assert_async
+
+
+def is_compiling() -> bool:
+    """Whether this thread's code is being traced. Torch's own flag is set in every thread."""
+    return torch.compiler.is_compiling() and (
+        torch.compiler.is_dynamo_compiling()
+        or lazy.TracingContext.try_get() is not None
+        or count_dispatch_modes() > 0
+    )
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward AD is at work."""
+    return is_in_func_transform() or forward_ad._current_level >= 0
+
+
+def may_be_differentiated(*tensors: Tensor | None) -> bool:
+    """Whether anything could ask for the derivative of a result of `tensors` in them."""
+    if is_in_func_transform():
+        return True
+    return any(
+        (tensor.requires_grad and torch.is_grad_enabled())
+        or forward_ad.unpack_dual(tensor).tangent is not None
+        for tensor in tensors
+        if tensor is not None
+    )
+
+
+def is_inside_vmap() -> bool:
+    levels = _functorch.get_interpreter_stack() or ()
+    return any(level.key() == _functorch.TransformType.Vmap for level in levels)
+
+
+def transform_level(tensor: Tensor) -> int:
+    """That of the innermost `torch.func` transform that has wrapped `tensor`, or -1."""
+    return _functorch.maybe_get_level(tensor)
+
+
+def changes_in_place(tensor: Tensor) -> int:
+    """Rises with each change, unless the tensor was made in inference mode."""
+    plain = torch.func.debug_unwrap(tensor)
+    return 0 if plain.is_inference() else plain._version
+
+
+def is_static(size: int | torch.SymInt) -> bool:
+    """Whether `size` is a plain number. To Dynamo, a symbolic one passes for an `int` too."""
+    if not torch.compiler.is_dynamo_compiling():
+        return type(size) is int
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
+
+    return has_static_value(size)
+
+
+def holds(condition: Any) -> bool:
+    """The value of a condition on sizes. One that depends on data is checked as the graph runs."""
+    if type(condition) is bool and not torch.compiler.is_dynamo_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+    if not guard_or_true(condition):
+        return False
+    torch._check(condition)
+    return True
+
+
+def larger(first: int, second: int) -> int:
+    """The larger size, with no guard. In torch 2.11, Dynamo cannot trace `sym_max` of two ints."""
+    if torch.compiler.is_dynamo_compiling():
+        return max(first, second)
+    return torch.sym_max(first, second)
+
+
+def values_of(tensor: Tensor) -> tuple[list[Any], bool] | None:
+    """The flattened values of every vmap member, and whether there are members. None if traced."""
+    if is_compiling() or (count_dispatch_modes() and lazy.get_dispatch_mode(lazy.PROXY_MODE)):
+        return None
+    plain = torch.func.debug_unwrap(tensor)
+    if plain.is_meta or (
+        type(plain) is not Tensor and isinstance(plain, (lazy.FakeTensor, lazy.FunctionalTensor))
+    ):
+        return None
+    if plain is tensor and tensor.ndim == 0:
+        return [tensor.item()], False
+    with torch._C._DisableFuncTorch():
+        return plain.flatten().tolist(), plain.ndim > tensor.ndim
+
+
+def decompose_when_compiled(
+    op: Any, function: Callable[..., Any], library: torch.library.Library
+) -> None:
+    """Replaces `op` by `function` in compiled graphs, after its derivatives have been traced."""
+
+    def decompose(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        # An exported program may yet be differentiated, which takes the op's own rules. A DTensor
+        # goes to its rule first, which calls the op again on its local part.
+        if torch.compiler.is_exporting() or any(map(lazy.is_wrapper_subclass, args)):
+            return mode.__torch_dispatch__(op, types, args, kwargs)
+        with mode:
+            return function(*args, **kwargs)
+
+    with contextlib.suppress(lazy.MissingNameError):  # the op is then right, though not fused
+        torch.library.register_torch_dispatch(op, lazy.FunctionalTensorMode, decompose, lib=library)
+
+
+def call_outside_the_graph(
+    reason: str, function: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    lazy.graph_break(msg=reason)
+    return torch.compiler.disable(function)(*args, **kwargs)
+
+
+def traced_whole_or_not_at_all(function: _Function) -> _Function:
+    """After a graph break inside `function`, Python runs all of it. Dynamo would trace pieces."""
+    try:
+        skip = lazy.FrameAction.SKIP
+        lazy.set_frame_strategy(function.__code__, lazy.FrameStrategy(skip, skip))
+    except lazy.MissingNameError as error:
+        return _unless_compiling(function, str(error))
+    return function
+
+
+def _unless_compiling(function: Any, reason: str) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            raise lazy.MissingNameError(reason)
+        return function(*args, **kwargs)
+
+    return call
+
+
+def run_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def dynamo_output() -> Any:
+    """The graph that Dynamo is building in this thread, or None."""
+    return getattr(getattr(lazy.dynamo_state, "current_tx", None), "output", None)
+
+
+@run_while_tracing
+def is_exporting() -> bool:
+    """In torch 2.11, Dynamo takes `torch.compiler.is_exporting` to be true under compile too."""
+    return torch.compiler.is_exporting()
+
+
+@run_while_tracing
+def is_tracing_a_subgraph() -> bool:
+    """Whether Dynamo is in the body of a loop or branch, where outer objects must not change."""
+    return not dynamo_output().is_root_tracer()
+
+
+@run_while_tracing
+def warn_if_traced_result_is_dropped(message: str, package: str) -> None:
+    """Warns if the call into `package` that Dynamo is tracing is a statement by itself."""
+    frame = dynamo_output().current_tx
+    while frame is not None and frame.f_globals.get("__package__") == package:
+        frame = getattr(frame, "parent", None)
+    if frame is not None and frame.next_instruction.opname == "POP_TOP":
+        warnings.warn_explicit(message, UserWarning, frame.f_code.co_filename, frame.lineno)
+
+
+@run_while_tracing
+def warn_deprecated(message: str) -> None:
+    """Warns the caller's caller. Dynamo cannot trace `warnings.warn` itself."""
+    warnings.warn(message, DeprecationWarning, stacklevel=3)

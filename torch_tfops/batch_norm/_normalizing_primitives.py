@@ -1,0 +1,251 @@
+"""Normalisation by given statistics, or by a batch's own. `_channels.py` explains the arguments.
+
+Autograd would take three passes over `Moments` and `Normalize`, and write three arrays. The
+gradient of training takes two and writes one. Each of its primitives is sums followed by a line,
+and only vectors cross from one to the other, so that is where the shards of a batch meet.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tfops._core.primitive import Grads, Needs
+from torch_tfops._core.rules import or_zeros
+from torch_tfops._dtensor.rules import Shards
+from torch_tfops.batch_norm import _portable
+from torch_tfops.batch_norm._channels import Axes, new_vector, per_channel, spread, total
+from torch_tfops.batch_norm._primitives import (
+    Affine,
+    Moments,
+    OverChannels,
+    ScaleAndSums,
+    Sums,
+    line_tangent,
+    merged_moments,
+    moment_tangents,
+    whole_count,
+)
+
+Triple = tuple[Tensor, Tensor, Tensor]
+
+_WITH_MOMENTS = "float epsilon, int[] axes) -> (Tensor out, Tensor mean, Tensor variance)"
+
+
+class _Normalizing(OverChannels, is_base=True):
+    x: Tensor
+    mean: Tensor
+    variance: Tensor
+    scale: Tensor | None
+    epsilon: float
+
+    def slopes(self, even_if_empty: bool = False) -> tuple[Tensor, Tensor]:
+        """The slope of the normalised value before scaling, and after."""
+        # An empty batch's sums must stay 0. With any other NaN variance, they are NaN already.
+        variance = self.variance.nan_to_num(1, math.inf) if even_if_empty else self.variance
+        inverse = (variance + self.epsilon).rsqrt()
+        return inverse, inverse if self.scale is None else inverse * self.scale
+
+    def tangent(self, *tangents: Tensor | None) -> Tensor:
+        """That of the normalised value, from those of `Normalize`'s tensors."""
+        d_x, d_mean, d_variance, d_scale, d_offset = tangents[:5]
+        inverse, slope = self.slopes()
+        d_slope = None if d_scale is None else inverse * d_scale
+        if d_variance is not None:
+            d_slope = or_zeros(d_slope, slope) - 0.5 * slope * inverse * (inverse * d_variance)
+        return line_tangent(self.x, self.mean, slope, d_x, d_mean, d_slope, d_offset, self.axes)
+
+
+class Normalize(_Normalizing):
+    """Returns `(x - mean) * scale / sqrt(variance + epsilon) + offset`."""
+
+    schema = (
+        "_channel_normalize(Tensor x, Tensor mean, Tensor variance, Tensor? scale, "
+        "Tensor? offset, float epsilon, int[] axes) -> Tensor"
+    )
+    letters = "avvvv", "a"
+    portable = staticmethod(_portable.normalize)
+    jvp = _Normalizing.tangent
+
+    def vjp(self, needs: Needs, grad: Tensor) -> Grads:
+        if any(needs[1:]):
+            return self.gradients(grad)
+        zeros = torch.zeros_like(self.mean)  # a frozen layer need not read x
+        return (Affine.op(grad, zeros, self.slopes()[1], zeros, None, None, self.axes),)
+
+    def gradients(self, grad: Tensor) -> tuple[Tensor, ...]:
+        """Those of all five tensors, from one pass."""
+        inverse, slope = self.slopes()
+        by_offset, dot, by_x = ScaleAndSums.op(self.x, grad, self.mean, slope, self.axes)
+        by_scale = inverse * dot
+        return by_x, -slope * by_offset, -0.5 * slope * inverse * by_scale, by_scale, by_offset
+
+
+class NormalizeBatch(_Normalizing):
+    """Returns `x` normalised by its own mean and variance, and those two."""
+
+    schema = f"_channel_normalize_batch(Tensor x, Tensor? scale, Tensor? offset, {_WITH_MOMENTS}"
+    letters = "avv", "avv"
+    portable = staticmethod(_portable.normalize_batch)
+
+    def vjp(self, needs: Needs, grad: Tensor | None, *of_moments: Tensor | None) -> Grads:
+        x, mean, axes, grad = self.x, self.mean, self.axes, or_zeros(grad, self.x)
+        if not needs[0]:  # a first layer can skip the second pass
+            total, dot = Sums.op(x, grad, mean, axes)
+            return None, self.slopes(even_if_empty=True)[0] * dot, total
+        options = self.variance, self.scale, self.epsilon, axes
+        by_x, *others = NormalizeBatchGrad.op(x, grad, mean, *options)
+        if of_moments[0] is not None or of_moments[1] is not None:
+            by_x = by_x + Moments(x=x, mean=mean, axes=axes).vjp(needs, *of_moments)[0]
+        return by_x, *others
+
+    def jvp(self, d_x: Tensor | None, *tangents: Tensor | None) -> Triple:
+        if d_x is None:
+            d_moments = torch.zeros_like(self.mean), torch.zeros_like(self.mean)
+        else:
+            d_moments = Moments(x=self.x, mean=self.mean, axes=self.axes).jvp(d_x)
+        return self.tangent(d_x, *d_moments, *tangents[:2]), *d_moments
+
+    @staticmethod
+    def combine(shards: Shards, x: Tensor, *args: Any) -> Triple:
+        mean, variance = Moments.combine(shards, x, args[-1])
+        return Normalize.op(x, mean, variance, *args), mean, variance
+
+
+class NormalizeBatchGrad(_Normalizing):
+    """Returns the gradients of `NormalizeBatch`'s x, scale and offset, given its moments.
+
+    With `inverse` and `slope` from `slopes`, and n elements in a channel, these are
+
+        total, dot = Sums(x, grad, mean)
+        by_scale, share = inverse * dot, -slope / n
+        by_x = Affine(x, mean, share * inverse * by_scale, share * total, grad, slope)
+
+    and `total`. The rules below apply the chain rule to those lines.
+    """
+
+    schema = (
+        "_channel_normalize_batch_grad(Tensor x, Tensor grad, Tensor mean, Tensor variance, "
+        "Tensor? scale, float epsilon, int[] axes) -> (Tensor by_x, Tensor by_scale, Tensor total)"
+    )
+    letters = "aavvv", "avv"
+    portable = staticmethod(_portable.normalize_batch_grad)
+    grad: Tensor
+    by_scale: Tensor
+    total: Tensor
+
+    def vjp(self, needs: Needs, *grads: Tensor | None) -> Grads:
+        inverse, slope, count, share, gain, sums, line = self._steps()
+        of_line: Any = line.vjp((True,) * 6, or_zeros(grads[0], self.x))
+        of_x, of_mean, of_tilt, of_shift, of_grad, of_slope = of_line
+        of_slope = of_slope - (of_tilt * gain + of_shift * self.total) / count
+        of_by_scale = or_zeros(grads[1], self.mean) + of_tilt * share * inverse
+        of_total = or_zeros(grads[2], self.mean) + of_shift * share
+        # Each use of `inverse` is as a factor, so take the gradient of its logarithm.
+        of_log_inverse = of_slope * slope + of_tilt * share * gain + of_by_scale * self.by_scale
+        of_sums = sums.vjp((True,) * 3, of_total, of_by_scale * inverse)
+        return (
+            *(of_x + of_sums[0], of_grad + of_sums[1], of_mean + of_sums[2]),
+            *(-0.5 * inverse * (inverse * of_log_inverse), of_slope * inverse),
+        )
+
+    def jvp(self, *tangents: Tensor | None) -> Triple:
+        d_x, d_grad, d_mean, d_variance, d_scale = tangents[:5]
+        inverse, slope, count, share, gain, sums, line = self._steps()
+        d_total, d_dot = sums.jvp(d_x, d_grad, d_mean)
+        d_log_inverse = -0.5 * inverse * (inverse * or_zeros(d_variance, self.mean))
+        d_by_scale = inverse * d_dot + d_log_inverse * self.by_scale
+        d_slope = inverse * or_zeros(d_scale, self.mean) + d_log_inverse * slope
+        d_share, d_gain = d_slope / -count, inverse * d_by_scale + d_log_inverse * gain
+        d_line = d_share * gain + share * d_gain, d_share * self.total + share * d_total
+        return line.jvp(d_x, d_mean, *d_line, d_grad, d_slope), d_by_scale, d_total
+
+    @staticmethod
+    def combine(shards: Shards, x: Tensor, grad: Tensor, *args: Any) -> Triple:
+        mean, variance, scale, epsilon, axes = args
+        point = Normalize(
+            x=x, mean=mean, variance=variance, scale=scale, epsilon=epsilon, axes=axes
+        )
+        by_offset, dot = Sums.combine(shards, x, grad, mean, axes)
+        inverse, slope = point.slopes(even_if_empty=True)
+        by_scale, share = inverse * dot, slope / -torch.sym_max(whole_count(shards, x, axes), 1)
+        by_x = Affine.op(x, mean, share * inverse * by_scale, share * by_offset, grad, slope, axes)
+        return by_x, by_scale, by_offset
+
+    def _steps(self) -> tuple[Tensor, Tensor, int, Tensor, Tensor, Sums, Affine]:
+        x, grad, mean, axes = self.x, self.grad, self.mean, self.axes
+        inverse, slope = self.slopes(even_if_empty=True)
+        count = torch.sym_max(per_channel(x, axes), 1)
+        share, gain = slope / -count, inverse * self.by_scale
+        sums = Sums(x=x, grad=grad, center=mean, total=self.total, axes=axes)
+        line = Affine(x=x, center=mean, scale=share * gain, other=grad, weight=slope, axes=axes)
+        return inverse, slope, count, share, gain, sums, line
+
+
+class NormalizeMasked(_Normalizing):
+    """As `NormalizeBatch`, with the moments of the elements where `mask` is true.
+
+    The mask has the shape of `x`, except that it may have size 1 on a channel axis. This is an op
+    so that autograd does not keep its temporaries.
+    """
+
+    schema = (
+        "_channel_normalize_masked(Tensor x, Tensor? scale, Tensor? offset, Tensor mask, "
+        + _WITH_MOMENTS
+    )
+    letters = "avvm", "avv"
+    has_native_kernels = False
+    mask: Tensor
+
+    @staticmethod
+    def portable(x: Tensor, *args: Any) -> Triple:
+        scale, offset, mask, epsilon, axes = args
+        mean, variance = _masked_moments(x, mask, axes)
+        return Normalize.op(x, mean, variance, scale, offset, epsilon, axes), mean, variance
+
+    def vjp(self, needs: Needs, *grads: Tensor | None) -> Grads:
+        x, mean, axes = self.x, self.mean, self.axes
+        grad, count = or_zeros(grads[0], x), _count(self.mask, axes)
+        inverse, slope = self.slopes()
+        by_offset, dot, if_dropped = ScaleAndSums.op(x, grad, mean, slope, axes)
+        by_scale = inverse * dot
+        tilt = (2 * or_zeros(grads[2], mean) - slope * inverse * by_scale) / count
+        shift = (or_zeros(grads[1], mean) - slope * by_offset) / count
+        if_kept = Affine.op(x, mean, tilt, shift, grad, slope, axes)
+        return torch.where(self.mask, if_kept, if_dropped), by_scale, by_offset
+
+    def jvp(self, d_x: Tensor | None, *tangents: Tensor | None) -> Triple:
+        x, mask, axes = self.x, self.mask, self.axes
+        kept, d_kept = torch.where(mask, x, 0), torch.where(mask, or_zeros(d_x, x), 0)
+        d_moments = moment_tangents(kept, d_kept, self.mean, _count(mask, axes), axes)
+        return self.tangent(d_x, *d_moments, *tangents[:2]), *d_moments
+
+    @staticmethod
+    def combine(shards: Shards, x: Tensor, *args: Any) -> Triple:
+        scale, offset, mask, epsilon, axes = args
+        mean, variance = merged_moments(shards, *_masked_moments(x, mask, axes), total(mask, axes))
+        return Normalize.op(x, mean, variance, scale, offset, epsilon, axes), mean, variance
+
+
+def _count(mask: Tensor, axes: Axes) -> Tensor:
+    """At least 1, so that a channel with nothing kept has a mean and variance of 0, as in Keras."""
+    return total(mask, axes).long().clamp(min=1)
+
+
+def _masked_moments(x: Tensor, mask: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+    if mask.ndim != x.ndim or not all(
+        size == x.shape[axis] or (size == 1 and axis in axes)
+        for axis, size in enumerate(mask.shape)
+    ):
+        raise ValueError(f"mask must fit x's shape, {list(x.shape)}, got {list(mask.shape)}")
+    zeros, count = new_vector(x, axes).zero_(), _count(mask, axes)
+
+    def kept_averages(values: Tensor) -> list[Tensor]:
+        """Of the values, and of their squares."""
+        kept = torch.where(mask, values, 0)
+        return [total / count for total in Sums.op(kept, kept, zeros, axes)]
+
+    rough = kept_averages(x)[0].nan_to_num(0, 0, 0)
+    shift, square = kept_averages(x - spread(rough, x, axes))
+    return rough + shift, (square - shift.square()).clamp(min=0)

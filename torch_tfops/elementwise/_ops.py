@@ -1,0 +1,142 @@
+"""The public ops in `torch.ops.tfops`, each as a function that takes any form of its operands."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from torch_tfops._core import dtypes
+from torch_tfops._core.checks import check_tensor
+from torch_tfops._core.composite import composite
+from torch_tfops._core.dtypes import FLOATS, INEXACT, INTEGERS, NUMBERS, REALS, SIGNED
+from torch_tfops._core.windows import channel_dim
+from torch_tfops.batch_norm._channels import total
+from torch_tfops.batch_norm._primitives import Total
+from torch_tfops.elementwise._operands import Compute, binary, unary
+from torch_tfops.elementwise._primitives import Gradient, Power, Unary
+
+ALPHA = 0.2
+
+
+def _real(input: Tensor) -> Tensor:
+    check_tensor("real", "input", input, NUMBERS)
+    return (torch.real(input) if input.is_complex() else input).clone()
+
+
+def _relu(x: Tensor) -> Tensor:
+    if x.is_floating_point():
+        return Unary.op(x, "relu")
+    return x.relu() if x.is_signed() else x.clone()
+
+
+def _relu6(x: Tensor) -> Tensor:
+    if x.is_floating_point():
+        return Unary.op(x, "relu6")
+    if x.dtype not in dtypes.WIDE_UNSIGNED:
+        return x.clamp(0, 6)
+    wide = x.long()  # in which the upper half of uint64 is negative
+    return torch.where(wide < 0, 6, wide.clamp(max=6))
+
+
+def _round(x: Tensor) -> Tensor:
+    return x.round() if x.is_floating_point() else x.clone()
+
+
+def _sign(x: Tensor) -> Tensor:
+    return x.sign().masked_fill_(x.isnan(), torch.nan) if x.is_floating_point() else x.sgn()
+
+
+def _square(x: Tensor) -> Tensor:
+    return (x.long() if x.dtype in dtypes.WIDE_UNSIGNED else x).square()
+
+
+def _with_gradient_op(op: str, name: str, kind: frozenset[torch.dtype]) -> Compute:
+    return unary(op, name, kind, lambda x: Unary.op(x, op))
+
+
+def _right_shift(x: Tensor, y: Tensor) -> Tensor:
+    most = 8 * x.dtype.itemsize - 1
+    if x.dtype not in dtypes.WIDE_UNSIGNED:
+        return torch.bitwise_right_shift(x, y.clamp(0, most))
+    # In int64, the upper half of uint64 is negative, and ones would come in from the left.
+    count = torch.where(y.long() < 0, most, y.long().clamp(max=most))
+    incoming = torch.bitwise_left_shift(torch.full_like(count, -2), 63 - count)
+    return (torch.bitwise_right_shift(x.long(), count) & ~incoming).to(x.dtype)
+
+
+def _squared_difference(x: Tensor, y: Tensor) -> Tensor:
+    difference = dtypes.widened(x) - dtypes.widened(y)
+    if x.is_complex():
+        return (difference.real.square() + difference.imag.square()).to(x.dtype)
+    return difference.square().to(x.dtype)
+
+
+def _bias_add_grad(x: Tensor, data_format: str = "NHWC") -> Tensor:
+    check_tensor("bias_add_grad", "out_backprop", x, NUMBERS)
+    if x.ndim < 2:
+        raise ValueError(
+            f"bias_add_grad: out_backprop must have 2 or more dimensions, got shape {list(x.shape)}"
+        )
+    axis = channel_dim("bias_add_grad", data_format, x.ndim, any_rank=True)
+    if x.dtype in dtypes.INTEGERS:
+        return total(x.long(), [axis]).to(x.dtype)
+    if x.is_complex():
+        return torch.view_as_complex(Total.op(torch.view_as_real(x.resolve_conj()), [axis, x.ndim]))
+    return dtypes.cast(Total.op(x, [axis]), x.dtype)
+
+
+def _output_first(formula: str) -> Compute:
+    def compute(y: Tensor, dy: Tensor) -> Tensor:
+        return Gradient.op(y, dy, formula, 0.0)
+
+    return binary(f"{formula}_grad", ("y", "dy"), INEXACT, compute, broadcasts=False)
+
+
+def _gradients_first(
+    formula: str, point_name: str, kind: frozenset[torch.dtype], options: str = ""
+) -> Compute:
+    def compute(gradients: Tensor, point: Tensor, alpha: float = ALPHA) -> Tensor:
+        return Gradient.op(point, gradients, formula, alpha)
+
+    names = "gradients", point_name
+    return binary(f"{formula}_grad", names, kind, compute, broadcasts=False, options=options)
+
+
+# Torch's own threshold, 20, is too low for float64.
+_softplus = functools.partial(torch.nn.functional.softplus, threshold=40)
+
+REAL = composite("real(Tensor input) -> Tensor", _real)
+RECIPROCAL = _with_gradient_op("reciprocal", "x", INEXACT)
+RELU = unary("relu", "features", REALS, _relu)
+RELU6 = unary("relu6", "features", REALS, _relu6)
+RINT = unary("rint", "x", FLOATS, torch.round)
+ROUND = unary("round", "x", REALS, _round)
+RSQRT = _with_gradient_op("rsqrt", "x", INEXACT)
+SELU = _with_gradient_op("selu", "features", FLOATS)
+SIGMOID = unary("sigmoid", "x", INEXACT, torch.sigmoid)
+SIGN = unary("sign", "x", SIGNED, _sign)
+SIN = unary("sin", "x", INEXACT, torch.sin)
+SOFTPLUS = unary("softplus", "features", FLOATS, _softplus)
+SOFTSIGN = _with_gradient_op("softsign", "features", FLOATS)
+SQRT = _with_gradient_op("sqrt", "x", INEXACT)
+SQUARE = unary("square", "x", NUMBERS, _square)
+_XY = "x", "y"
+POW = binary("pow", _XY, SIGNED, Power.op, broadcasts=True)
+REALDIV = binary("realdiv", _XY, INEXACT, torch.div, broadcasts=True)
+RIGHT_SHIFT = binary("right_shift", _XY, INTEGERS, _right_shift, broadcasts=True)
+SQUARED_DIFFERENCE = binary("squared_difference", _XY, SIGNED, _squared_difference, broadcasts=True)
+SQRT_GRAD = _output_first("sqrt")
+RSQRT_GRAD = _output_first("rsqrt")
+RECIPROCAL_GRAD = _output_first("reciprocal")
+TANH_GRAD = _output_first("tanh")
+SIGMOID_GRAD = _output_first("sigmoid")
+SOFTPLUS_GRAD = _gradients_first("softplus", "features", FLOATS)
+SOFTSIGN_GRAD = _gradients_first("softsign", "features", FLOATS)
+RELU_GRAD = _gradients_first("relu", "features", REALS)
+RELU6_GRAD = _gradients_first("relu6", "features", REALS)
+ELU_GRAD = _gradients_first("elu", "outputs", FLOATS)
+SELU_GRAD = _gradients_first("selu", "outputs", FLOATS)
+LEAKY_RELU_GRAD = _gradients_first("leaky_relu", "features", FLOATS, f"float alpha={ALPHA}")
+BIAS_ADD_GRAD = composite(
+    "bias_add_grad(Tensor out_backprop, str data_format='NHWC') -> Tensor", _bias_add_grad
+)

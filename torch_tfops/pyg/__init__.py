@@ -1,0 +1,45 @@
+"""PyTorch Geometric's aggregations and commonest layers, on the segment ops.
+
+Each class has the name, the arguments and the state dict of the one that it replaces.
+`import torch_tfops` does not import this module, since torch_geometric is optional.
+"""
+
+import importlib.util
+
+if importlib.util.find_spec("torch_geometric") is None:
+    raise ModuleNotFoundError(
+        "torch_tfops.pyg needs PyTorch Geometric: pip install torch-geometric",
+        name="torch_geometric",
+    )
+
+from torch_tfops.pyg._aggregations import (
+    MaxAggregation,
+    MeanAggregation,
+    MinAggregation,
+    MulAggregation,
+    PowerMeanAggregation,
+    SoftmaxAggregation,
+    StdAggregation,
+    SumAggregation,
+    VarAggregation,
+)
+from torch_tfops.pyg._layers import GCNConv, GINConv, GraphConv, SAGEConv
+
+__all__ = [
+    "GCNConv",
+    "GINConv",
+    "GraphConv",
+    "MaxAggregation",
+    "MeanAggregation",
+    "MinAggregation",
+    "MulAggregation",
+    "PowerMeanAggregation",
+    "SAGEConv",
+    "SoftmaxAggregation",
+    "StdAggregation",
+    "SumAggregation",
+    "VarAggregation",
+]
+
+for _name in __all__:
+    globals()[_name].__module__ = __name__  # which pickles name

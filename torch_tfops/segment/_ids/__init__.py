@@ -1,0 +1,1 @@
+"""Checking ids, and grouping them."""

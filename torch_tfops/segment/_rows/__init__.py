@@ -1,0 +1,1 @@
+"""The unsorted ops, which take a row of data for each id."""

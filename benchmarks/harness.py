@@ -1,23 +1,36 @@
-"""Checks that contenders agree, times them in alternating rounds, and prints a Markdown table."""
+"""Checks that contenders agree, and times them in alternating rounds."""
 
 import ctypes
+import functools
+import importlib
+import importlib.util
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarks.figures import Figure
+
 OURS = "tfops"
+_COPY = "copy"
+_OWN_THREADS = {"TensorFlow", "tf.function", "JAX"}
 
 Tensors = tuple[Tensor, ...]
 # Runs the case to completion, and returns its results: the value, then any gradients.
 Contender = Callable[[], Sequence[Any]]
+
+
+class Options(NamedTuple):
+    wanted: str  # part of a case's name
+    rounds: int
+    with_jax: bool = True
 
 
 @dataclass
@@ -25,6 +38,23 @@ class Case:
     name: str
     bytes_moved: int  # by reading each input and writing each output once; 0 if there is no floor
     contenders: dict[str, Contender]  # OURS, and the peers
+    calls: int = 1  # that one run of a contender makes; figures are for one call
+    peers_are_channels_first: bool = False  # so that they need no timed views of our layout
+
+
+class Table(NamedTuple):
+    title: str
+    measure: Callable[[Options], Iterable[Figure]]
+    target: str = ""
+
+
+def table_of(title: str, cases: Callable[[str], Iterable[Case]], target: str = "") -> Table:
+    """Compares each of the wanted cases with its fastest peer."""
+    return Table(title, lambda options: compare(cases(options.wanted), options.rounds), target)
+
+
+def if_installed(name: str) -> Any:
+    return importlib.import_module(name) if importlib.util.find_spec(name) else None
 
 
 def run_torch(function: Callable[..., Tensor], inputs: Tensors, grad: Tensor | None) -> Contender:
@@ -39,28 +69,35 @@ def run_torch(function: Callable[..., Tensor], inputs: Tensors, grad: Tensor | N
     return both
 
 
-def seconds_per_call(call: Callable[[], object]) -> float:
-    """One long call, or the median of 20 ms of short ones."""
-    time.sleep(0.01)  # the previous library's threads are still spinning
-    times: list[float] = []
-    while sum(times) < 0.02:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
+def seconds_per_call(call: Callable[[], object], duration: float = 0.02) -> float:
+    """One long call, or the median of short ones, in batches that dwarf the timer's cost."""
+    times, batch, end = [], 1, time.perf_counter() + duration
+    while (start := time.perf_counter()) < end or not times:
+        for _ in range(batch):
+            call()
+        times.append((time.perf_counter() - start) / batch)
+        batch = int(2e-4 / times[-1]) + 1
     return statistics.median(times)
 
 
-def race(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Median seconds per call. One that is over twice as slow as the best peer stops early."""
+def race(
+    calls: Mapping[str, Callable[[], object]],
+    rounds: int,
+    duration: float = 0.02,
+    *,
+    drops_slow_peers: bool = True,
+) -> dict[str, float]:
+    """Median seconds per call, of calls that have run before."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for round_index in range(rounds):
         for name, call in calls.items():
-            times[name].append(seconds_per_call(call))
-        if round_index == 1:
-            peers = [name for name in calls if name not in (OURS, "copy")]
-            best = min((min(times[name]) for name in peers), default=0)
-            slow = [name for name in peers if min(times[name]) > 2 * best]
-            calls = {name: call for name, call in calls.items() if name not in slow}
+            if _OWN_THREADS & calls.keys():
+                time.sleep(0.01)  # the previous library's threads are still spinning
+            times[name].append(seconds_per_call(call, duration))
+        if drops_slow_peers and round_index < 2:
+            peers = {name: min(times[name]) for name in calls if name not in (OURS, _COPY)}
+            limit = (4, 2)[round_index] * min(peers.values(), default=0)
+            calls = {name: call for name, call in calls.items() if peers.get(name, 0) <= limit}
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
@@ -76,37 +113,47 @@ def peak_megabytes(call: Callable[[], Any]) -> float:
 
 
 def check_agreement(case: Case) -> None:
-    ours = [np.asarray(result) for result in case.contenders[OURS]()]
+    ours = [_as_array(result, False) for result in case.contenders[OURS]()]
     for name, contender in case.contenders.items():
+        is_channels_first = case.peers_are_channels_first and name != OURS
         for expected, result in zip(ours, contender(), strict=True):
-            # Peers add long segments without blocks, so allow for their rounding.
-            scale = np.median(np.abs(expected.reshape(-1)[:100_000]))
-            if not np.allclose(np.asarray(result), expected, rtol=1e-2, atol=1e-2 * scale + 1e-6):
+            if not _is_close(_as_array(result, is_channels_first), expected):
                 raise AssertionError(f"{case.name}: {name} disagrees with {OURS}")
 
 
-def report(title: str, cases: Iterable[Case], rounds: int) -> None:
-    source = torch.ones(2**25)
-    target = source.clone()
-    print(f"\n### {title}\n\n| case | ours, ms | fastest peer | its ms | ratio | over floor |")
-    print("|---|--:|---|--:|--:|--:|")
-    ratios, bandwidths = [], []
+def _as_array(result: Any, is_channels_first: bool) -> Any:
+    if isinstance(result, Tensor):
+        result = result.detach().to_dense()
+        result = result.movedim(1, -1) if is_channels_first and result.ndim > 2 else result
+    return np.asarray(result)
+
+
+def _is_close(result: Any, expected: Any) -> bool:
+    if result.shape != expected.shape:
+        return False
+    result, expected, block = result.reshape(-1), expected.reshape(-1), 2**16  # stays in the cache
+    # Peers add long segments without blocks, so allow for their rounding.
+    slack = 1e-2 * np.median(np.abs(expected[:block])) + 1e-6
+    pairs = ((result[i : i + block], expected[i : i + block]) for i in range(0, result.size, block))
+    return all(np.array_equal(*pair) or np.allclose(*pair, 1e-2, slack) for pair in pairs)
+
+
+@functools.cache
+def _arrays_to_copy() -> Tensors:
+    return torch.ones(2**25), torch.ones(2**25)
+
+
+def compare(cases: Iterable[Case], rounds: int, duration: float = 0.02) -> Iterator[Figure]:
     for case in cases:
         check_agreement(case)
-        times = race({**case.contenders, "copy": lambda: target.copy_(source)}, rounds)
-        bandwidths.append(2 * source.nbytes / times.pop("copy"))
-        ours = times.pop(OURS)
-        peer = min(times, key=times.__getitem__)
-        ratios.append(times[peer] / ours)
+        calls: dict[str, Callable[[], object]] = dict(case.contenders)
         has_floor = case.bytes_moved > 100_000  # or the call itself is all the time
-        over_floor = f"{ours * bandwidths[-1] / case.bytes_moved:.2f}" if has_floor else ""
-        print(
-            f"| {case.name} | {ours * 1e3:.3g} | {peer} | {times[peer] * 1e3:.3g} "
-            f"| {ratios[-1]:.2f} | {over_floor} |",
-            flush=True,
-        )
-    if ratios:
-        print(
-            f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}. "
-            f"A copy moved {statistics.median(bandwidths) / 1e9:.0f} GB/s."
-        )
+        if has_floor:
+            calls[_COPY] = functools.partial(Tensor.copy_, *_arrays_to_copy())
+        times = race(calls, rounds, duration)
+        ours, over_floor = times.pop(OURS), None
+        if has_floor:
+            copied = sum(array.nbytes for array in _arrays_to_copy())
+            over_floor = ours / (times.pop(_COPY) * case.bytes_moved / copied)
+        peer, scale = min(times, key=times.__getitem__), 1e3 / case.calls
+        yield Figure(case.name, ours * scale, peer, times[peer] * scale, over_floor=over_floor)

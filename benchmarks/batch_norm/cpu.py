@@ -1,5 +1,6 @@
 """Times fused batch norm on the CPU, beside torch, TensorFlow and JAX."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,7 +18,8 @@ from benchmarks.batch_norm.workloads import (
     named_inputs,
     torch_contenders,
 )
-from benchmarks.peers import run_jax, run_tensorflow
+from benchmarks.peers_jax import run_jax
+from benchmarks.peers_tensorflow import run_tensorflow
 
 
 def _in_tensorflow(workload: Workload, training: bool) -> Callable[..., Any]:
@@ -48,7 +50,12 @@ def cases(workloads: list[Workload], wanted: str) -> Iterator[harness.Case]:
         yield harness.Case(name, inputs.bytes_moved, contenders)
 
 
-def run(wanted: str, rounds: int) -> None:
-    harness.report("Batch norm: core workloads", cases(CORE, wanted), rounds)
-    harness.report("Batch norm: other shapes", cases(OTHER_SHAPES, wanted), rounds)
-    harness.report("Batch norm: small inputs", cases(SMALL, wanted), rounds)
+TABLES = [
+    harness.table_of("Batch norm", functools.partial(cases, CORE), "1.5, and no case slower"),
+    harness.table_of(
+        "Batch norm: other shapes",
+        functools.partial(cases, OTHER_SHAPES),
+        "1.5, and no case slower",
+    ),
+    harness.table_of("Batch norm under 4 MB", functools.partial(cases, SMALL), "no case slower"),
+]

@@ -13,7 +13,7 @@ import torch_tfops as tfops
 from benchmarks import harness
 from benchmarks.elementwise.workloads import ELEMENTS, IN_TORCH, draw, torch_cases
 from benchmarks.harness import OURS, Case, run_torch
-from benchmarks.peers import run_tensorflow
+from benchmarks.peers_tensorflow import run_tensorflow
 
 
 def _in_tensorflow(name: str) -> Callable[..., Any]:
@@ -79,8 +79,14 @@ def compiled_chains(wanted: str) -> Iterator[Case]:
                 yield Case(name, 4 * args[0].nbytes, contenders)
 
 
-def run(wanted: str, rounds: int) -> None:
-    for elements in ELEMENTS, ELEMENTS // 100:
-        harness.report(f"Gradient ops, {elements:,} elements", single_ops(elements, wanted), rounds)
-    harness.report("Gradient ops under vmap", under_vmap(wanted), rounds)
-    harness.report("Gradient ops in compiled chains", compiled_chains(wanted), rounds)
+TABLES = [
+    harness.table_of(
+        "Gradient ops", functools.partial(single_ops, ELEMENTS), "1, within 1.2 of the floor"
+    ),
+    harness.table_of(
+        f"Gradient ops on {ELEMENTS // 100:,} elements",
+        functools.partial(single_ops, ELEMENTS // 100),
+    ),
+    harness.table_of("Gradient ops under vmap", under_vmap),
+    harness.table_of("Gradient ops in compiled chains", compiled_chains, "1"),
+]

@@ -32,5 +32,4 @@ def cases(wanted: str) -> Iterator[Case]:
     return (case for case in every if wanted in case.name)
 
 
-def run(wanted: str, rounds: int) -> None:
-    harness.report("Parallel for, beside a loop", cases(wanted), rounds)
+TABLES = [harness.table_of("Parallel for, beside a loop", cases, "10 at batch 256")]

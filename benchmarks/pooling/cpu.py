@@ -1,14 +1,15 @@
 """Times pooling on the CPU, beside torch, TensorFlow and JAX."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import tensorflow as tf
-import torch
 
 from benchmarks import harness
-from benchmarks.peers import run_jax, run_tensorflow
+from benchmarks.peers_jax import run_jax
+from benchmarks.peers_tensorflow import run_tensorflow
 from benchmarks.pooling.workloads import (
     CORE,
     OTHER_SHAPES,
@@ -52,16 +53,9 @@ def cases(workloads: list[Workload], wanted: str) -> Iterator[harness.Case]:
         yield harness.Case(name, moved, contenders)
 
 
-def report_overhead(rounds: int) -> None:
-    workload = Workload("max", (1, 8, 8, 8), 3, 2)
-    contenders = torch_contenders(workload, torch.randn(workload.shape), None)
-    print("\n### Overhead\n")
-    for name, seconds in harness.race(dict(contenders), rounds).items():
-        print(f"- max 1x8x8x8, {name}: {1e6 * seconds:.1f} µs")
-
-
-def run(wanted: str, rounds: int) -> None:
-    harness.report("Pooling: core workloads", cases(CORE, wanted), rounds)
-    harness.report("Pooling: other shapes", cases(OTHER_SHAPES, wanted), rounds)
-    if wanted in "overhead":
-        report_overhead(rounds)
+TABLES = [
+    harness.table_of("Pooling", functools.partial(cases, CORE), "1.8, and no case slower"),
+    harness.table_of(
+        "Pooling: other shapes", functools.partial(cases, OTHER_SHAPES), "1.8, and no case slower"
+    ),
+]

@@ -1,7 +1,6 @@
 """Times a training step of PyTorch Geometric models: stock, with `aggr=` switched, and fused."""
 
-import statistics
-import warnings
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch_geometric import nn as stock
 from torch_geometric.utils import to_torch_csr_tensor
 
 from benchmarks import harness
+from benchmarks.figures import Figure
 from benchmarks.segment.gather_workloads import random_ids
 from torch_tfops import pyg
 
@@ -75,24 +75,34 @@ def cases(wanted: str) -> Iterator[harness.Case]:
         yield harness.Case(name, 0, steps)
 
 
-def run(wanted: str, rounds: int) -> None:
-    warnings.filterwarnings("ignore", "Sparse")
-    print(f"\n### A training step on {EDGES} skewed edges\n")
-    print("| model | way | ms | ratio to stock | peak MB |\n|---|---|--:|--:|--:|")
-    ratios: dict[str, list[float]] = {}
-    for case in cases(wanted):
+@functools.cache
+def measure(options: harness.Options) -> dict[str, dict[str, dict[str, float]]]:
+    """By case, unit and way. One run fills every table."""
+    found = {}
+    for case in cases(options.wanted):
         harness.check_agreement(case)
-        times: dict[str, list[float]] = {way: [] for way in case.contenders}
-        for _ in range(rounds):
-            for way, step in case.contenders.items():
-                times[way].append(harness.seconds_per_call(step))
-        for way, step in case.contenders.items():
-            seconds = statistics.median(times[way])
-            ratios.setdefault(way, []).append(statistics.median(times["stock"]) / seconds)
-            print(
-                f"| {case.name} | {way} | {seconds * 1e3:.0f} | {ratios[way][-1]:.2f} "
-                f"| {harness.peak_megabytes(step):.0f} |",
-                flush=True,
-            )
-    means = [f"{way} {statistics.geometric_mean(found):.2f}" for way, found in ratios.items()]
-    print(f"\nGeometric means: {'; '.join(means[1:])}.")
+        seconds = harness.race(case.contenders, min(options.rounds, 3), drops_slow_peers=False)
+        found[case.name] = {
+            "ms": {way: 1e3 * time for way, time in seconds.items()},
+            "MB": {way: harness.peak_megabytes(step) for way, step in case.contenders.items()},
+        }
+    return found
+
+
+def figures(way: str, peer: str, unit: str, options: harness.Options) -> Iterator[Figure]:
+    for name, by_unit in measure(options).items():
+        if peer in (amounts := by_unit[unit]):
+            yield Figure(name, amounts[way], peer, amounts[peer], unit)
+
+
+TABLES = [
+    harness.Table(
+        f"{what}, {title}", functools.partial(figures, way, peer, unit), target * (unit == "ms")
+    )
+    for what, unit in [("PyG step", "ms"), ("Peak memory of a PyG step", "MB")]
+    for title, way, peer, target in [
+        ("fused layers", harness.OURS, "stock", "1.5"),
+        ("aggr= alone", "aggr=", "stock", "1.5"),
+        ("fused beside CSR", harness.OURS, "stock, CSR", ""),
+    ]
+]

@@ -4,9 +4,11 @@ import functools
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 import torch_tfops as tfops
 from benchmarks import harness
+from benchmarks.figures import Figure
 from benchmarks.segment import peers
 from benchmarks.segment.workloads import CORE, OTHER_SHAPES, Workload, make_inputs
 
@@ -27,34 +29,33 @@ def cases(workloads: list[Workload], wanted: str) -> Iterator[harness.Case]:
             yield harness.Case(name, moved, found)
 
 
-def report_overhead_and_growth(rounds: int) -> None:
-    def seconds(workload: Workload, **options: float) -> float:
+def growth(options: harness.Options) -> Iterator[Figure]:
+    """Ten times the rows, beside ten calls. A ratio of 1 is linear."""
+
+    def milliseconds(workload: Workload, data: Tensor, ids: Tensor) -> float:
         reduce = getattr(tfops, f"unsorted_segment_{workload.reduction}")
-        call = functools.partial(reduce, *make_inputs(workload), workload.segments, **options)
-        return harness.race({harness.OURS: call}, rounds)[harness.OURS]
+        call = functools.partial(reduce, data, ids, workload.segments)
+        return 1e3 * harness.race({harness.OURS: call}, options.rounds)[harness.OURS]
 
-    print("\n### Overhead and growth\n")
-    for reduction, options in ("sum", {}), ("mean", {}), ("max", {}), ("max", {"empty_value": 0}):
-        microseconds = 1e6 * seconds(Workload(reduction, 8, 4, 3), **options)
-        print(
-            f"- {reduction} 8x4 into 3{', with empty_value' * len(options)}: {microseconds:.1f} µs"
-        )
-    data, ids = make_inputs(Workload("sum", 8, 4, 3))
-    native = harness.race(
-        {harness.OURS: lambda: torch.zeros(3, 4).index_add_(0, ids, data)}, rounds
-    )
-    print(f"- the same sum by index_add_: {1e6 * native[harness.OURS]:.1f} µs")
     for small in CORE[0], CORE[4], CORE[5]:
-        for grown in small.segments, 10 * small.segments:
-            large = small._replace(rows=10 * small.rows, segments=grown)
-            print(
-                f"- {small.reduction} {small.rows}x{small.width} into {small.segments}, with 10 "
-                f"times the rows into {grown}: {seconds(large) / seconds(small):.1f} times as long"
-            )
+        for count in small.segments, 10 * small.segments:
+            name = f"{small.reduction} {10 * small.rows}x{small.width} into {count}"
+            if options.wanted in name:
+                data, ids = make_inputs(small)
+                large = torch.cat([data] * 10), torch.randint(count, (10 * small.rows,))
+                ours = milliseconds(small._replace(segments=count), *large)
+                peer = f"10 calls of {small.rows} into {small.segments}"
+                yield Figure(name, ours, peer, 10 * milliseconds(small, data, ids))
 
 
-def run(wanted: str, rounds: int) -> None:
-    harness.report("Unsorted: core workloads", cases(CORE, wanted), rounds)
-    harness.report("Unsorted: other shapes", cases(OTHER_SHAPES, wanted), rounds)
-    if wanted in "overhead":
-        report_overhead_and_growth(rounds)
+TABLES = [
+    harness.table_of(
+        "Unsorted reductions", functools.partial(cases, CORE), "3, and no case slower"
+    ),
+    harness.table_of(
+        "Unsorted reductions: other shapes",
+        functools.partial(cases, OTHER_SHAPES),
+        "3, and no case slower",
+    ),
+    harness.Table("Growth", growth),
+]

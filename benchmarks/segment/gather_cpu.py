@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from benchmarks import harness
+from benchmarks.figures import Figure
 from benchmarks.harness import run_torch
-from benchmarks.peers import run_jax, run_tensorflow
-from benchmarks.segment.gather_workloads import GRAPH, OTHER_SHAPES, SPARSE, Problem
+from benchmarks.peers_jax import run_jax
+from benchmarks.peers_tensorflow import run_tensorflow
+from benchmarks.segment.gather_workloads import GRAPH, OTHER_GRAPH, OTHER_SPARSE, SPARSE, Problem
 
 
 def cases(makers: dict[str, Callable[[], Problem]], wanted: str) -> Iterator[harness.Case]:
@@ -35,18 +37,29 @@ def cases(makers: dict[str, Callable[[], Problem]], wanted: str) -> Iterator[har
             yield harness.Case(title, moved * (1 + backward), found)
 
 
-def report_memory() -> None:
+def peak_memory(options: harness.Options) -> Iterator[Figure]:
     name, make = list(GRAPH.items())[-1]
-    problem = make()
-    grad: Tensor = torch.randn_like(problem.inputs[0])
-    print(f"\n### Peak memory of {name}, with backward\n")
-    for key, call in problem.spellings.items():
-        print(f"- {key}: {harness.peak_megabytes(run_torch(call, problem.inputs, grad)):.0f} MB")
+    if options.wanted in (name := f"{name}, backward"):
+        problem = make()
+        grad: Tensor = torch.randn_like(problem.inputs[0])
+        peaks = {
+            key: harness.peak_megabytes(run_torch(call, problem.inputs, grad))
+            for key, call in problem.spellings.items()
+        }
+        ours = peaks.pop(harness.OURS)
+        for peer, theirs in peaks.items():
+            yield Figure(f"{name}, beside {peer}", ours, peer, theirs, "MB")
 
 
-def run(wanted: str, rounds: int) -> None:
-    harness.report("Sparse reductions", cases(SPARSE, wanted), rounds)
-    harness.report("Sorted, softmax and message passing", cases(GRAPH, wanted), rounds)
-    harness.report("Sorted and sparse: other shapes", cases(OTHER_SHAPES, wanted), rounds)
-    if wanted in "memory":
-        report_memory()
+TABLES = [
+    *(
+        harness.table_of(title, functools.partial(cases, makers), f"{target}, and no case slower")
+        for title, makers, target in [
+            ("Sparse reductions", SPARSE, 2.3),
+            ("Sparse reductions: other shapes", OTHER_SPARSE, 2.3),
+            ("Sorted, softmax, messages", GRAPH, 2),
+            ("Sorted, softmax, messages: other shapes", OTHER_GRAPH, 2),
+        ]
+    ),
+    harness.Table("Peak memory of message passing", peak_memory),
+]

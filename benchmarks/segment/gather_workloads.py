@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 import torch_tfops as tfops
-from benchmarks.harness import OURS
+from benchmarks.harness import OURS, if_installed
+
+torch_scatter = if_installed("torch_scatter")
 
 
 class Problem(NamedTuple):
@@ -44,6 +46,11 @@ def bags(
         OURS: lambda x: ours(x, indices, ids, count),
         "embedding_bag": lambda x: embedding_bag(indices, x, starts, mode=reduction),
     }
+    if torch_scatter:
+        offsets = _offsets(ids, count)
+        spellings["segment_csr"] = lambda x: torch_scatter.segment_csr(
+            x.index_select(0, indices), offsets, reduce=reduction
+        )
 
     def in_tensorflow(tf: Any, *args: Any) -> Any:
         return getattr(tf.sparse, f"segment_{reduction}")(*args, count)
@@ -74,6 +81,11 @@ def runs(reduction: str, rows: int, width: int, count: int) -> Problem:
     }
     if reduction == "sum":
         spellings["index_add_"] = lambda x: x.new_zeros(count, width).index_add_(0, ids, x)
+    if torch_scatter:
+        spellings["segment_coo"] = lambda x: torch_scatter.segment_coo(
+            x, ids, None, count, reduction
+        )
+        spellings["segment_csr"] = lambda x: torch_scatter.segment_csr(x, offsets, None, reduction)
     return Problem(
         (torch.randperm(rows)[:, None] / rows + torch.randn(width),),  # nor are there ties
         (ids,),
@@ -94,6 +106,8 @@ def attention(edges: int, heads: int, nodes: int, is_sorted: bool) -> Problem:
     if is_sorted:
         offsets = _offsets(ids, nodes)
         spellings["PyG softmax, ptr"] = lambda x: softmax(x, ptr=offsets)
+    if torch_scatter:
+        spellings["torch_scatter"] = lambda x: torch_scatter.scatter_softmax(x, ids, 0, nodes)
 
     def in_jax(jax: Any, x: Any, ids: Any) -> Any:
         largest = jax.lax.stop_gradient(jax.ops.segment_max(x, ids, nodes, is_sorted))
@@ -146,6 +160,16 @@ def messages(
             spellings["embedding_bag"] = lambda x, w=weights: embedding_bag(
                 sources, x, offsets[:-1], mode="sum", per_sample_weights=w
             )
+    if torch_scatter:
+
+        def scattered(x: Tensor, w: Tensor | None = fixed) -> Tensor:
+            rows = x.index_select(0, sources)
+            rows = rows if w is None else rows * w[:, None]
+            if is_sorted:
+                return torch_scatter.segment_csr(rows, offsets, None, reduction)
+            return torch_scatter.scatter(rows, targets, 0, None, nodes, reduction)
+
+        spellings["segment_csr" if is_sorted else "torch_scatter"] = scattered
     inputs = (torch.randn(nodes, width), *[weights] * learns_weights)
     return Problem(
         inputs, (sources,) if learns_weights or fixed is None else (sources, weights), spellings
@@ -166,13 +190,16 @@ GRAPH = {
     "messages, 1000000 edges, 100000x64": partial(messages, "sum", 1_000_000, 64, 100_000),
 }
 
-OTHER_SHAPES = {
+OTHER_SPARSE = {
     "sparse sum, 1000000 skewed of 1000000x12 into 200000": partial(
         bags, "sum", 1_000_000, 12, 1_000_000, 200_000, True
     ),
     "sparse mean, 100000 of 50000x300 into 2000": partial(
         bags, "mean", 50_000, 300, 100_000, 2_000
     ),
+}
+
+OTHER_GRAPH = {
     "sorted sum 2000000x3 into 200000": partial(runs, "sum", 2_000_000, 3, 200_000),
     "softmax 2000000x1 in 100000, sorted": partial(attention, 2_000_000, 1, 100_000, True),
     "messages, 1000000 shuffled edges, 100000x64": partial(

@@ -1,8 +1,7 @@
 """Times TensorArray beside a Python list, and the compiled loops beside `tf.function`."""
 
 import functools
-import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 import torch_tfops as tfops
 from benchmarks import harness
+from benchmarks.figures import Figure
 from benchmarks.harness import OURS
 
 BATCH, WIDTH = 32, 128
@@ -38,30 +38,32 @@ def with_backward(function: Callable[..., Tensor], *inputs: Tensor) -> list[Tens
     return [result.detach(), *torch.autograd.grad(result, inputs, result.detach())]
 
 
-def report_eager(wanted: str, rounds: int) -> None:
+def eager_figures(options: harness.Options) -> Iterator[Figure]:
     weight = torch.randn(WIDTH, WIDTH) / WIDTH**0.5
     steps: dict[str, Step] = {
         "tanh(x @ w)": lambda x: torch.tanh(x @ weight),
         "2 * x": lambda x: 2 * x,
     }
-    print("\n### TensorArray, eagerly, with backward\n")
-    print("| step | steps | list, ms | writes, ms | over list | reads, ms | over list |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
     for name, step in steps.items():
         for count in 2_000, 20_000:
-            if wanted not in f"eager {name} {count}":
+            ways = {
+                f"{name}, {count} {way}": function
+                for way, function in [("writes", write_array), ("reads", read_array)]
+                if options.wanted in f"{name}, {count} {way}"
+            }
+            if not ways:
                 continue
             xs = torch.randn(count, BATCH, WIDTH, requires_grad=True)
-            ways = {"list": fill_list, "writes": write_array, "reads": read_array}
             calls = {
                 way: functools.partial(with_backward, functools.partial(function, step), xs)
-                for way, function in ways.items()
+                for way, function in {"list": fill_list, **ways}.items()
             }
-            for way in "writes", "reads":
-                assert all(map(torch.equal, calls[way](), calls["list"]())), f"{way} disagree"
-            ms = milliseconds(calls, rounds if count < 10_000 else min(rounds, 3))
-            cells = [f"{ms[way]:.0f} | {ms[way] / ms['list']:.2f}" for way in ("writes", "reads")]
-            print(f"| `{name}` | {count} | {ms['list']:.0f} | {' | '.join(cells)} |", flush=True)
+            expected = calls["list"]()
+            for way in ways:
+                assert all(map(torch.equal, calls[way](), expected)), f"{way} disagree"
+            del expected
+            ms = milliseconds(calls, options.rounds if count < 10_000 else min(options.rounds, 3))
+            yield from (Figure(way, ms[way], "list", ms["list"]) for way in ways)
 
 
 # Each of these runs on `tfops` or on `tf`, given that library's tanh.
@@ -125,34 +127,35 @@ def loop_contenders(
     }
 
 
-def report_loops(wanted: str, rounds: int) -> None:
-    print("\n### Loops, in ms\n\n| loop | steps | compiled | eager | tf.function | ratio |")
-    print("|---|--:|--:|--:|--:|--:|")
+@functools.cache
+def time_loops(options: harness.Options) -> dict[str, dict[str, float]]:
+    found = {}
     for loop in map_fn, scan, foldl, while_loop, while_loop_with_array:
+        # Backward keeps a carried array once a step: 16 GB for 1,000 steps of a full batch.
+        batch = 1 if loop is while_loop_with_array else BATCH
         for backward in False, True:
-            name = loop.__name__.replace("_with_", " with an ") + ", backward" * backward
-            # Backward keeps a carried array once a step: 16 GB for 1,000 steps of a full batch.
-            batch = 1 if loop is while_loop_with_array else BATCH
             for count in 100, 1_000:
-                if wanted not in f"compiled {name} {count}":
-                    continue
-                inputs = torch.randn(count, batch, WIDTH), torch.randn(WIDTH, WIDTH) / WIDTH
-                calls = loop_contenders(loop, *inputs, backward)
-                harness.check_agreement(harness.Case(name, 0, calls))
-                ms = milliseconds(calls, rounds)
-                cells = " | ".join(f"{time:.1f}" for time in ms.values())
-                ratio = ms["tf.function"] / ms[OURS]
-                print(f"| {name} | {count} | {cells} | {ratio:.2f} |", flush=True)
+                name = f"{loop.__name__.replace('_with_', ' with an ')}, {count} steps"
+                if options.wanted in (name := name + ", backward" * backward):
+                    inputs = torch.randn(count, batch, WIDTH), torch.randn(WIDTH, WIDTH) / WIDTH
+                    calls = loop_contenders(loop, *inputs, backward)
+                    harness.check_agreement(harness.Case(name, 0, calls))
+                    found[name] = milliseconds(calls, options.rounds)
+    return found
+
+
+def loop_figures(way: str, options: harness.Options) -> Iterator[Figure]:
+    for name, ms in time_loops(options).items():
+        yield Figure(name, ms[way], "tf.function", ms["tf.function"])
 
 
 def milliseconds(calls: dict[str, Any], rounds: int) -> dict[str, float]:
-    """Medians over alternating rounds. Unlike in a race, slow contenders run to the end."""
-    times = [
-        {way: harness.seconds_per_call(call) for way, call in calls.items()} for _ in range(rounds)
-    ]
-    return {way: 1e3 * statistics.median(seconds[way] for seconds in times) for way in calls}
+    seconds = harness.race(calls, rounds, drops_slow_peers=False)
+    return {way: 1e3 * time for way, time in seconds.items()}
 
 
-def run(wanted: str, rounds: int) -> None:
-    report_eager(wanted, rounds)
-    report_loops(wanted, rounds)
+TABLES = [
+    harness.Table("TensorArray, beside a list", eager_figures, "no case under 0.67"),
+    harness.Table("Loops, compiled", functools.partial(loop_figures, OURS)),
+    harness.Table("Loops, eager", functools.partial(loop_figures, "eager")),
+]

@@ -1,9 +1,8 @@
-"""Turns a function of TensorFlow's or JAX's into a contender, as `harness.run_torch` does."""
+"""Turns a function of TensorFlow's into a contender, as `harness.run_torch` does."""
 
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import tensorflow as tf
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
@@ -29,19 +28,3 @@ def run_tensorflow(
 
     arguments = tree_map_only(Tensor, lambda x: tf.constant(x.numpy()), (inputs, constants, grad))
     return lambda: run(*arguments)
-
-
-def run_jax(
-    function: Callable[..., Any], inputs: Tensors, constants: Tensors, grad: Tensor | None
-) -> Contender:
-    @jax.jit
-    def run(leaves: Any, others: Any, upstream: Any) -> tuple[Any, ...]:
-        if upstream is None:
-            return (function(*leaves, *others),)
-        out, pull_back = jax.vjp(lambda *leaves: function(*leaves, *others), *leaves)
-        return out, *pull_back(upstream)
-
-    arguments = tree_map_only(
-        Tensor, lambda x: jax.numpy.array(x.numpy()), (inputs, constants, grad)
-    )
-    return lambda: jax.block_until_ready(run(*arguments))

@@ -1,8 +1,9 @@
-"""Builds the native libraries with ninja. They use torch's stable ABI and no Python API.
+"""Builds the kernels, on torch's stable ABI, and the accelerator, for the torch at hand.
 
 TFOPS_DTYPES          comma-separated dtypes to build kernels for (default: all)
 TFOPS_MAX_ISA         baseline, avx2 or avx512: the last instruction set to build (default: avx512)
 TFOPS_CUDA            0 leaves the CUDA kernels out, 1 insists on them (default: if possible)
+TFOPS_ACCELERATOR     0 leaves the accelerator out, 1 insists on it (default: if possible)
 TORCH_CUDA_ARCH_LIST  the GPUs to build for, as torch reads it
 CUDA_HOME             the CUDA toolkit, if it is not the one on PATH or in /usr/local/cuda
 CXX, CXXFLAGS         the compiler of the CPU library, and more flags; LDFLAGS for its linker
@@ -12,6 +13,7 @@ MAX_JOBS              how many compilers run at once
 import importlib.util
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -22,6 +24,7 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path(__file__).resolve().parent / "csrc"
+ACCELERATOR = "torch_tfops/_torch/accelerator"
 CXX = os.environ.get("CXX", "c++")
 
 # In rising order: the linker keeps the first copy of an inline function that several objects
@@ -157,11 +160,14 @@ def why_no_cuda() -> str | None:
     return None
 
 
+def read_switch(name: str) -> str:
+    if (switch := os.environ.get(name, "")) not in ("", "0", "1"):
+        raise SystemExit(f"{name} must be 0 or 1, got {switch!r}")
+    return switch
+
+
 def wants_cuda() -> bool:
-    switch = os.environ.get("TFOPS_CUDA", "")
-    if switch not in ("", "0", "1"):
-        raise SystemExit(f"TFOPS_CUDA must be 0 or 1, got {switch!r}")
-    if switch == "0":
+    if (switch := read_switch("TFOPS_CUDA")) == "0":
         return False
     reason = why_no_cuda()
     if reason and switch == "1":
@@ -198,6 +204,20 @@ def cuda_library(output: str) -> NinjaFile:
     return ninja
 
 
+def build_accelerator(root: Path) -> None:
+    """The package runs without it, so a torch that it does not compile for stops no install."""
+    if (switch := read_switch("TFOPS_ACCELERATOR")) == "0":
+        return
+    builder = runpy.run_path(str(SOURCES.parent / ACCELERATOR / "build.py"))
+    try:
+        if not (root / ACCELERATOR / builder["file_name"]()).exists():
+            builder["build"](root / ACCELERATOR)
+    except subprocess.CalledProcessError as error:
+        if switch == "1":
+            raise SystemExit("torch_tfops: cannot build the accelerator") from error
+        print("torch_tfops: cannot build the accelerator, so small calls will be slower")
+
+
 CPU, CUDA = "torch_tfops._core.libtfops_cpu", "torch_tfops._core.libtfops_cuda"
 LIBRARIES = {CPU: cpu_library, CUDA: cuda_library}
 
@@ -208,9 +228,10 @@ class BuildWithNinja(build_ext):
         for name in LIBRARIES.keys() - {ext.name for ext in self.extensions}:
             Path(self.get_ext_fullpath(name)).unlink(missing_ok=True)
         # An editable install would otherwise compile everything again, in a temporary folder.
-        if self.inplace or self.editable_mode:
+        if in_place := self.inplace or self.editable_mode:
             self.build_temp = "build/in-place"
         super().run()
+        build_accelerator(SOURCES.parent if in_place else Path(self.build_lib))
 
     def get_ext_filename(self, fullname: str) -> str:
         return fullname.replace(".", "/") + ".so"

@@ -58,6 +58,21 @@ def test_a_missing_library_is_an_error(tmp_path):
     assert "ImportError: torch_tfops cannot load its cpu kernels" in error
 
 
+@pytest.mark.parametrize("change", ["torch.__version__ = type(torch.__version__)('9')", "pass"])
+def test_a_foreign_or_broken_accelerator_leaves_the_python_path(tmp_path, change):
+    package = shutil.copytree(Path(torch_tfops.__file__).parent, tmp_path / "torch_tfops")
+    for library in package.glob("_torch/accelerator/*.so") if change == "pass" else ():
+        library.write_bytes(b"")
+    program = (
+        f"import runpy, torch; {change}; import torch_tfops as tfops\n"
+        "print(tfops.unsorted_segment_sum(torch.ones(2), torch.tensor([0, 0]), 1))\n"
+        "runpy.run_module('torch_tfops', run_name='__main__')"
+    )
+    output = succeed("-c", program, cwd=tmp_path, TFOPS_ACCELERATOR="")
+    assert output.startswith("tensor([2.])")
+    assert re.search(r"call path: +Python .*run `python -m torch_tfops build`", output)
+
+
 def test_an_unknown_dtype_stops_the_build(tmp_path):
     command = "setup.py", "build_ext", "-b", tmp_path, "-t", tmp_path
     result = python(*command, cwd=ROOT, TFOPS_DTYPES="float32,float33")
@@ -76,6 +91,12 @@ def test_a_small_build_from_the_sdist_runs_outside_the_checkout(tmp_path, isa):
 
     facts = report(cwd=site)
     assert facts["dtypes"] == "int64, uint8"
+    assert facts["call path"] == "accelerator"
+    (accelerator,) = site.glob("torch_tfops/_torch/accelerator/*.so")
+    accelerator.unlink()
+    assert report(cwd=site)["call path"].startswith("Python")
+    succeed("-m", "torch_tfops", "build", cwd=site, CXXFLAGS="-O0")
+    assert report(cwd=site)["call path"] == "accelerator"
     assert facts["instruction set"].split()[0] == (isa if isa == "baseline" else native.ISAS[-1])
     assert (site / "torch_tfops/py.typed").exists()
     program = (

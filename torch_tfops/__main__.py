@@ -1,20 +1,25 @@
-"""``python -m torch_tfops`` describes this installation."""
+"""``python -m torch_tfops`` describes this installation, or builds its accelerator."""
 
+import argparse
 import platform
+import subprocess
 
 import numpy
 import torch
 
 import torch_tfops
 from torch_tfops._core import native
+from torch_tfops._torch import accelerator
+from torch_tfops._torch.accelerator.build import build
 
 
-def _main() -> None:
+def _describe() -> None:
     facts = {
         "torch_tfops": torch_tfops.__version__,
         "torch": torch.__version__,
         "numpy": numpy.__version__,
         "python": platform.python_version(),
+        "call path": "accelerator" if accelerator.MODULE else f"Python ({accelerator.WHY_NOT})",
         "instruction set": f"{native.active_isa()} (available: {', '.join(native.ISAS)})",
         "threads": torch.get_num_threads(),
         "dtypes": ", ".join(native.DTYPES),
@@ -23,6 +28,29 @@ def _main() -> None:
     }
     for name, value in facts.items():
         print(f"{name + ':':<17}{value}")
+
+
+def _build() -> None:
+    if accelerator.MODULE is None:
+        print(f"Building the accelerator for torch {torch.__version__}; this takes about a minute.")
+        try:
+            build()
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise SystemExit(
+                "torch_tfops: cannot build the accelerator, which needs a C++20 compiler, Python's "
+                f"headers and write access to the package: {error}"
+            ) from None
+    print(f"The accelerator is built for torch {torch.__version__}.")
+
+
+def _main() -> None:
+    parser = argparse.ArgumentParser("python -m torch_tfops", description=__doc__.replace("``", ""))
+    parser.set_defaults(run=_describe)
+    builds = parser.add_subparsers().add_parser(
+        "build", help="build the accelerator for this torch"
+    )
+    builds.set_defaults(run=_build)
+    parser.parse_args().run()
 
 
 if __name__ == "__main__":

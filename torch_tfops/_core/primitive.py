@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import dataclass_transform
 
 from torch_tfops._core import native
@@ -16,8 +17,9 @@ from torch_tfops._core.composite import LIBRARY, define
 from torch_tfops._dtensor import detection
 from torch_tfops._dtensor.detection import has_dtensor
 from torch_tfops._dtensor.rules import RULES, Rule
-from torch_tfops._torch.autograd import Derivatives, Op, schema_of
-from torch_tfops._torch.tracing import decompose_when_compiled
+from torch_tfops._torch import accelerator
+from torch_tfops._torch.autograd import Derivatives, Op, node_name, schema_of
+from torch_tfops._torch.tracing import decompose_when_compiled, traced_whole_or_not_at_all
 
 PRIMITIVES: dict[str, type["Primitive"]] = {}
 
@@ -69,6 +71,9 @@ class Primitive:
 
     schema: ClassVar[str]
     op: ClassVar[Callable[..., Any]]
+    # `attempt(dtypes, *args)` spares a public function its checks. It calls the op if the call is
+    # plain, its first tensor has one of `dtypes` and the kernel takes it, and else returns None.
+    attempt: ClassVar[Callable[..., Any]]
     sources: ClassVar[list[Source]]
     # False for an op that is written in Python alone, whose portable form serves every device.
     has_native_kernels: ClassVar[bool] = True
@@ -146,10 +151,10 @@ def _register(cls: Any) -> None:
     arguments = [argument.name for argument in schema_of(op).arguments]
     names = arguments + [result.name for result in schema_of(op).returns]
     cls.sources = [_source(cls, field, names) for field in cls._fields(arguments)]
+    if cls.vjp:  # or Dynamo would trace a backward pass that a compiled function starts
+        traced_whole_or_not_at_all(cls.vjp)
     derivatives = Derivatives(op, cls._save, None if issubclass(cls, NoDerivative) else cls)
-    cls.op = functools.partial(derivatives.call, functools.partial(_dispatch, op))
     PRIMITIVES[op.name().removeprefix("tfops::")] = cls
-    RULES[op] = Rule(cls.op, cls.sharding, getattr(cls, "combine", None))
 
     LIBRARY.impl(op, cls.portable, "CompositeExplicitAutograd")
     if cls.has_native_kernels and "cuda" not in native.DEVICES:
@@ -159,6 +164,37 @@ def _register(cls: Any) -> None:
     torch.library.register_vmap(op, cls.vmap, lib=LIBRARY)
     if cls.decomposes:
         decompose_when_compiled(op, cls.portable, LIBRARY)
+
+    on_cuda, otherwise = "cuda" in native.DEVICES, functools.partial(_dispatch, op)
+    if accelerator.MODULE:
+        cls.op, attempt = _accelerate(cls, op, otherwise, on_cuda)
+    else:
+        cls.op = functools.partial(derivatives.call, otherwise)
+        attempt = functools.partial(derivatives.attempt, on_cuda)
+    cls.attempt = lambda *args: None if is_dynamo_compiling() else attempt(*args)
+    RULES[op] = Rule(cls.op, cls.sharding, getattr(cls, "combine", None))
+
+
+def _accelerate(cls: Any, op: Op, otherwise: Callable[..., Any], on_cuda: bool) -> Any:
+    aspects = [None, *_ASPECTS]
+    entries = accelerator.MODULE.accelerate(
+        op.name(),
+        f"{node_name(op)}Backward",
+        [(name, position, aspects.index(aspect)) for name, position, aspect in cls.sources],
+        otherwise,
+        None if cls.has_native_kernels else cls.portable,
+        None if issubclass(cls, NoDerivative) else cls,
+        None if cls.unused is Primitive.unused else cls.unused,
+        on_cuda,
+    )
+    for name, linear in PRIMITIVES.items():  # the second of a pair completes both
+        if issubclass(linear, Linear) and linear.transpose.op in PRIMITIVES:
+            saved = [source.name for source in linear.sources]
+            fields = [*map(saved.index, linear.transpose.arguments or linear._others)]
+            accelerator.MODULE.set_transpose(
+                f"tfops::{name}", f"tfops::{linear.transpose.op}", fields
+            )
+    return entries
 
 
 def _source(cls: type, field: str, names: list[str]) -> Source:

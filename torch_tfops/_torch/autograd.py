@@ -5,12 +5,17 @@ around an op does so at second order. Torch's own ops avoid both by applying one
 transform level in turn. A single-level function, run as the op's Autograd kernel, does the same.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+import re
+from collections.abc import Callable, Collection, Sequence
+from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.overrides import has_torch_function
 
@@ -26,7 +31,11 @@ _is_jit_tracing = torch._C._is_tracing
 _unpack_dual = torch._unpack_dual
 # As made by `is_grads_batched=True` and `jacobian(vectorize=True)`.
 _is_legacy_batched = _functorch.is_legacy_batchedtensor
-_PLAIN_TYPES = (Tensor, Parameter)
+_PLAIN_TYPES: dict[str, tuple[type, ...]] = {
+    "Tensor": (Tensor, Parameter),
+    "List[int]": (list,),
+    **{kind.__name__: (kind,) for kind in (int, float, bool, str)},
+}
 # Torch has one forward level; nested jvp calls wrap tensors instead of adding levels.
 _DUAL_LEVEL = 0
 
@@ -51,35 +60,31 @@ def schema_of(op: Op) -> torch.FunctionSchema:
     return op._schema
 
 
-def _tensor_positions(op: Op) -> list[int]:
-    types = [str(argument.type) for argument in op._schema.arguments]
-    if any("List" in name and "Tensor" in name for name in types):
-        raise TypeError(f"{op}: a Function does not differentiate lists of tensors")
-    return [position for position, name in enumerate(types) if "Tensor" in name]
+def node_name(op: Op) -> str:
+    return op._opname.title().replace("_", "")
 
 
-def _needs_derivatives(args: Sequence[Any], tensor_positions: list[int]) -> bool | None:
-    """None if something transforms or traces the call, or if a tensor is not an ordinary one."""
-    if is_in_func_transform() or count_dispatch_modes():
-        return None
-    needs_grad, floats = False, []
-    for position in tensor_positions:
-        if (tensor := args[position]) is not None:
-            if type(tensor) not in _PLAIN_TYPES or _is_legacy_batched(tensor):
-                return None
-            if tensor.is_floating_point() or tensor.is_complex():
-                needs_grad |= tensor.requires_grad
-                floats.append(tensor)
-    # True in inference mode, and inside a kernel, where asking for a tangent can fail.
-    if _is_excluded(_AUTOGRAD):
-        return False
-    if needs_grad and torch.is_grad_enabled():
-        return True
-    # Ask the tensors: a compiled graph enters a dual level without telling `forward_ad`.
-    for tensor in floats:  # noqa: SIM110, since a generator would cost every call a microsecond
-        if _unpack_dual(tensor, _DUAL_LEVEL)[1] is not None:
-            return True
-    return False
+def is_ordinary(value: Any) -> bool:
+    """Whether `value` is a dense tensor that nothing transforms, traces or overrides."""
+    return (
+        not is_dynamo_compiling()
+        and type(value) in _PLAIN_TYPES["Tensor"]
+        and value.layout is torch.strided
+        and not (has_torch_function((value,)) or _is_watched())
+    )
+
+
+def _is_watched() -> bool:
+    return is_in_func_transform() or count_dispatch_modes() > 0 or _is_jit_tracing()
+
+
+def _plain_tensors(kinds: list[str], types: tuple[type, ...]) -> list[int] | None:
+    """Where the tensors are, or None unless each argument has the very type of its schema."""
+    for kind, given in zip(kinds, types, strict=True):
+        inner = re.sub(r"^Optional\[(.*)\]$", r"\1", kind)
+        if given not in _PLAIN_TYPES.get(inner, ()) and (given is not NoneType or inner == kind):
+            return None
+    return [position for position, given in enumerate(types) if issubclass(given, Tensor)]
 
 
 class Derivatives:
@@ -93,32 +98,71 @@ class Derivatives:
         self, op: Op, save: Callable[..., dict[str, Any]], rules: Callable[..., Any] | None
     ) -> None:
         self._op, self._save, self._rules = op, save, rules
-        self._tensor_positions = _tensor_positions(op)
+        kinds = [str(argument.type) for argument in op._schema.arguments]
+        if any("List" in kind and "Tensor" in kind for kind in kinds):
+            raise TypeError(f"{op}: a Function does not differentiate lists of tensors")
+        self._plain_tensors = functools.cache(functools.partial(_plain_tensors, kinds))
+        self._raw = op._op
         methods: dict[str, Any] = {
             "forward": self._forward,
             "backward": self._vjp,
             "jvp": self._jvp,
         }
         self._function: Any = type(
-            op._opname.title().replace("_", ""),
+            node_name(op),
             (torch.autograd.function._SingleLevelFunction,),
             {name: staticmethod(method) for name, method in methods.items()},
         )
 
     def call(self, otherwise: Callable[..., Any], *args: Any) -> Any:
-        """Calls the op with no detour through `kernel` if nothing is watching, or `otherwise`."""
-        positions = self._tensor_positions
-        needed = None if has_torch_function(args) else _needs_derivatives(args, positions)
-        if needed is None or (needed and _is_jit_tracing()):
-            return otherwise(*args)
-        if needed and self._rules:
+        """Calls the op with no detour through `kernel` if the call is plain, or `otherwise`."""
+        records = None if has_torch_function(args) else self._records(args)
+        return otherwise(*args) if records is None else self._run(records, args)
+
+    def attempt(self, on_cuda: bool, dtypes: Collection[torch.dtype], *args: Any) -> Any:
+        """Returns None unless the call is plain, and reaches a kernel that takes it."""
+        # No compiled graph comes this way, so `forward_ad` knows of any dual level.
+        if forward_ad._current_level >= 0 or has_torch_function(args):
+            return None
+        records = self._records(args, may_be_dual=False, on_cuda=on_cuda)
+        if records is None or args[0].dtype not in dtypes:
+            return None
+        try:
+            return self._run(records, args)
+        except (ValueError, IndexError, RuntimeError):
+            return None
+
+    def _run(self, records: bool, args: tuple[Any, ...]) -> Any:
+        if records:
             return self._function.apply(None, *args)
         with _BelowAutograd():
-            return self._op._op(*args)
+            return self._raw(*args)
+
+    def _records(
+        self, args: tuple[Any, ...], may_be_dual: bool = True, on_cuda: bool | None = None
+    ) -> bool | None:
+        """Whether a plain call needs derivatives, or None for any other call."""
+        positions = self._plain_tensors(tuple(map(type, args)))
+        if positions is None or _is_watched():
+            return None
+        needs_grad = False
+        for position in positions:
+            tensor = args[position]
+            if _is_legacy_batched(tensor) or tensor.layout is not torch.strided:
+                return None
+            if on_cuda is not None and not (tensor.is_cpu or (on_cuda and tensor.is_cuda)):
+                return None
+            needs_grad |= tensor.requires_grad
+        needs_grad = needs_grad and torch.is_grad_enabled()
+        # Autograd is off in inference mode, and in a kernel, where asking for a tangent can fail.
+        if not (self._rules and (needs_grad or may_be_dual)) or _is_excluded(_AUTOGRAD):
+            return False
+        # Ask the tensors: a compiled graph enters a dual level without telling `forward_ad`.
+        return needs_grad or any(_has_tangent(args[position]) for position in positions)
 
     def kernel(self, keys: torch.DispatchKeySet, *args: Any) -> Any:
         """The op's Autograd kernel, to register with its key set."""
-        if not self._rules or _needs_derivatives(args, self._tensor_positions) is False:
+        if not self._rules or self._records(args) is False:
             with _BelowAutograd():
                 return self._op.redispatch(keys & _KEYS_BELOW_AUTOGRAD, *args)
         modes = _GradModes(torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled())
@@ -134,7 +178,7 @@ class Derivatives:
     ) -> Any:
         if dispatch is None:
             with _BelowAutograd():
-                output = self._op._op(*args)
+                output = self._raw(*args)
         else:
             keys, callers_modes = dispatch
             with callers_modes, _BelowAutograd():  # the modes are for the transform levels below
@@ -164,3 +208,8 @@ class Derivatives:
     def _restore(self, ctx: Any, tensors: Sequence[Tensor]) -> Any:
         assert self._rules is not None
         return self._rules(**ctx.others, **dict(zip(ctx.names, tensors, strict=True)))
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    can_have = tensor.is_floating_point() or tensor.is_complex()
+    return can_have and _unpack_dual(tensor, _DUAL_LEVEL)[1] is not None

@@ -1,0 +1,173 @@
+// Takes the plain calls of primitives, from Python and from the dispatcher. Any other call goes to
+// the Python rules. `__init__.py` describes these functions.
+#include <torch/library.h>
+
+#include <map>
+
+#include "backward.h"
+
+namespace tfops {
+namespace {
+
+namespace py = pybind11;
+using Objects = c10::ArrayRef<PyObject*>;
+
+const Primitive& primitive_in(PyObject* capsule) {
+  return *static_cast<const Primitive*>(PyCapsule_GetPointer(capsule, nullptr));
+}
+
+THPObjectPtr call_python(PyObject* function, Objects objects) {
+  return owned(PyObject_Vectorcall(function, objects.data(), objects.size(), nullptr));
+}
+
+// Replaces the arguments on `stack` by the results.
+void run(const Primitive& primitive, Stack& stack, Objects objects) {
+  // The dispatcher would only come back to Python, but a profiler must see it pass.
+  if (primitive.portable && !at::hasCallbacks()) {
+    at::AutoDispatchBelowAutograd below_autograd;
+    const auto results = tensors_from(call_python(primitive.portable, objects));
+    stack.assign(results.begin(), results.end());
+  } else {
+    py::gil_scoped_release release;
+    call_kernel(primitive, stack);
+  }
+}
+
+Flags unused_fields(const Primitive& primitive, Objects objects) {
+  if (!primitive.unused) return 0;
+  THPObjectPtr names = call_python(primitive.unused, objects);
+  Flags unused = 0;
+  for (size_t index = 0; index < primitive.fields.size(); ++index) {
+    unused |= Flags{PySequence_Contains(names, primitive.fields[index].name) == 1} << index;
+  }
+  return unused;
+}
+
+// If `may_decline`, an error of the kernel's gives None.
+PyObject* call_plain(const Primitive& primitive, Stack& stack, Objects objects, bool may_decline) {
+  const Stack arguments = records(primitive, stack) ? stack : Stack();
+  try {
+    run(primitive, stack, objects);
+  } catch (python_error& error) {
+    error.restore();
+    if (!may_decline || !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
+    PyErr_Clear();
+    Py_RETURN_NONE;
+  } catch (const std::exception&) {
+    if (!may_decline) throw;
+    Py_RETURN_NONE;
+  }
+  if (!arguments.empty()) record(primitive, arguments, stack, unused_fields(primitive, objects));
+  if (stack.size() == 1) return to_python(stack[0]).release();
+  return tuple_of(stack.size(), [&](size_t index) { return to_python(stack[index]); }).release();
+}
+
+PyObject* call(PyObject* self, PyObject* const* first, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  const Primitive& primitive = primitive_in(self);
+  const Objects objects(first, count);
+  Stack stack;
+  if (!push_all(stack, primitive, objects)) {
+    return PyObject_Vectorcall(primitive.in_python, first, count, nullptr);
+  }
+  try {
+    return call_plain(primitive, stack, objects, false);
+  } catch (const std::invalid_argument& error) {  // as `torch.ops` raises these two
+    return PyErr_Format(PyExc_ValueError, "%s", error.what());
+  } catch (const std::out_of_range& error) {
+    return PyErr_Format(PyExc_IndexError, "%s", error.what());
+  }
+  END_HANDLE_TH_ERRORS
+}
+
+PyObject* attempt(PyObject* self, PyObject* const* first, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count > 1, "attempt takes dtypes, and then the op's arguments");
+  const Primitive& primitive = primitive_in(self);
+  const Objects objects(first + 1, count - 1);
+  Stack stack;
+  if (!push_all(stack, primitive, objects)) Py_RETURN_NONE;
+  for (const IValue& value : stack) {
+    if (!value.isTensor() || value.toTensor().is_cpu()) continue;
+    if (!value.toTensor().is_cuda() || !primitive.has_cuda_kernels) Py_RETURN_NONE;
+  }
+  THPDtype* dtype = torch::getTHPDtype(stack[0].toTensor().scalar_type());
+  if (PySet_Contains(first[0], reinterpret_cast<PyObject*>(dtype)) != 1) Py_RETURN_NONE;
+  return call_plain(primitive, stack, objects, true);
+  END_HANDLE_TH_ERRORS
+}
+
+// The Autograd kernel. A compiled graph records nothing, so its calls go straight on.
+class PastAutograd : public c10::OperatorKernel {
+ public:
+  PastAutograd(const Primitive& primitive, DispatchKey key)
+      : primitive_(primitive), in_python_(primitive.op.getComputedKernelForDispatchKey(key)) {}
+
+  void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+    const auto arguments = torch::jit::last(stack, primitive_.parameters.size());
+    if (!is_plain(arguments) || records(primitive_, arguments)) {
+      return in_python_.callBoxed(op, keys, stack);
+    }
+    at::AutoDispatchBelowAutograd below_autograd;
+    op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+  }
+
+ private:
+  const Primitive& primitive_;
+  c10::SafeKernelFunction in_python_;
+};
+
+// Never destroyed, since a node may outlive this file's statics.
+auto& primitives = *new std::map<std::string, Primitive>();
+
+PyObject* kept(py::object object) { return object.is_none() ? nullptr : object.release().ptr(); }
+
+using Declared = std::tuple<py::str, size_t, int>;
+
+py::tuple accelerate(const std::string& name, std::string node_name, std::vector<Declared> fields,
+                     py::object in_python, py::object portable, py::object rules, py::object unused,
+                     bool has_cuda_kernels) {
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
+  Primitive declared{op,          node_name,       {},
+                     {},          kept(in_python), kept(portable),
+                     kept(rules), kept(unused),    has_cuda_kernels};
+  for (const c10::Argument& argument : op.schema().arguments()) {
+    const auto optional = argument.type()->cast<c10::OptionalType>();
+    const auto type = optional ? optional->getElementType() : argument.type();
+    declared.parameters.push_back({type->kind(), optional != nullptr});
+  }
+  for (auto& [field, position, aspect] : fields) {
+    declared.fields.push_back({kept(field), position, Aspect(aspect)});
+  }
+  TORCH_CHECK(std::max(fields.size(), declared.parameters.size()) <= 8 * sizeof(Flags));
+  Primitive& primitive = primitives.insert_or_assign(name, declared).first->second;
+
+  static auto& library = *new torch::Library(torch::Library::IMPL, "tfops", {}, __FILE__, __LINE__);
+  for (const DispatchKey key : {DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA}) {
+    auto kernel = std::make_unique<PastAutograd>(primitive, key);
+    library.impl(name.c_str(),
+                 torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
+  }
+
+  static PyMethodDef methods[] = {
+      {"call", reinterpret_cast<PyCFunction>(call), METH_FASTCALL},
+      {"attempt", reinterpret_cast<PyCFunction>(attempt), METH_FASTCALL}};
+  const py::capsule self(&primitive);
+  return py::make_tuple(
+      py::reinterpret_steal<py::object>(PyCFunction_New(methods, self.ptr())),
+      py::reinterpret_steal<py::object>(PyCFunction_New(methods + 1, self.ptr())));
+}
+
+void set_transpose(const std::string& name, const std::string& transpose,
+                   std::vector<size_t> fields) {
+  primitives.at(name).transpose_fields = std::move(fields);
+  primitives.at(name).transpose = &primitives.at(transpose);
+}
+
+}  // namespace
+}  // namespace tfops
+
+PYBIND11_MODULE(tfops_accelerator, module) {
+  module.def("accelerate", &tfops::accelerate);
+  module.def("set_transpose", &tfops::set_transpose);
+}

@@ -13,6 +13,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torch_tfops._core.dtypes import INTEGERS, LIMITS
 from torch_tfops._torch.tracing import assert_on_device, holds, is_compiling
@@ -98,7 +99,7 @@ def as_size(op: str, name: str, value: Size) -> int | torch.SymInt:
         elif not isinstance(size, torch.SymInt):
             raise TypeError(f"{op}: {name} must be an integer, got {reprlib.repr(value)}")
     # Comparing a symbolic size would add a guard, and it fits in any case.
-    if not is_compiling() and type(size) is int and abs(size) > INT64_MAX:
+    if not is_dynamo_compiling() and type(size) is int and abs(size) > INT64_MAX:
         raise ValueError(f"{op}: {name} must fit in 64 bits, got {size}")
     return size
 
@@ -152,7 +153,7 @@ def as_float(op: str, name: str, value: Number) -> float:
 
 
 def _is_traced(number: Any) -> bool:
-    return torch.compiler.is_dynamo_compiling() or isinstance(number, _SYMBOLS)
+    return is_dynamo_compiling() or isinstance(number, _SYMBOLS)
 
 
 def _convert(value: Any, dtype: torch.dtype | None, device: torch.device | None) -> Tensor:

@@ -3,6 +3,7 @@
 import torch
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+FULL_FLOATS = frozenset({torch.float32, torch.float64})
 INTEGERS = frozenset(
     {torch.int8, torch.int16, torch.int32, torch.int64}
     | {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
@@ -24,6 +25,8 @@ LIMITS: dict[torch.dtype, tuple[float, float]] = {
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """The dtype that arithmetic is done in. Torch has few ops for unsigned integers."""
+    if dtype in FULL_FLOATS:
+        return dtype
     return torch.int64 if dtype in INTEGERS else torch.promote_types(dtype, torch.float32)
 
 

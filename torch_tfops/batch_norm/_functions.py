@@ -53,6 +53,9 @@ def fused_batch_norm(
         >>> y.flatten(), mean, variance
         (tensor([-1.,  1.]), tensor([3.]), tensor([8.]))
     """
+    options = epsilon, data_format, is_training, exponential_avg_factor
+    if out := _ops.attempt_fused(x, scale, offset, mean, variance, *options):
+        return out
     op = "fused_batch_norm"
     x = as_tensor(op, "x", x)
     return _ops.FUSED(

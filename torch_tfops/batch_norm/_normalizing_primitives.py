@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tfops._core.primitive import Grads, Needs
-from torch_tfops._core.rules import or_zeros
-from torch_tfops._dtensor.rules import Shards
+from torch_tfops._core.checks import check_one_device
+from torch_tfops._core.primitive import Grads, Needs, NoDerivative
+from torch_tfops._core.rules import all_batch_first, or_zeros
+from torch_tfops._dtensor.rules import Layout, Shards
 from torch_tfops.batch_norm import _portable
 from torch_tfops.batch_norm._channels import Axes, new_vector, per_channel, spread, total
 from torch_tfops.batch_norm._primitives import (
@@ -70,15 +71,17 @@ class Normalize(_Normalizing):
 
     def vjp(self, needs: Needs, grad: Tensor) -> Grads:
         if any(needs[1:]):
-            return self.gradients(grad)
+            return self.gradients(grad, needs[1] or needs[2])
         zeros = torch.zeros_like(self.mean)  # a frozen layer need not read x
         return (Affine.op(grad, zeros, self.slopes()[1], zeros, None, None, self.axes),)
 
-    def gradients(self, grad: Tensor) -> tuple[Tensor, ...]:
+    def gradients(self, grad: Tensor, of_statistics: bool = True) -> tuple[Any, ...]:
         """Those of all five tensors, from one pass."""
         inverse, slope = self.slopes()
         by_offset, dot, by_x = ScaleAndSums.op(self.x, grad, self.mean, slope, self.axes)
         by_scale = inverse * dot
+        if not of_statistics:
+            return by_x, None, None, by_scale, by_offset
         return by_x, -slope * by_offset, -0.5 * slope * inverse * by_scale, by_scale, by_offset
 
 
@@ -226,6 +229,33 @@ class NormalizeMasked(_Normalizing):
         scale, offset, mask, epsilon, axes = args
         mean, variance = merged_moments(shards, *_masked_moments(x, mask, axes), total(mask, axes))
         return Normalize.op(x, mean, variance, scale, offset, epsilon, axes), mean, variance
+
+
+class Running(NoDerivative):
+    """Returns `(1 - factor) * old + factor * new` for a mean and a variance of `count` elements.
+
+    The new variance is made unbiased first. Without old statistics, the new ones are returned.
+    """
+
+    schema = (
+        "_channel_running(Tensor mean, Tensor variance, Tensor? old_mean, Tensor? old_variance, "
+        "float factor, SymInt count) -> (Tensor, Tensor)"
+    )
+    decomposes = True
+    portable = staticmethod(_portable.running)
+
+    @staticmethod
+    def fake(mean: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+        check_one_device(mean, *args)
+        return mean.new_empty(mean.shape), mean.new_empty(mean.shape)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *args: Any) -> tuple[Any, int]:
+        return Running.op(*all_batch_first(args, in_dims, info.batch_size)), 0
+
+    @staticmethod
+    def sharding(mean: Tensor, *_: Any) -> Layout:
+        return Layout([range(mean.ndim)] * 4, [range(mean.ndim)] * 2)
 
 
 def _count(mask: Tensor, axes: Axes) -> Tensor:

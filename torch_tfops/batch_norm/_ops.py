@@ -12,16 +12,20 @@ from torch_tfops._core.checks import check_beside, check_tensor
 from torch_tfops._core.composite import composite
 from torch_tfops._core.dtypes import cast, widened
 from torch_tfops._core.windows import channel_dim
+from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops.batch_norm import _checks
 from torch_tfops.batch_norm._channels import Axes, other_axes, per_channel, spread, total
 from torch_tfops.batch_norm._normalizing_primitives import (
     Normalize,
     NormalizeBatch,
     NormalizeMasked,
+    Running,
+    Triple,
 )
 from torch_tfops.batch_norm._primitives import Moments
 
 _FUSED = "fused_batch_norm"
+_AXES = {"NHWC": -1, "NDHWC": -1, "NCHW": 1, "NCDHW": 1}
 _GLOBAL = "batch_norm_with_global_normalization"
 _GLOBAL_GRAD = "batch_norm_with_global_normalization_grad"
 _BROADCAST = "batch_normalization"
@@ -48,18 +52,40 @@ def _fused(
     # Backward keeps the statistics, so the caller gets copies that it may change in place.
     if is_training:
         y, batch_mean, batch_variance = NormalizeBatch.op(x, scale, offset, epsilon, [axis])
+        old = (old_mean, old_variance) if reads_statistics else (None, None)
         count = per_channel(x, [axis])
-        new_mean = batch_mean.detach().clone()
-        new_variance = batch_variance.detach() * (count / torch.sym_max(count - 1, 1))
-        if reads_statistics:
-            new_mean = (1 - factor) * old_mean + factor * new_mean
-            new_variance = (1 - factor) * old_variance + factor * new_variance
+        new_mean, new_variance = Running.op(batch_mean, batch_variance, *old, factor, count)
     else:
         new_mean, new_variance = old_mean.clone(), old_variance.clone()
         if (x.numel() == 0) is True:  # a symbolic size is not compared
             new_mean, new_variance = new_mean * math.nan, new_variance * math.nan
         y = Normalize.op(x, old_mean, old_variance, scale, offset, epsilon, [axis])
     return y, cast(new_mean, dtype), cast(new_variance, dtype)
+
+
+def attempt_fused(x: Any, scale: Any, offset: Any, *args: Any) -> Triple | None:
+    """The usual call goes straight to the kernels, which check it. Any other gives None."""
+    mean, variance, epsilon, data_format, is_training, factor = args
+    if not is_ordinary(x) or x.ndim not in (4, 5) or not (size := x.numel()):
+        return None
+    axis = _AXES.get(data_format) if type(data_format) is str else None
+    if axis is None or scale is None or offset is None or type(factor) is not float:
+        return None
+    axes = [axis % x.ndim]
+    if is_training is False:
+        if not isinstance(mean, Tensor) or not isinstance(variance, Tensor):
+            return None
+        if mean.requires_grad or variance.requires_grad:
+            mean, variance = mean.detach(), variance.detach()
+        y = Normalize.attempt(dtypes.FLOATS, x, mean, variance, scale, offset, epsilon, axes)
+        return None if y is None else (y, mean.clone(), variance.clone())
+    if is_training is not True or not (mean is None) == (variance is None) == (factor == 1):
+        return None
+    if (out := NormalizeBatch.attempt(dtypes.FLOATS, x, scale, offset, epsilon, axes)) is None:
+        return None
+    y, *batch = out
+    moved = Running.attempt(dtypes.FLOATS, *batch, mean, variance, factor, size // scale.numel())
+    return moved and (y, *moved)
 
 
 def _channel_axis(x: Tensor, data_format: str) -> int:

@@ -81,3 +81,18 @@ def normalize_batch_grad(
     by_scale, share = inverse * dot, slope / -per_channel(x, axes)
     by_x = affine(x, mean, share * inverse * by_scale, share * by_offset, grad, slope, axes)
     return by_x, by_scale, by_offset
+
+
+def running(
+    mean: Tensor,
+    variance: Tensor,
+    old_mean: Tensor | None,
+    old_variance: Tensor | None,
+    factor: float,
+    count: int,
+) -> tuple[Tensor, Tensor]:
+    def moved(old: Tensor | None, new: Tensor) -> Tensor:
+        return (new.clone() if old is None else (1 - factor) * old + factor * new).contiguous()
+
+    unbiased = variance * (count / torch.sym_max(count - 1, 1))
+    return moved(old_mean, mean), moved(old_variance, unbiased)

@@ -15,9 +15,12 @@ from torch_tfops._core.composite import composite
 from torch_tfops._torch.tracing import holds
 
 Compute = Callable[..., Tensor]
+Attempt = Callable[..., Tensor | None] | None
 
 
-def unary(op: str, name: str, kind: frozenset[torch.dtype], compute: Compute) -> Compute:
+def unary(
+    op: str, name: str, kind: frozenset[torch.dtype], compute: Compute, attempt: Attempt = None
+) -> Compute:
     """Registers the op, and returns a function that takes any form of its argument."""
 
     def kernel(x: Tensor) -> Tensor:
@@ -25,7 +28,12 @@ def unary(op: str, name: str, kind: frozenset[torch.dtype], compute: Compute) ->
         return dtypes.cast(compute(x), x.dtype)  # autocast widens some of torch's functions
 
     call = composite(f"{op}(Tensor {name}) -> Tensor", kernel)
-    return lambda x: call(as_tensor(op, name, x))
+
+    def function(x: TensorLike) -> Tensor:
+        out = attempt(x) if attempt else None
+        return call(as_tensor(op, name, x)) if out is None else out
+
+    return function
 
 
 def binary(
@@ -36,6 +44,7 @@ def binary(
     *,
     broadcasts: bool,
     options: str = "",
+    attempt: Attempt = None,
 ) -> Compute:
     """As `unary`. `options` is the schema of any arguments that follow the two operands."""
     both = f"{op}: {names[0]} and {names[1]} must"
@@ -55,7 +64,12 @@ def binary(
 
     arguments = f"Tensor {names[0]}, Tensor {names[1]}{options and ', '}{options}"
     call = composite(f"{op}({arguments}) -> Tensor", kernel)
-    return lambda first, second, *rest: call(*_as_pair(op, names, first, second), *rest)
+
+    def function(first: TensorLike, second: TensorLike, *rest: Any) -> Tensor:
+        out = attempt(first, second, *rest) if attempt else None
+        return call(*_as_pair(op, names, first, second), *rest) if out is None else out
+
+    return function
 
 
 def _as_pair(

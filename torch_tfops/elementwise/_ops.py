@@ -1,6 +1,7 @@
 """The public ops in `torch.ops.tfops`, each as a function that takes any form of its operands."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,8 +51,12 @@ def _square(x: Tensor) -> Tensor:
     return (x.long() if x.dtype in dtypes.WIDE_UNSIGNED else x).square()
 
 
-def _with_gradient_op(op: str, name: str, kind: frozenset[torch.dtype]) -> Compute:
-    return unary(op, name, kind, lambda x: Unary.op(x, op))
+def _with_gradient_op(
+    op: str, name: str, kind: frozenset[torch.dtype], compute: Compute | None = None
+) -> Compute:
+    floats = kind - dtypes.INTEGERS
+    of_any = compute or (lambda x: Unary.op(x, op))
+    return unary(op, name, kind, of_any, lambda x: Unary.attempt(floats, x, op))
 
 
 def _right_shift(x: Tensor, y: Tensor) -> Tensor:
@@ -89,7 +94,12 @@ def _output_first(formula: str) -> Compute:
     def compute(y: Tensor, dy: Tensor) -> Tensor:
         return Gradient.op(y, dy, formula, 0.0)
 
-    return binary(f"{formula}_grad", ("y", "dy"), INEXACT, compute, broadcasts=False)
+    def attempt(y: Any, dy: Any) -> Tensor | None:
+        return Gradient.attempt(INEXACT, y, dy, formula, 0.0)
+
+    return binary(
+        f"{formula}_grad", ("y", "dy"), INEXACT, compute, broadcasts=False, attempt=attempt
+    )
 
 
 def _gradients_first(
@@ -98,8 +108,11 @@ def _gradients_first(
     def compute(gradients: Tensor, point: Tensor, alpha: float = ALPHA) -> Tensor:
         return Gradient.op(point, gradients, formula, alpha)
 
-    names = "gradients", point_name
-    return binary(f"{formula}_grad", names, kind, compute, broadcasts=False, options=options)
+    def attempt(gradients: Any, point: Any, alpha: float = ALPHA) -> Tensor | None:
+        return Gradient.attempt(kind, point, gradients, formula, alpha)
+
+    op, names = f"{formula}_grad", ("gradients", point_name)
+    return binary(op, names, kind, compute, broadcasts=False, options=options, attempt=attempt)
 
 
 # Torch's own threshold, 20, is too low for float64.
@@ -107,8 +120,8 @@ _softplus = functools.partial(torch.nn.functional.softplus, threshold=40)
 
 REAL = composite("real(Tensor input) -> Tensor", _real)
 RECIPROCAL = _with_gradient_op("reciprocal", "x", INEXACT)
-RELU = unary("relu", "features", REALS, _relu)
-RELU6 = unary("relu6", "features", REALS, _relu6)
+RELU = _with_gradient_op("relu", "features", REALS, _relu)
+RELU6 = _with_gradient_op("relu6", "features", REALS, _relu6)
 RINT = unary("rint", "x", FLOATS, torch.round)
 ROUND = unary("round", "x", REALS, _round)
 RSQRT = _with_gradient_op("rsqrt", "x", INEXACT)

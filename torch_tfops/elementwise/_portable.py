@@ -27,15 +27,15 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
     "relu6": lambda x: x.clamp(0, 6),
     "selu": torch.selu,
-    "softsign": torch.nn.functional.softsign,
+    "softsign": lambda x: torch.nn.functional.softsign(dtypes.widened(x)),  # it rounds twice
 }
 # Torch multiplies and divides for these, which is ten times as fast, and right at every point.
 _SIMPLE_EXPONENTS = (-1, 0, 1, 2, 3)
 
 
 def unary(x: Tensor, formula: str) -> Tensor:
-    wide = dtypes.widened(x) if formula == "softsign" else x  # it rounds twice
-    return dtypes.cast(_FUNCTIONS[formula](wide), x.dtype)
+    out = _FUNCTIONS[formula](x)
+    return out if out.dtype is x.dtype else out.to(x.dtype)  # autocast widens some
 
 
 def power(x: Tensor, y: Tensor) -> Tensor:

@@ -53,10 +53,12 @@ class Gradient(_Elementwise):
         point, formula = self.point, self.formula
         by_point = by_grad = None
         if needs[0]:
-            by_point = _curvature(point, self.grad, upstream.conj(), formula).to(point.dtype)
-            by_point = by_point if formula in POWERS else by_point.conj()
+            by_point = dtypes.cast(
+                _curvature(point, self.grad, _conj(upstream), formula), point.dtype
+            )
+            by_point = by_point if formula in POWERS else _conj(by_point)
         if needs[1]:
-            by_grad = Gradient.op(point.conj(), upstream, formula, self.alpha)
+            by_grad = Gradient.op(_conj(point), upstream, formula, self.alpha)
         return by_point, by_grad
 
     def jvp(self, d_point: Tensor | None, d_grad: Tensor | None, *_: None) -> Tensor:
@@ -146,12 +148,16 @@ class Power(_Elementwise):
         return Power.op(*(aligned(arg, dim) for arg, dim in pairs)), 0
 
 
+def _conj(x: Tensor) -> Tensor:
+    return x.conj() if x.is_complex() else x  # which is quicker than asking `conj`
+
+
 def _curvature(point: Tensor, grad: Tensor, change: Tensor, formula: str) -> Tensor:
     """`grad * change` times the derivative of the slope, in the dtype of the arithmetic."""
     if formula in RAMPS:
         return torch.zeros_like(change)
     point = dtypes.widened(point)
-    weight = grad.to(point.dtype) * change
+    weight = dtypes.cast(grad, point.dtype) * change
 
     def sloped(point: Tensor, weight: Tensor, formula: str = formula) -> Tensor:
         return Gradient.op(point, weight, formula, 0.0)

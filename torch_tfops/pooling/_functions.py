@@ -348,27 +348,31 @@ def avg_pool_grad(
 
 def _max_pool(
     op: str,
-    input: TensorLike,
+    input: Any,
     ksize: Sizes | None,
     strides: Sizes | None,
     padding: Padding,
     data_format: str | None,
     propagate_nans: bool,
 ) -> Tensor:
-    window, pads = _as_window(op, ksize, strides, padding, data_format)
     nans = as_flag(op, "propagate_nans", propagate_nans)
+    if windows := _ops.usual_windows(op, input, ksize, strides, padding, data_format):
+        return _ops.largest(input, windows, nans)
+    window, pads = _as_window(op, ksize, strides, padding, data_format)
     input = as_tensor(op, "input", input)
     return _ops.MAX_POOLS[op](input, *window, explicit_paddings=pads, propagate_nans=nans)
 
 
 def _avg_pool(
     op: str,
-    input: TensorLike,
+    input: Any,
     ksize: Sizes | None,
     strides: Sizes | None,
     padding: Padding,
     data_format: str | None,
 ) -> Tensor:
+    if windows := _ops.usual_windows(op, input, ksize, strides, padding, data_format):
+        return _ops.average(input, windows)
     window, pads = _as_window(op, ksize, strides, padding, data_format)
     return _ops.AVG_POOLS[op](as_tensor(op, "input", input), *window, explicit_paddings=pads)
 

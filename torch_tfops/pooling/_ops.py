@@ -3,13 +3,16 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_tfops._core.arguments import as_sizes
 from torch_tfops._core.composite import composite
 from torch_tfops._core.windows import channel_dim, per_dimension
 from torch_tfops._dtensor.detection import alike
+from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops.pooling._axes import has_taps
 from torch_tfops.pooling._primitives import (
     Average,
@@ -26,21 +29,23 @@ from torch_tfops.pooling._windows import Options, Windows, check_input, check_li
 
 Ints = Sequence[int]
 
+_RANKS = {"": None, "1d": 3, "2d": 4, "3d": 5}
+_TEXT = str, type(None)
 
-def _largest(input: Tensor, windows: Windows, propagate_nans: bool) -> Tensor:
+
+def largest(input: Tensor, windows: Windows, propagate_nans: bool) -> Tensor:
     arguments = windows.stored(input), windows.axes, windows.inner_dims, propagate_nans
     if input.requires_grad and torch.is_grad_enabled() and has_taps(windows.axes):
         return windows.shown(MaxWithTaps.op(*arguments)[0])
     return windows.shown(Max.op(*arguments))
 
 
-def _average(input: Tensor, windows: Windows) -> Tensor:
+def average(input: Tensor, windows: Windows) -> Tensor:
     return windows.shown(Average.op(windows.stored(input), windows.axes, windows.inner_dims))
 
 
 def _max_pool(
     op: str,
-    rank: int | None,
     input: Tensor,
     ksize: Ints,
     strides: Ints,
@@ -50,15 +55,12 @@ def _max_pool(
     explicit_paddings: Ints = (),
     propagate_nans: bool = False,
 ) -> Tensor:
-    check_input(op, "input", input, True, rank)
     options = Options(ksize, strides, padding, data_format, explicit_paddings)
-    windows = place_windows(op, input.shape, options, input, across_channels=True)
-    return _largest(input, windows, propagate_nans)
+    return largest(input, _windows(op, input, options), propagate_nans)
 
 
 def _avg_pool(
     op: str,
-    rank: int | None,
     input: Tensor,
     ksize: Ints,
     strides: Ints,
@@ -67,9 +69,43 @@ def _avg_pool(
     *,
     explicit_paddings: Ints = (),
 ) -> Tensor:
-    check_input(op, "input", input, False, rank)
     options = Options(ksize, strides, padding, data_format, explicit_paddings)
-    return _average(input, place_windows(op, input.shape, options, input))
+    return average(input, _windows(op, input, options))
+
+
+def _windows(op: str, input: Tensor, options: Options) -> Windows:
+    is_max = op in MAX_POOLS
+    check_input(op, "input", input, is_max, _RANKS[op.partition("pool")[2]])
+    return place_windows(op, input.shape, options, input, across_channels=is_max)
+
+
+def usual_windows(
+    op: str, input: Any, ksize: Any, strides: Any, padding: Any, data_format: Any
+) -> Windows | None:
+    """Those of a plain call with built-in arguments. They are checked once for each shape."""
+    if not is_ordinary(input) or type(padding) is not str or type(data_format) not in _TEXT:
+        return None
+    ksize, strides = _exact(ksize), _exact(strides)
+    if not (ksize and strides):
+        return None
+    return _remembered(
+        op, input.shape, input.stride(), input.dtype, ksize, strides, padding, data_format
+    )
+
+
+def _exact(steps: Any) -> tuple[int, ...]:
+    """Empty unless they are ints, since 2.0 and True would be equal keys."""
+    if type(steps) is int:
+        return (steps,)
+    return tuple(steps) if type(steps) in (list, tuple) and {*map(type, steps)} == {int} else ()
+
+
+@functools.lru_cache(1024)
+def _remembered(op: str, shape: Ints, memory: Ints, dtype: torch.dtype, *window: Any) -> Windows:
+    ksize, strides, padding, data_format = window
+    steps = as_sizes(op, "ksize", ksize), as_sizes(op, "strides", strides)
+    like = torch.empty_strided(shape, memory, dtype=dtype, device="meta")
+    return _windows(op, like, Options(*steps, padding, data_format, ()))
 
 
 def _pool(
@@ -107,7 +143,7 @@ def _pool(
         )
     options = Options(ksize, steps, padding, data_format, explicit_paddings, gaps)
     windows = place_windows(op, input.shape, options, input, ksize_name="window_shape")
-    return _largest(input, windows, propagate_nans) if kind == "MAX" else _average(input, windows)
+    return largest(input, windows, propagate_nans) if kind == "MAX" else average(input, windows)
 
 
 def _max_pool_with_argmax(
@@ -226,10 +262,9 @@ def _define_for_each_rank(
     kind: str, function: Callable[..., Tensor], keywords: str
 ) -> dict[str, Callable[..., Tensor]]:
     arguments = f"Tensor input, {_WINDOW}, str? data_format=None, *, {keywords}"
-    ranks = {kind: None, f"{kind}1d": 3, f"{kind}2d": 4, f"{kind}3d": 5}
     return {
-        name: composite(f"{name}({arguments}) -> Tensor", functools.partial(function, name, rank))
-        for name, rank in ranks.items()
+        name: composite(f"{name}({arguments}) -> Tensor", functools.partial(function, name))
+        for name in (kind + suffix for suffix in _RANKS)
     }
 
 

@@ -9,6 +9,7 @@ from torch_tfops._core.arguments import Number, Size, TensorLike, as_indices, as
 from torch_tfops._torch.tracing import call_outside_the_graph, is_exporting
 from torch_tfops.segment._arguments import as_empty_value, as_weights, with_sorted_ids
 from torch_tfops.segment._edges import _ops
+from torch_tfops.segment._edges._attempts import attempt_edges, attempt_sorted
 from torch_tfops.segment._ids._functions import Segments
 
 
@@ -212,6 +213,10 @@ def segment_reduce(
             f"got {type(segments).__name__}"
         )
     reduce = as_text(op, "reduce", reduce)
+    if empty_value is None:
+        edges = indices, segments._ids, segments._order, segments._ends
+        if (out := attempt_edges(op, data, weights, edges, reduce)) is not None:
+            return out
     data = as_tensor(op, "data", data)
     return _ops.GROUPED(
         data,
@@ -233,6 +238,10 @@ def _sorted(
     empty_value: Number | None = None,
 ) -> Tensor:
     op = f"segment_{reduction}"
+    if (
+        out := attempt_sorted(op, data, None, None, segment_ids, num_segments, reduction)
+    ) is not None:
+        return out
     options = {} if empty_value is None else {"empty_value": as_empty_value(op, empty_value)}
     return _ops.SORTED[reduction](*with_sorted_ids(op, data, segment_ids, num_segments), **options)
 
@@ -247,6 +256,10 @@ def _sparse(
     sparse_gradient: bool,
 ) -> Tensor:
     name, op = f"sparse_segment_{reduction}", _ops.SPARSE[reduction]
+    if indices is not None and type(sparse_gradient) is bool:
+        given = data, weights, indices, segment_ids, num_segments
+        if (out := attempt_sorted(name, *given, reduction, sparse_gradient)) is not None:
+            return out
     table, ids, count = with_sorted_ids(name, data, segment_ids, num_segments)
     arguments = table, as_indices(name, "indices", indices, table.device), ids, count
     options: dict[str, Any] = {

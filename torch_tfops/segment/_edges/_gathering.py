@@ -73,7 +73,8 @@ def as_heads(gather: Gather, data: Tensor, weights: Tensor | None) -> Tensor | N
             f"{list(data.shape[1:])} and then ones; got shape {list(shape)}"
         )
     _checks.check_length(op, "weights", weights, gather.edges.ids)
-    return weights.to(dtypes.accumulator(data.dtype)).reshape(shape[0], math.prod(heads))
+    weights = dtypes.cast(weights, dtypes.accumulator(data.dtype))
+    return weights if len(shape) == 2 else weights.reshape(shape[0], math.prod(heads))
 
 
 def weighted_form(gather: Gather, weights: Tensor, reduction: str) -> tuple[Gather, Tensor, str]:

@@ -8,11 +8,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from torch_tfops._core.primitive import Grads, Needs, Primitive
+from torch_tfops._core.primitive import Grads, Needs, NoDerivative, Primitive
 from torch_tfops.segment._edges._primitives import Gather, averaging_weights
 from torch_tfops.segment._edges._terms import Edges
-from torch_tfops.segment._ids._portable import sizes_from
-from torch_tfops.segment._ids._primitives import Group
 from torch_tfops.segment._rows._primitives import Reduce
 
 
@@ -71,13 +69,12 @@ class SparseLookup(_FirstOrderOnly):
         weights, indices, ids, op = self.weights, self.indices, self.segment_ids, self.caller
         if self.reduction != "sum":
             weights = averaging_weights(grad, ids, self.reduction)
+        rows = self.data_rows
+        by_table = SparseGradient.op(grad, weights, indices, ids, rows, op) if needs[0] else None
+        if not needs[1]:
+            return (by_table,)
         gather = Gather(op, Edges(indices, ids, None, self.ends), grad.shape[0])
-        return (
-            SparseGradient.op(grad, weights, indices, ids, self.data_rows, op)
-            if needs[0]
-            else None,
-            gather.dot(self.data, grad, weights.shape[1]) if needs[1] else None,
-        )
+        return by_table, gather.dot(self.data, grad, weights.shape[1])
 
 
 class SparseGradient(_FirstOrderOnly):
@@ -90,15 +87,11 @@ class SparseGradient(_FirstOrderOnly):
     def portable(
         grad: Tensor, weights: Tensor | None, indices: Tensor, ids: Tensor, rows: int, op: str
     ) -> Tensor:
-        used, order, ends = _group_indices(indices, rows, op)
-        # The kernels go by the grouping. The portable form goes by each edge's row among the used.
-        slots = torch.empty_like(order).scatter_(
-            0, order, torch.repeat_interleave(sizes_from(ends), output_size=len(order))
-        )
-        values = Gather(op, Edges(ids, slots, order, ends), len(used)).reduce(grad, weights)
+        used, *grouped = Distinct.op(indices, rows, op)
+        values = Gather(op, Edges(ids, *grouped), used.shape[1]).reduce(grad, weights)
         shape = (rows, *grad.shape[1:])
         return torch.sparse_coo_tensor(
-            used.unsqueeze(0), values, shape, is_coalesced=True, check_invariants=False
+            used, values, shape, is_coalesced=True, check_invariants=False
         )
 
     @staticmethod
@@ -109,12 +102,22 @@ class SparseGradient(_FirstOrderOnly):
         _refuse(self.caller, "a second derivative")
 
 
-def _group_indices(indices: Tensor, rows: int, op: str) -> tuple[Tensor, Tensor, Tensor]:
-    """The distinct indices in rising order, and the grouping by them."""
-    if rows <= 4 * len(indices):  # a count for every row then costs less than a comparison sort
-        order, ends = Group.op(indices, rows, op)
-        used = sizes_from(ends).nonzero().squeeze(1)
-        return used, order, ends[used]
-    ordered, order = indices.sort(stable=True)
-    used, counts = ordered.unique_consecutive(return_counts=True)
-    return used.long(), order, counts.cumsum(0)
+class Distinct(NoDerivative):
+    """Returns the distinct indices in one rising row, the place of each index in that row, and the
+    grouping by those places.
+    """
+
+    schema = (
+        "_segment_distinct(Tensor indices, SymInt rows, str caller) "
+        "-> (Tensor, Tensor, Tensor, Tensor)"
+    )
+    vmap = _FirstOrderOnly.vmap
+    sharding = _FirstOrderOnly.sharding
+    fake = SparseGradient.fake
+
+    @staticmethod
+    def portable(indices: Tensor, rows: int, op: str) -> tuple[Tensor, ...]:
+        ordered, order = indices.long().sort(stable=True)
+        used, places, counts = ordered.unique_consecutive(return_inverse=True, return_counts=True)
+        places = torch.empty_like(order).scatter_(0, order, places)
+        return used[None], places, order, counts.cumsum(0)

@@ -179,6 +179,10 @@ def _call(
     num_segments: Size,
     empty_value: Number | None = None,
 ) -> Tensor:
+    if empty_value is None:
+        out = _ops.ATTEMPTS[reduction](data, segment_ids, num_segments)
+        if out is not None:
+            return out
     op = op_name(reduction)
     options = {} if empty_value is None else {"empty_value": as_empty_value(op, empty_value)}
     return _ops.UNSORTED[reduction](*with_ids(op, data, segment_ids, num_segments), **options)

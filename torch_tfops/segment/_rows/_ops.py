@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from torch_tfops._core import dtypes
 from torch_tfops._core.composite import composite
 from torch_tfops._core.dtypes import widened
 from torch_tfops.segment import _checks
@@ -42,4 +43,17 @@ def _define(reduction: str) -> Callable[..., Tensor]:
     return composite(schema, functools.partial(_reduce, reduction))
 
 
+def _attempt(reduction: str) -> Callable[..., Tensor | None]:
+    allowed = _checks.DTYPES[reduction]
+    if reduction in LINEAR:
+        return lambda data, ids, count: Add.attempt(allowed, data, ids, count, reduction)
+    if reduction in ("argmin", "argmax"):
+        return lambda *args: Winners.attempt(allowed, *args, reduction == "argmax")
+    if reduction in ("softmax", "logsumexp"):
+        primitive = Softmax if reduction == "softmax" else LogSumExp
+        return lambda *args: primitive.attempt(dtypes.FULL_FLOATS, *args)
+    return lambda data, ids, count: Reduce.attempt(allowed, data, ids, count, reduction, None)
+
+
+ATTEMPTS = {reduction: _attempt(reduction) for reduction in _checks.DTYPES}
 UNSORTED = {reduction: _define(reduction) for reduction in _checks.DTYPES}

@@ -71,7 +71,8 @@ class FusedInfo(OpInfo):
 def _y_alone(function, options, x, scale, offset):
     if options.get("is_training", True):
         return function(x, scale, offset, **options)[0]
-    mean = torch.arange(scale.shape[0], dtype=scale.dtype, device=scale.device) / 2
+    like = scale if isinstance(scale, torch.Tensor) else offset  # one may be a list or an array
+    mean = torch.arange(like.shape[0], dtype=like.dtype, device=like.device) / 2
     return function(x, scale, offset, mean, mean + 0.5, **options)[0]
 
 

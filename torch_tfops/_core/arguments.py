@@ -3,6 +3,7 @@
 Dynamo traces this code, and there a symbolic size passes for an `int`.
 """
 
+import functools
 import numbers
 import operator
 import reprlib
@@ -16,7 +17,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torch_tfops._core.dtypes import INTEGERS, LIMITS
-from torch_tfops._torch.tracing import assert_on_device, holds, is_compiling
+from torch_tfops._torch.tracing import assert_on_device, holds, is_compiling, pytree, values_of
 
 TensorLike = Tensor | npt.ArrayLike
 Size = int | torch.SymInt | np.integer[Any] | Tensor
@@ -28,7 +29,8 @@ INT64_MAX = 2**63 - 1
 # Tuples, because Dynamo cannot trace a union of these types.
 _NUMPY_VALUES = (np.ndarray, np.generic)
 _ARRAYS = (np.ndarray, Tensor)
-_SEQUENCES = (list, tuple, range)
+_LISTS = (list, tuple)
+_SEQUENCES = (*_LISTS, range)
 _SYMBOLS = (torch.SymInt, torch.SymFloat)
 _FRACTIONS = (float, torch.SymFloat)
 _REAL_NUMBERS = (int, float, *_SYMBOLS)
@@ -36,14 +38,14 @@ _DEFAULTS = {bool: torch.bool, int: torch.int64, torch.SymInt: torch.int64}
 
 
 def as_tensor(op: str, name: str, value: TensorLike, device: torch.device | None = None) -> Tensor:
-    """Puts a list, number or array on `device`. A tensor stays where it is."""
+    """Copies a list, number or array to `device`. A tensor stays where it is.
+
+    Tensors in a list keep their derivatives.
+    """
     if isinstance(value, Tensor):
         return value
     if isinstance(value, _REAL_NUMBERS) and _is_traced(value):
         return _as_scalar(value, _DEFAULTS.get(type(value), torch.get_default_dtype()), device)
-    if isinstance(value, np.ndarray) and not is_compiling():
-        # Torch cannot share an array that is reversed, read-only or in another byte order.
-        value = np.require(value, value.dtype.newbyteorder("="), ["C", "A", "W"])
     try:
         return _convert(value, None, device)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -71,7 +73,7 @@ def as_tensor_like(
         message = f"{op}: {name} must fit in {dtype}"
         if is_compiling():
             assert_on_device((found.to(dtype).long() == found.long()).all(), message)
-        elif not _fits(int(np.min(value)), int(np.max(value)), dtype):
+        elif not _fits(*_bounds(value, found), dtype):
             raise ValueError(f"{message}, got {reprlib.repr(value)}")
     if isinstance(value, _NUMPY_VALUES):
         return found.to(dtype)
@@ -157,9 +159,42 @@ def _is_traced(number: Any) -> bool:
 
 
 def _convert(value: Any, dtype: torch.dtype | None, device: torch.device | None) -> Tensor:
-    # `as_tensor` shares an array's memory, but cuts a symbolic int in a list to 32 bits.
-    convert = torch.as_tensor if isinstance(value, _NUMPY_VALUES) else torch.tensor
-    return convert(value, dtype=dtype, device=device)
+    if isinstance(value, Tensor):
+        return value.to(device, dtype)
+    if isinstance(value, _NUMPY_VALUES) and not is_compiling():
+        return torch.as_tensor(_copy_of_array(value), dtype=dtype, device=device)
+    if isinstance(value, _NUMPY_VALUES):
+        return torch.as_tensor(value, dtype=dtype, device=device)
+    if not _holds_arrays(value):
+        return torch.tensor(value, dtype=dtype, device=device)
+    leaves = [_convert(x, None, None) for x in pytree.tree_leaves(value) if isinstance(x, _ARRAYS)]
+    dtype = dtype or _dtype_of_list(value, leaves)
+    items = [_convert(item, dtype, device or leaves[0].device) for item in value]
+    return torch.stack(items)
+
+
+def _copy_of_array(value: Any) -> Tensor:
+    """Autograd would not see a later change to memory that it shared with NumPy."""
+    copy = np.array(value, value.dtype.newbyteorder("="), order="C")
+    if copy.dtype.name == "bfloat16":  # which NumPy itself lacks, so torch does not know it
+        return torch.as_tensor(copy.view(np.int16)).view(torch.bfloat16)
+    return torch.as_tensor(copy)
+
+
+def _holds_arrays(value: Any) -> bool:
+    if not isinstance(value, _LISTS):
+        return False
+    return any(
+        isinstance(x, _ARRAYS) or (isinstance(x, _LISTS) and _holds_arrays(x)) for x in value
+    )
+
+
+def _dtype_of_list(value: Any, tensors: list[Tensor]) -> torch.dtype:
+    """As in torch's arithmetic, a number counts only if it is of a higher kind."""
+    dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
+    plain = [x for x in pytree.tree_leaves(value) if not isinstance(x, _ARRAYS)]
+    other = torch.tensor(plain).dtype if plain else dtype
+    return torch.promote_types(dtype, other) if _kind(other) > _kind(dtype) else dtype
 
 
 def _as_scalar(number: Any, dtype: torch.dtype, device: torch.device | None) -> Tensor:
@@ -172,6 +207,11 @@ def _as_scalar(number: Any, dtype: torch.dtype, device: torch.device | None) -> 
     wide = torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
     one: Any = torch.ones((), dtype=wide, device=device)
     return (one * number).to(dtype)
+
+
+def _bounds(value: Any, tensor: Tensor) -> tuple[int, int]:
+    known = values_of(tensor) if _holds_arrays(value) else None  # NumPy cannot read a vmap batch
+    return int(np.min(known[0] if known else value)), int(np.max(known[0] if known else value))
 
 
 def _fits(lowest: Any, highest: Any, dtype: torch.dtype) -> bool:

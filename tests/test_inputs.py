@@ -1,0 +1,85 @@
+"""Every op takes its tensors as lists of tensors and as arrays, and gives the same gradients."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torch_tfops as tfops
+
+from op_table import each_op, gradients, is_differentiable, outputs, requiring_grad
+
+
+def with_gradients(result, args):
+    return result, gradients(result, args, lambda out: out.detach().cos())[0]
+
+
+def replaced(args, position, value):
+    return [*args[:position], value, *args[position + 1 :]]
+
+
+def positions_with_rows(args):
+    tensors = ((place, arg) for place, arg in enumerate(args) if isinstance(arg, torch.Tensor))
+    return [place for place, arg in tensors if arg.ndim > 0]
+
+
+@each_op(differentiable=True)
+def test_a_list_of_tensors_keeps_its_gradient(info, device):
+    args = requiring_grad(info.sample(device=device))
+    expected = with_gradients(info.function(*args), args)
+    for position in positions_with_rows(args):
+        found = info.function(*replaced(args, position, list(args[position])))
+        assert_close(with_gradients(found, args), expected)
+
+
+@each_op(differentiable=True)
+def test_an_array_may_change_before_backward(info):
+    args = requiring_grad(info.sample())
+    for position in positions_with_rows(args):
+        constant = args[position].detach()
+        leaves = replaced(args, position, None)
+        expected = with_gradients(info.function(*replaced(args, position, constant)), leaves)
+        array = constant.numpy().copy()
+        found = info.function(*replaced(args, position, array))
+        array[...] = 0
+        assert_close(with_gradients(found, leaves), expected)
+
+
+@each_op()
+def test_bfloat16_arrays(info):
+    def as_array(arg):
+        is_narrow = is_differentiable(arg) and arg.dtype == torch.bfloat16
+        return arg.float().numpy().astype(ml_dtypes.bfloat16) if is_narrow else arg
+
+    args = info.sample(torch.bfloat16 if torch.bfloat16 in info.dtypes else info.dtypes[0])
+    found, expected = outputs(info.function(*map(as_array, args))), outputs(info.function(*args))
+    # An array of batch norm's parameters becomes float32, and so does its gradient.
+    rest = [out.to(like.dtype) for out, like in zip(found[1:], expected[1:], strict=True)]
+    assert_close([found[0], *rest], expected, rtol=0, atol=0)
+
+
+def total(w):
+    return tfops.unsorted_segment_sum([[w, 0.1], (2 * w, w * w)], [0, torch.tensor(0)], 1)[0]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, torch.compile(backend="aot_eager", fullgraph=True)])
+def test_a_nested_list_of_tensors_and_numbers(wrap):
+    w = torch.tensor(3.0, dtype=torch.float64, requires_grad=True)
+    out = wrap(total)(w)
+    assert out.tolist() == [9, 9.1]
+    assert torch.autograd.grad(out.sum(), w)[0] == 3 + 6
+
+
+def test_a_list_of_tensors_under_transforms():
+    found = torch.vmap(torch.func.jacfwd(total))(torch.tensor([1.0, 4.0]))
+    assert found.tolist() == [[3, 2], [3, 8]]
+
+
+def test_a_list_takes_the_highest_kind_among_its_items():
+    assert tfops.square([torch.tensor(2), 0.5]).tolist() == [4, 0.25]
+    assert tfops.square([np.array([2], np.int8), [3]]).dtype == torch.int8
+    with pytest.raises(ValueError, match=r"y must fit in torch\.int8"):
+        tfops.right_shift(torch.ones(1, dtype=torch.int8), [torch.tensor(300)])
+    with pytest.raises(TypeError, match="x must be a tensor, array or list"):
+        tfops.square([torch.ones(1), torch.ones(2)])

@@ -1,6 +1,5 @@
 """The public ops in `torch.ops.tfops`, each as a function that takes any form of its operands."""
 
-import functools
 from typing import Any
 
 import torch
@@ -115,9 +114,6 @@ def _gradients_first(
     return binary(op, names, kind, compute, broadcasts=False, options=options, attempt=attempt)
 
 
-# Torch's own threshold, 20, is too low for float64.
-_softplus = functools.partial(torch.nn.functional.softplus, threshold=40)
-
 REAL = composite("real(Tensor input) -> Tensor", _real)
 RECIPROCAL = _with_gradient_op("reciprocal", "x", INEXACT)
 RELU = _with_gradient_op("relu", "features", REALS, _relu)
@@ -129,7 +125,7 @@ SELU = _with_gradient_op("selu", "features", FLOATS)
 SIGMOID = unary("sigmoid", "x", INEXACT, torch.sigmoid)
 SIGN = unary("sign", "x", SIGNED, _sign)
 SIN = unary("sin", "x", INEXACT, torch.sin)
-SOFTPLUS = unary("softplus", "features", FLOATS, _softplus)
+SOFTPLUS = _with_gradient_op("softplus", "features", FLOATS)
 SOFTSIGN = _with_gradient_op("softsign", "features", FLOATS)
 SQRT = _with_gradient_op("sqrt", "x", INEXACT)
 SQUARE = unary("square", "x", NUMBERS, _square)

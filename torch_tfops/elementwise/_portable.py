@@ -27,6 +27,8 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
     "relu6": lambda x: x.clamp(0, 6),
     "selu": torch.selu,
+    # Torch's own threshold, 20, is too low for float64.
+    "softplus": lambda x: torch.nn.functional.softplus(x, threshold=40),
     "softsign": lambda x: torch.nn.functional.softsign(dtypes.widened(x)),  # it rounds twice
 }
 # Torch multiplies and divides for these, which is ten times as fast, and right at every point.

@@ -97,7 +97,7 @@ class Unary(_Elementwise):
 
     @staticmethod
     def unused(x: Tensor, formula: str) -> Collection[str]:
-        return ("y",) if formula in ("softsign", "relu6") else ("x",)
+        return ("y",) if formula in ("softplus", "softsign", "relu6") else ("x",)
 
     def vjp(self, needs: Needs, grad: Tensor) -> Grads:
         return (Gradient.op(self.y if self.x is None else self.x, grad, self.formula, 0.0),)
@@ -185,7 +185,8 @@ def _curvature(point: Tensor, grad: Tensor, change: Tensor, formula: str) -> Ten
 
 def _slope_in_base(x: Tensor, y: Tensor) -> Tensor:
     x, y = dtypes.widened(x), dtypes.widened(y)
-    return y * Power.op(x, y - 1)
+    # Any base gives 0 ** 0, but only another one gives its derivative in x, which is 0.
+    return y * Power.op(torch.where((x == 0) & (y == 1), 1, x), y - 1)
 
 
 def _slope_in_exponent(x: Tensor, y: Tensor) -> Tensor:

@@ -140,3 +140,29 @@ def test_data_loader_workers(start, set_threads):
     expected = [Results()[index] for index in range(2)]
     options = {"num_workers": 2, "multiprocessing_context": start, "timeout": 120}
     assert_close(list(torch.utils.data.DataLoader(Results(), None, **options)), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+@pytest.mark.parametrize(("large", "small"), [((100_003,), ()), ((3001, 35), (35,))])
+def test_the_gradient_of_a_broadcast_operand_ignores_the_threads(large, small, dtype, set_threads):
+    x, grad = torch.rand(2, *large, dtype=dtype) + 1
+    operand = (torch.rand(small, dtype=dtype) + 1).requires_grad_()
+    functions = [
+        *(functools.partial(f, x) for f in (tfops.pow, tfops.realdiv, tfops.squared_difference)),
+        lambda y: tfops.realdiv(y, x),
+    ]
+    if not dtype.is_complex:
+        functions += [
+            lambda y: tfops.batch_normalization(x, x.flip(0), x, y, None, 0.1),
+            lambda y: tfops.batch_normalization(x, y, x, None, y, 0.1),
+            lambda y: tfops.batch_normalization(y, x, x, None, None, 0.1),
+        ]
+    for function in functions:
+        found = []
+        for threads in 1, 2, 3:
+            set_threads(threads)
+            found += torch.autograd.grad(function(operand), operand, grad)
+        assert all(torch.equal(found[0], other) for other in found)
+        whole = operand.detach().expand(large).clone().requires_grad_()
+        expected = torch.autograd.grad(function(whole), whole, grad)[0].sum_to_size(small)
+        assert_close(found[0], expected, rtol=1e-4, atol=1e-2)

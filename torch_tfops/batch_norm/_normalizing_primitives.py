@@ -227,7 +227,9 @@ class NormalizeMasked(_Normalizing):
     @staticmethod
     def combine(shards: Shards, x: Tensor, *args: Any) -> Triple:
         scale, offset, mask, epsilon, axes = args
-        mean, variance = merged_moments(shards, *_masked_moments(x, mask, axes), total(mask, axes))
+        mean, variance = merged_moments(
+            shards.stack, *_masked_moments(x, mask, axes), total(mask, axes)
+        )
         return Normalize.op(x, mean, variance, scale, offset, epsilon, axes), mean, variance
 
 

@@ -22,7 +22,7 @@ from torch_tfops.batch_norm._normalizing_primitives import (
     Running,
     Triple,
 )
-from torch_tfops.batch_norm._primitives import Moments
+from torch_tfops.batch_norm._primitives import Moments, ready_to_broadcast
 
 _FUSED = "fused_batch_norm"
 _AXES = {"NHWC": -1, "NDHWC": -1, "NCHW": 1, "NCDHW": 1}
@@ -172,11 +172,14 @@ def _broadcast(
     check_tensor(_BROADCAST, "x", x, dtypes.FLOATS)
     given = {"mean": mean, "variance": variance, "scale": scale, "offset": offset}
     parameters: list[Tensor | None] = []
+    shape = list(x.shape)
     for name, tensor in given.items():
         if tensor is not None:
             tensor = _checks.parameter(_BROADCAST, name, tensor, x)
-            x = _expanded_to_fit(x, name, tensor)
+            shape = _grown_to_fit(shape, name, tensor)
         parameters.append(tensor)
+    if shape != list(x.shape):
+        x = ready_to_broadcast(x, shape).expand(shape)
 
     axes = _varying_axes(x, parameters)
     if not all(_is_one(size) for axis, size in enumerate(x.shape) if axis not in axes):
@@ -185,8 +188,8 @@ def _broadcast(
     # size of x would cost more than scaling and shifting afterwards.
     statistics, (scale, offset) = parameters[:2], parameters[2:]
     out = _normalize(widened(x), [*statistics, None, None], epsilon, _varying_axes(x, statistics))
-    out = out if scale is None else out * scale
-    return (out if offset is None else out + offset).to(x.dtype)
+    out = out if scale is None else out * ready_to_broadcast(scale, shape)
+    return (out if offset is None else out + ready_to_broadcast(offset, shape)).to(x.dtype)
 
 
 def _is_one(size: int) -> bool:
@@ -194,18 +197,17 @@ def _is_one(size: int) -> bool:
     return (size == 1) is True
 
 
-def _expanded_to_fit(x: Tensor, name: str, tensor: Tensor) -> Tensor:
-    shape = [1] * (tensor.ndim - x.ndim) + list(x.shape)
+def _grown_to_fit(given: list[int], name: str, tensor: Tensor) -> list[int]:
+    shape = [1] * (tensor.ndim - len(given)) + given
     for axis, size in enumerate(tensor.shape, len(shape) - tensor.ndim):
         if _is_one(size) or size == shape[axis]:
             continue
         if not _is_one(shape[axis]):
             raise ValueError(
-                f"{_BROADCAST}: {name} must broadcast with shape {list(x.shape)}, "
-                f"got {list(tensor.shape)}"
+                f"{_BROADCAST}: {name} must broadcast with shape {given}, got {list(tensor.shape)}"
             )
         shape[axis] = size
-    return x if shape == list(x.shape) else x.expand(shape)
+    return shape
 
 
 def _varying_axes(x: Tensor, parameters: list[Tensor | None]) -> list[int]:
@@ -221,7 +223,8 @@ def _normalize(x: Tensor, parameters: list[Tensor | None], epsilon: float, axes:
         if tensor is None or (tensor.ndim == len(axes) == 1 and not _is_one(tensor.shape[0])):
             return tensor
         padded = [1] * (x.ndim - tensor.ndim) + list(tensor.shape)
-        return tensor.reshape([padded[axis] for axis in axes]).expand(shape)
+        vector = tensor.reshape([padded[axis] for axis in axes])
+        return ready_to_broadcast(vector, shape).expand(shape)
 
     return Normalize.op(x, *map(as_vector, parameters), epsilon, axes)
 

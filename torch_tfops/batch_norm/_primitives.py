@@ -4,7 +4,7 @@ Every other rule of the family is written in these. `_channels.py` explains the 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -12,9 +12,11 @@ from torch import Tensor
 
 from torch_tfops._core.checks import check_one_device
 from torch_tfops._core.dtypes import widened
-from torch_tfops._core.primitive import Grads, Needs, Primitive
+from torch_tfops._core.primitive import Grads, Linear, Needs, Primitive, Transpose
 from torch_tfops._core.rules import all_batch_first, or_zeros
-from torch_tfops._dtensor.rules import Layout, Names, Shards
+from torch_tfops._dtensor.detection import is_dtensor
+from torch_tfops._dtensor.rules import Layout, Names, Shards, replicated
+from torch_tfops._torch.tracing import is_compiling
 from torch_tfops.batch_norm import _portable
 from torch_tfops.batch_norm._channels import (
     Axes,
@@ -24,6 +26,8 @@ from torch_tfops.batch_norm._channels import (
     spread,
     total,
 )
+
+_THREADED_SUM = 2**15  # elements, from which torch uses its threads
 
 
 class OverChannels(Primitive, is_base=True):
@@ -195,7 +199,7 @@ class Moments(OverChannels):
         if whole_count(shards, x, axes) == 0:
             return moments
         return merged_moments(
-            shards, *moments, x.new_full((), per_channel(x, axes), dtype=torch.int64)
+            shards.stack, *moments, x.new_full((), per_channel(x, axes), dtype=torch.int64)
         )
 
 
@@ -222,6 +226,42 @@ class Total(OverChannels):
     @staticmethod
     def combine(shards: Shards, *args: Any) -> Tensor:
         return shards.all_reduce(Total.op(*args), "sum")
+
+
+class Repeat(Linear):
+    """Returns a copy of `vector`, expanded to `shape`."""
+
+    schema = "_channel_repeat(Tensor vector, SymInt[] shape, int[] axes) -> Tensor"
+    transpose = Transpose("_channel_total", ("axes",))
+    has_native_kernels = False
+    sharding = staticmethod(replicated)
+
+    @staticmethod
+    def portable(vector: Tensor, shape: list[int], axes: Axes) -> Tensor:
+        sizes = [size if axis in axes else 1 for axis, size in enumerate(shape)]
+        return vector.reshape(sizes).clone().expand(shape).detach()
+
+    fake = portable
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, vector: Tensor, shape: list[int], axes: Axes) -> Any:
+        more_axes = [0, *(axis + 1 for axis in axes)]
+        return Repeat.op(vector.movedim(in_dims[0], 0), [info.batch_size, *shape], more_axes), 0
+
+
+def ready_to_broadcast(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Expands `tensor` already if torch would sum its gradient in an order that threads change."""
+    if not (tensor.requires_grad and tensor.is_cpu) or is_dtensor(tensor) or is_compiling():
+        return tensor
+    count = math.prod(shape)
+    if type(count) is not int or count < _THREADED_SUM or tensor.numel() == count:
+        return tensor
+    if tensor.is_complex():
+        parts = torch.view_as_real(tensor.resolve_conj())
+        return torch.view_as_complex(ready_to_broadcast(parts, [*shape, 2]))
+    sizes = enumerate(tensor.shape, len(shape) - tensor.ndim)
+    axes = [axis for axis, size in sizes if size != 1]
+    return Repeat.op(tensor.squeeze(), list(shape), axes)
 
 
 def line_tangent(
@@ -252,11 +292,11 @@ def moment_tangents(
 
 
 def merged_moments(
-    shards: Shards, mean: Tensor, variance: Tensor, count: Tensor
+    stack: Callable[[Tensor], Tensor], mean: Tensor, variance: Tensor, count: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The moments of all parts from those of each. It adds no squares, so nothing cancels."""
     local = torch.stack([mean, variance, count.to(mean.dtype).expand_as(mean)])
-    means, variances, counts = shards.stack(torch.where(count > 0, local, 0)).unbind(1)
+    means, variances, counts = stack(torch.where(count > 0, local, 0)).unbind(1)
     weights = counts / counts.sum(0).clamp(min=1)
     rough = (weights * means).sum(0).nan_to_num(0, 0, 0)
     distances = torch.where(counts > 0, means - rough, 0)

@@ -12,7 +12,8 @@ from torch_tfops._core import dtypes
 from torch_tfops._core.arguments import TensorLike, as_tensor, as_tensor_like
 from torch_tfops._core.checks import check_tensor
 from torch_tfops._core.composite import composite
-from torch_tfops._torch.tracing import holds
+from torch_tfops._torch.tracing import holds, is_compiling
+from torch_tfops.batch_norm._primitives import ready_to_broadcast
 
 Compute = Callable[..., Tensor]
 Attempt = Callable[..., Tensor | None] | None
@@ -60,6 +61,9 @@ def binary(
             raise ValueError(f"{both} have one device, got {first.device} and {second.device}")
         if not fit(first.shape, second.shape):
             raise ValueError(f"{both} {rule} {list(first.shape)} and {list(second.shape)}")
+        if broadcasts and (first.requires_grad or second.requires_grad) and not is_compiling():
+            shape = torch.broadcast_tensors(first.detach(), second.detach())[0].shape
+            first, second = ready_to_broadcast(first, shape), ready_to_broadcast(second, shape)
         return compute(first, second, *rest)
 
     arguments = f"Tensor {names[0]}, Tensor {names[1]}{options and ', '}{options}"

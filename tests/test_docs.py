@@ -38,7 +38,12 @@ def test_the_api_page_is_current():
 def test_the_table_of_names_has_everything_from_tensorflow():
     public = {*tfops.__all__, *(f"nn.{name}" for name in tfops.nn.__all__)} - {"nn"}
     added = expand("unsorted_segment_{softmax,logsumexp,argmax,argmin}")
-    assert names_in_column(2) == public - {"Segments", "segment_reduce", *added}
+    assert names_in_column(2) == public - {
+        "Segments",
+        "segment_reduce",
+        "nn.update_statistics",
+        *added,
+    }
 
 
 def test_tensorflow_has_the_names_in_the_table():

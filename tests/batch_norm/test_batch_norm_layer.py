@@ -9,7 +9,7 @@ import torch
 from torch.func import functional_call, grad, vmap
 from torch.testing import assert_close
 
-from torch_tfops.nn import BatchNormalization
+from torch_tfops.nn import BatchNormalization, update_statistics
 
 from batch_norm_reference import parameters, trained
 
@@ -157,3 +157,40 @@ def test_bad_input_is_named_and_changes_nothing(action, message):
     with pytest.raises(ValueError, match=f"BatchNormalization: {message}"):
         action(layer)
     assert_close(layer.state_dict(), before, rtol=0, atol=0)
+
+
+def test_keras_2_moves_towards_the_unbiased_variance():
+    x = torch.tensor([1.0, 5.0, 9.0]).reshape(3, 1, 1, 1)
+    for unbiased, variance in (False, 4), (True, 8):
+        layer = BatchNormalization(momentum=0, epsilon=0, unbiased_variance=unbiased)
+        assert layer(x[:2]).flatten().tolist() == [-1, 1]
+        assert layer.moving_variance == variance
+        layer(x, mask=x[..., 0] > 1)
+        assert layer.moving_variance == variance
+        layer(x[:1])
+        assert layer.moving_variance == 0
+
+
+def test_a_layer_can_be_built_inside_a_transform():
+    def first(x):
+        return BatchNormalization(epsilon=12, num_features=1)(x)[0, 0]
+
+    # The result is (a - b) / 2 / sqrt((a - b)**2 / 4 + 12).
+    assert_close(
+        torch.func.grad(first)(torch.tensor([[1.0], [5.0]])), torch.tensor([[3], [-3]]) / 32
+    )
+
+
+def test_statistics_are_recomputed_for_our_layers_and_torchs():
+    class Branches(torch.nn.ModuleList):
+        def forward(self, x):
+            return [layer(x) for layer in self]
+
+    ours, frozen = (BatchNormalization(num_features=1, trainable=t) for t in (True, False))
+    model = Branches([ours, frozen, torch.nn.BatchNorm1d(1)]).eval()
+    ours.moving_mean.fill_(torch.nan)
+    batches = torch.tensor([[1.0, 5.0], [7.0, 7.0], [0.0, 4.0]])[..., None]
+    update_statistics([(batch, "label") for batch in batches], model)
+    found = [float(value) for value in model.buffers()]
+    assert found == pytest.approx([4, 8 / 3, 0, 1, 4, 16 / 3, 3])
+    assert (ours.momentum, model[2].momentum, ours.training) == (0.99, 0.1, False)

@@ -158,3 +158,25 @@ def test_distributed_data_parallel_averages_the_gradients(mesh):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(("split", "masked"), [(1, False), (0, False), (2, True)])
+@on_ranks(2)
+def test_a_synchronized_layer_is_one_layer_on_the_whole_batch(mesh, split, masked):
+    x, upstream = images().requires_grad_(), images()
+    mask = torch.rand(x.shape[:-1]) > 0.3 if masked else None
+    own = slice(split, None) if mesh.get_rank() else slice(split)
+
+    def run(rows, synchronized):
+        options = {"dtype": x.dtype, "unbiased_variance": True, "synchronized": synchronized}
+        layer = tfops.nn.BatchNormalization(**options)
+        out = layer(x[rows], mask=mask[rows] if masked else None)
+        first = torch.autograd.grad(out.sin(), (x, layer.gamma), upstream[rows], create_graph=True)
+        (second,) = torch.autograd.grad(first[0].square().sum(), x)
+        return out, [grad.detach() for grad in (*first, second)], list(layer.buffers())
+
+    out, grads, statistics = run(own, True)
+    for grad in grads:
+        torch.distributed.all_reduce(grad)
+    expected, *others = run(slice(None), False)
+    assert_close((out, grads, statistics), (expected[own], *others))

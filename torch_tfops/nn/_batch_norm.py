@@ -1,7 +1,7 @@
 """The batch normalisation layer."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,10 +23,16 @@ from torch_tfops._core.arguments import (
 )
 from torch_tfops._core.checks import check_beside, check_tensor
 from torch_tfops._core.dtypes import widened
-from torch_tfops._dtensor.detection import alike
+from torch_tfops._dtensor.detection import alike, is_dtensor
 from torch_tfops.batch_norm import _checks, _ops
+from torch_tfops.batch_norm._channels import per_channel, total
+from torch_tfops.batch_norm._synchronized import (
+    has_other_ranks,
+    moments_of_all_ranks,
+    sum_of_all_ranks,
+)
 
-__all__ = ["BatchNormalization"]
+__all__ = ["BatchNormalization", "update_statistics"]
 
 _NAME = "BatchNormalization"
 # In the order of Keras's weights.
@@ -47,6 +53,10 @@ class BatchNormalization(LazyModuleMixin, Module):
         trainable: If false, the parameters are frozen and the layer always runs as in inference.
         num_features: The number of channels. By default the first call, `set_weights` or
             `load_state_dict` decides it, as for torch's lazy modules.
+        unbiased_variance: Whether `moving_variance` follows the batch's unbiased variance, as in
+            Keras 2 for 4-D and 5-D inputs. By default it follows the biased one, as in Keras 3.
+        synchronized: Whether training takes the statistics of the batches on all ranks of
+            `process_group`, which by default is every process of `torch.distributed`.
 
     Example:
         >>> layer = tfops.nn.BatchNormalization(epsilon=0)
@@ -74,6 +84,9 @@ class BatchNormalization(LazyModuleMixin, Module):
         num_features: Size | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        unbiased_variance: bool = False,
+        synchronized: bool = False,
+        process_group: Any = None,
     ) -> None:
         super().__init__()
         self.axis = operator.index(as_size(_NAME, "axis", axis))
@@ -86,18 +99,20 @@ class BatchNormalization(LazyModuleMixin, Module):
         if dtype is not None and dtype not in dtypes.FLOATS:
             raise ValueError(f"{_NAME}: dtype must be a float dtype, got {dtype}")
 
+        self.unbiased_variance = as_flag(_NAME, "unbiased_variance", unbiased_variance)
+        self.synchronized = as_flag(_NAME, "synchronized", synchronized)
+        self.process_group = process_group
+        channels = None if num_features is None else as_size(_NAME, "num_features", num_features)
+        if channels is not None and channels < 0:
+            raise ValueError(f"{_NAME}: num_features must not be negative, got {channels}")
+
         options: dict[str, Any] = {"device": device, "dtype": dtype}
         for name, wanted in ("gamma", self.scale), ("beta", self.center):
-            parameter: Any = UninitializedParameter(**options) if wanted else None
-            self.register_parameter(name, parameter)
+            weight = _new_weight(name, channels, options) if wanted else None
+            self.register_parameter(name, weight)
         for name in "moving_mean", "moving_variance":
-            self.register_buffer(name, UninitializedBuffer(**options))
+            self.register_buffer(name, _new_weight(name, channels, options))
         self.trainable = trainable
-        if num_features is not None:
-            channels = operator.index(as_size(_NAME, "num_features", num_features))
-            if channels < 0:
-                raise ValueError(f"{_NAME}: num_features must not be negative, got {channels}")
-            self._build(channels)
 
     @property
     def trainable(self) -> bool:
@@ -128,8 +143,18 @@ class BatchNormalization(LazyModuleMixin, Module):
         if not (training and self._trainable):
             return _ops.LAYER_INFERENCE(x, mean, variance, gamma, beta, self.epsilon, [axis])
 
-        out, *batch = _ops.LAYER_TRAINING(x, gamma, beta, mask, self.epsilon, [axis])
-        for moving, new in zip((self.moving_mean, self.moving_variance), batch, strict=True):
+        group = self.process_group
+        is_shared = self.synchronized and not is_dtensor(x) and has_other_ranks(group)
+        count: Any = _count(x, mask, axis) if is_shared or self.unbiased_variance else None
+        if is_shared:
+            mean, variance = moments_of_all_ranks(x, mask, axis, count, group)
+            out = _ops.LAYER_INFERENCE(x, mean, variance, gamma, beta, self.epsilon, [axis])
+        else:
+            out, mean, variance = _ops.LAYER_TRAINING(x, gamma, beta, mask, self.epsilon, [axis])
+        if self.unbiased_variance:
+            count = alike(sum_of_all_ranks(count, group) if is_shared else count, variance)
+            variance = variance * (count.to(variance.dtype) / (count - 1).clamp(min=1))
+        for moving, new in (self.moving_mean, mean), (self.moving_variance, variance):
             old = widened(moving) * self.momentum
             moving.copy_(old.add(alike(new.detach(), old), alpha=1 - self.momentum))
         return out
@@ -172,6 +197,12 @@ class BatchNormalization(LazyModuleMixin, Module):
             if not is_lazy(weight):
                 torch.nn.init.constant_(weight, _INITIAL_VALUES[name])
 
+    def reset_running_stats(self) -> None:
+        """Sets the moving mean to 0 and the moving variance to 1."""
+        for name in "moving_mean", "moving_variance":
+            if not is_lazy(weight := getattr(self, name)):
+                weight.fill_(_INITIAL_VALUES[name])
+
     def initialize_parameters(self, inputs: TensorLike, *_: Any, **__: Any) -> None:
         if self.has_uninitialized_params():
             x = as_tensor(_NAME, "inputs", inputs)
@@ -180,6 +211,11 @@ class BatchNormalization(LazyModuleMixin, Module):
     def extra_repr(self) -> str:
         names = "axis", "momentum", "epsilon", "center", "scale", "trainable"
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The first release pickled none of these.
+        added = {"unbiased_variance": False, "synchronized": False, "process_group": None}
+        super().__setstate__(added | state)
 
     def _weights(self) -> dict[str, Any]:
         weights = {name: getattr(self, name) for name in _INITIAL_VALUES}
@@ -201,6 +237,55 @@ class BatchNormalization(LazyModuleMixin, Module):
                 f"{self.axis}; the number of channels is the keyword num_features"
             )
         return self.axis % x.ndim
+
+
+def update_statistics(
+    batches: Iterable[Any], model: Module, device: torch.device | str | None = None
+) -> None:
+    """Sets the statistics of `model`'s batch norm layers to their averages over `batches`.
+
+    It is `torch.optim.swa_utils.update_bn` for our layers and torch's alike. A batch is the model's
+    input, or a list or tuple that starts with it. A layer that is not trainable stays as it is.
+
+    Example:
+        >>> layer = tfops.nn.BatchNormalization()
+        >>> tfops.nn.update_statistics(torch.tensor([[[1.0], [5.0]], [[7.0], [7.0]]]), layer)
+        >>> layer.moving_mean, layer.moving_variance
+        (tensor([5.]), tensor([2.]))
+    """
+    modes = {module: module.training for module in model.modules()}
+    layers: list[Any] = [module for module in modes if hasattr(module, "reset_running_stats")]
+    momenta = {layer: layer.momentum for layer in layers if getattr(layer, "trainable", True)}
+    try:
+        model.train()
+        for step, batch in enumerate(batches):
+            for layer in momenta:
+                layer.momentum = (step if isinstance(layer, BatchNormalization) else 1) / (step + 1)
+                if step == 0:  # or an old NaN would stay, even with a weight of 0
+                    layer.reset_running_stats()
+            inputs = batch[0] if isinstance(batch, (list, tuple)) else batch
+            with torch.no_grad():
+                model(inputs if device is None else inputs.to(device))
+    finally:
+        for layer, momentum in momenta.items():
+            layer.momentum = momentum
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _new_weight(name: str, channels: Any, options: dict[str, Any]) -> Any:
+    is_buffer = name.startswith("moving")
+    if channels is None:
+        return (UninitializedBuffer if is_buffer else UninitializedParameter)(**options)
+    with torch.inference_mode(False):
+        values = torch.full((channels,), _INITIAL_VALUES[name], **options)
+        return values if is_buffer else Parameter(values)
+
+
+def _count(x: Tensor, mask: Tensor | None, axis: int) -> Tensor:
+    if mask is None:
+        return torch.full((), per_channel(x, [axis]), dtype=torch.int64, device=x.device)
+    return total(mask, [axis]).long()
 
 
 def _as_mask(given: TensorLike, x: Tensor, axis: int) -> Tensor:

@@ -15,6 +15,7 @@ import torch_tfops as tfops
 from torch_tfops._core import native
 
 WIDTH, WORDS, STEPS = 4, 20, 8
+FAILED_CALL = "API call failed"  # a package prints the op's own message, and raises this
 
 
 class Model(torch.nn.Module):
@@ -121,13 +122,17 @@ def test_the_saved_program_and_its_package(model, loaded, package):
     assert "tfops.tensor_array_write.default" in targets  # from inside the loop
     assert not [target for target in targets if target.startswith("tfops._")]
 
-    for program in loaded.module(), torch._inductor.aoti_load_package(package):
+    packaged = torch._inductor.aoti_load_package(package)
+    for program, error in (loaded.module(), IndexError), (packaged, RuntimeError):
         with torch.no_grad():
             for args in other_inputs():
                 assert_close(program(*args), model(*args))
             *others, targets, steps = inputs(3, 7, 5, 4, 1)
-            for bad in (targets + 9, steps), (targets, steps + STEPS):
-                with pytest.raises((IndexError, RuntimeError)):
+            for *bad, message in [
+                (targets + 9, steps, "ids must be less than num_segments"),
+                (targets, steps + STEPS, "index 8 is out of range for an array of size 8"),
+            ]:
+                with pytest.raises(error, match=message if error is IndexError else FAILED_CALL):
                     program(*others, *bad)
 
 

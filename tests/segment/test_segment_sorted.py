@@ -176,7 +176,11 @@ def test_bad_ids(ids, count, error, message):
             IndexError,
             "indices has 3",
         ),
-        (lambda: tfops.sparse_segment_mean([1], [0], [0]), ValueError, "dtype torch.int64"),
+        (
+            lambda: tfops.sparse_segment_mean([1], [0], [0]),
+            ValueError,
+            "must be floats, got torch.int64",
+        ),
     ],
 )
 def test_other_bad_input(call, error, message):

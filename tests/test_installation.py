@@ -110,14 +110,6 @@ def test_a_small_build_from_the_sdist_runs_outside_the_checkout(tmp_path, isa):
     assert "TFOPS_DTYPES" in result.stderr
 
 
-def test_recycling_can_be_switched_off():
-    script = (
-        "import torch, torch_tfops; ones = torch.ones(1).expand(2**23)\n"
-        "print(len(torch_tfops.relu_grad(ones, ones).resize_(2**24)))"
-    )
-    assert python("-c", script, cwd=ROOT, TFOPS_RECYCLE="0").stdout == f"{2**24}\n"
-
-
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instructions")
 def test_no_kernel_fuses_a_multiply_and_add():
     """One that did would round differently from the other instruction sets."""

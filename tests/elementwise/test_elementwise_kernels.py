@@ -93,15 +93,15 @@ def test_an_impossible_output_is_refused():
         GRADIENT(huge, huge, "relu", 0)
 
 
-def test_large_results_reuse_memory_only_once_it_is_free():
+def test_large_results_are_ordinary_tensors():
     ones = torch.ones(1).expand(2**12, 2**11 + 1).T  # just over 32 MB
-    first = GRADIENT(ones, ones, "relu", 0)
-    address, corner = first.data_ptr(), first[-1, -2:]
-    assert first.stride() == torch.empty_like(ones).stride()
-    del first
-    second = GRADIENT(ones, ones, "sqrt", 0)
-    assert (corner.tolist(), second.min(), second.max()) == ([1, 1], 0.5, 0.5)
-    del corner
-    third = GRADIENT(ones, ones, "reciprocal", 0)
-    assert (third.data_ptr(), third.min(), third.max()) == (address, -1, -1)
-    assert third.share_memory_().add_(1).abs().max() == 0
+    out = GRADIENT(ones, ones, "sqrt", 0)
+    assert out.stride() == torch.empty_like(ones).stride()
+    assert out.resize_(2**24)[: ones.numel()].unique().tolist() == [0.5]
+
+    x = torch.ones(2**23, requires_grad=True)
+    torch.ops.tfops.relu(x).sum().backward()
+    storage = x.grad.untyped_storage()
+    assert storage.resize_(0).nbytes() == 0  # as sharded training frees a gradient
+    storage.resize_(x.nbytes)
+    assert x.grad.fill_(2).sum() == 2**24

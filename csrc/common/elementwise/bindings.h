@@ -1,7 +1,7 @@
 // The gradient primitive as torch sees it: checks, the output and strides, for any device.
 // Anyone can call this op, so nothing here relies on the checks in Python.
 //
-// A Device supplies the kernel `gradient`, and `to_fill`, which prepares or replaces a new tensor.
+// A Device supplies the kernel `gradient`, and `will_fill`, which prepares a new tensor.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
@@ -31,9 +31,10 @@ class ElementwiseBindings {
     call.formula = formula_named(formula, call.dtype);
     call.alpha = alpha;
     call.count = point.numel();
-    const Tensor out = Device::to_fill(allocate_like(GradCall::op, "point", point));
+    const Tensor out = allocate_like(GradCall::op, "point", point);
     if (call.count == 0) return out;
 
+    Device::will_fill(out);
     call.out = out.mutable_data_ptr();
     const std::vector<int64_t> order = innermost_first(out.sizes(), out.strides());
     describe(point, order, call.point);

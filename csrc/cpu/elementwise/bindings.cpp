@@ -1,12 +1,12 @@
 #include "common/elementwise/bindings.h"
 #include "cpu/elementwise/kernels.h"
-#include "cpu/recycling.h"
+#include "cpu/tensors.h"
 
 namespace tfops::cpu {
 namespace {
 
 struct Cpu {
-  static constexpr auto to_fill = recycled;
+  static constexpr auto will_fill = cpu::will_fill;
   static constexpr auto gradient = elementwise_gradient;
 };
 

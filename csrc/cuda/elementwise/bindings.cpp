@@ -5,7 +5,7 @@ namespace tfops::cuda {
 namespace {
 
 struct Cuda {
-  static Tensor to_fill(const Tensor& fresh) { return fresh; }
+  static void will_fill(const Tensor&) {}
   static constexpr auto gradient = elementwise_gradient;
 };
 

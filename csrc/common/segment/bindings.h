@@ -56,15 +56,13 @@ class UnsortedBindings {
   static Tensor reduce_jvp(Tensor tangent, Tensor data, Tensor result, Tensor ids, Text reduction) {
     const SegmentCall call = describe_derivative(reduction, data, result, ids);
     check_like(call.op, "tangent", tangent, data.sizes(), "data", data);
-    return run<Device>(Device::reduce_jvp, call, derivative_operands(tangent, data, result),
-                       call.ids.num_segments, call.dtype);
+    return run_derivative(Device::reduce_jvp, call, tangent, data, result, call.ids.num_segments);
   }
 
   static Tensor reduce_vjp(Tensor grad, Tensor data, Tensor result, Tensor ids, Text reduction) {
     const SegmentCall call = describe_derivative(reduction, data, result, ids);
     check_like(call.op, "grad", grad, result.sizes(), "data", data);
-    return run<Device>(or_zeros<Device::reduce_vjp>, call, derivative_operands(grad, data, result),
-                       call.ids.rows, call.dtype);
+    return run_derivative(or_zeros<Device::reduce_vjp>, call, grad, data, result, call.ids.rows);
   }
 
   static Tensor winners(Tensor data, Tensor ids, int64_t num_segments, bool largest) {
@@ -134,10 +132,13 @@ class UnsortedBindings {
     return call;
   }
 
-  static Operands derivative_operands(const Tensor& values, const Tensor& data,
-                                      const Tensor& result) {
-    return {
-        {&SegmentCall::values, values}, {&SegmentCall::data, data}, {&SegmentCall::result, result}};
+  static Tensor run_derivative(Kernel kernel, const SegmentCall& call, const Tensor& values,
+                               const Tensor& data, const Tensor& result, int64_t out_rows) {
+    return run<Device>(kernel, call,
+                       {{&SegmentCall::values, values},
+                        {&SegmentCall::data, data},
+                        {&SegmentCall::result, result}},
+                       out_rows, call.dtype);
   }
 
   static void check_differentiable(const SegmentCall& call) {

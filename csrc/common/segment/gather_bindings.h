@@ -42,13 +42,15 @@ class GatherBindings {
     if (!indices) fail(call.op, ": weights and gates need indices");
     if (is_average(call.reduction)) fail(call.op, ": an average takes neither weights nor a gate");
     const Optional& some_weights = weights ? weights : index_weights ? index_weights : id_weights;
-    set_heads(call, some_weights && some_weights->dim() == 2 ? some_weights->size(1) : 1, values);
-    call.gather.weights = dense_weights(call, weights, values);
-    set_gate(call, by_index, index_weights, by_id, id_weights, values);
-    // A panel would cut through heads.
-    Buffer<Device>().make_rows_dense(values);
-    return run<Device>(Device::weighted_reduce, call, {{&SegmentCall::values, values}},
-                       num_segments, call.dtype);
+    return within_memory(call, values, [&] {
+      set_heads(call, some_weights && some_weights->dim() == 2 ? some_weights->size(1) : 1, values);
+      call.gather.weights = dense_weights(call, weights, values);
+      set_gate(call, by_index, index_weights, by_id, id_weights, values);
+      // A panel would cut through heads.
+      Buffer<Device>().make_rows_dense(values);
+      return run<Device>(Device::weighted_reduce, call, {{&SegmentCall::values, values}},
+                         num_segments, call.dtype);
+    });
   }
 
   static Tensor gather_dot(Tensor left, Tensor right, int64_t heads, Tensor indices, Tensor ids,
@@ -59,14 +61,16 @@ class GatherBindings {
     check_like(call.op, "grad", right, with_rows(left, call.ids.num_segments), "data", left);
     call.grouping.order = dense_positions(call, "order", order, call.ids.rows, left);
     set_indices(call, indices, left);
-    set_heads(call, heads, left);
-    set_gate(call, by_index, index_weights, by_id, id_weights, left);
-    call.values = dense_matrix(left);
-    const Matrix segment_values = dense_matrix(right);
-    Tensor out = Device::allocate(left, {call.ids.rows, heads}, weight_dtype(call));
-    call.out = out.mutable_data_ptr();
-    if (out.numel() > 0) Device::dot(call, segment_values);
-    return out;
+    return within_memory(call, left, [&] {
+      set_heads(call, heads, left);
+      set_gate(call, by_index, index_weights, by_id, id_weights, left);
+      call.values = dense_matrix(left);
+      const Matrix segment_values = dense_matrix(right);
+      Tensor out = Device::allocate(left, {call.ids.rows, heads}, weight_dtype(call));
+      call.out = out.mutable_data_ptr();
+      if (out.numel() > 0) Device::dot(call, segment_values);
+      return out;
+    });
   }
 
   // These helpers replace a tensor by a dense copy where they must, so it outlives the call.
@@ -122,6 +126,7 @@ class GatherBindings {
 
   static void set_indices(SegmentCall& call, const Tensor& indices, const Tensor& values) {
     call.gather.is_used = true;
+    call.gather.heads = 1;
     call.gather.indices = describe_ids(call.op, "indices", indices);
     call.gather.indices.num_segments = values.size(0);
     check_same_device(call.op, "indices", indices, "data", values);
@@ -132,8 +137,7 @@ class GatherBindings {
   }
 
   static void set_heads(SegmentCall& call, int64_t heads, const Tensor& values) {
-    call.width = 1;
-    for (int64_t dim = 1; dim < values.dim(); ++dim) call.width *= values.size(dim);
+    call.width = checked_width(call, values);
     if (heads > 0 ? call.width % heads != 0 : heads < 0 || call.width > 0) {
       fail(call.op, ": ", heads, " weights cannot share rows of ", call.width, " elements");
     }

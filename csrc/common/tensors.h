@@ -88,13 +88,15 @@ inline Tensor allocate_strided(const Tensor& like, Shape shape, Shape strides, S
 
 // As allocate_strided, for a contiguous tensor.
 inline Tensor allocate(const Tensor& like, Shape shape, ScalarType dtype) {
-  std::vector<int64_t> strides(shape.size());
+  int64_t few[8];  // spares most calls the heap
+  std::vector<int64_t> many(shape.size() > std::size(few) ? shape.size() : 0);
+  int64_t* strides = many.empty() ? few : many.data();
   uint64_t stride = 1;  // may wrap for an absurd shape, which torch then refuses
   for (size_t dim = shape.size(); dim-- > 0;) {
     strides[dim] = stride;
     stride *= std::max<int64_t>(shape[dim], 1);
   }
-  return allocate_strided(like, shape, strides, dtype);
+  return allocate_strided(like, shape, {strides, shape.size()}, dtype);
 }
 
 // torch.empty_like. Only torch knows exactly how it orders dimensions that have gaps or repeats.

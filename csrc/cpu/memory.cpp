@@ -9,7 +9,7 @@ namespace tfops::cpu {
 namespace {
 
 constexpr std::align_val_t kAlignment{kCacheLine};
-constexpr size_t kMinKeptBlock = 64 << 10;
+constexpr size_t kMinBlock = 4 << 10, kMaxKeptBlocks = 32;
 #ifdef __SANITIZE_ADDRESS__
 constexpr size_t kMaxKeptBytes = 0;  // a reused block would hide overruns
 #else
@@ -23,11 +23,11 @@ class KeptBlocks {
   // Returns a block that is large enough but not wasteful, or null.
   Block take(size_t bytes) {
     const auto fits = [bytes](Kept kept) { return kept.bytes >= bytes && kept.bytes / 2 < bytes; };
-    const auto found = std::ranges::find_if(blocks_, fits);
-    if (found == blocks_.end()) return {};
+    const auto found = std::find_if(blocks_.rbegin(), blocks_.rend(), fits);  // still in cache
+    if (found == blocks_.rend()) return {};
     Block block(found->data, {found->bytes});
     total_ -= found->bytes;
-    blocks_.erase(found);
+    blocks_.erase(found.base() - 1);
     return block;
   }
 
@@ -44,7 +44,7 @@ class KeptBlocks {
   };
 
   void shrink_to(size_t limit) {
-    while (total_ > limit) {
+    while (total_ > limit || blocks_.size() >= kMaxKeptBlocks) {
       ::operator delete(blocks_.front().data, kAlignment);
       total_ -= blocks_.front().bytes;
       blocks_.erase(blocks_.begin());
@@ -69,6 +69,7 @@ void prefer_huge_pages(void* data, size_t bytes) {
 }
 
 Block acquire_block(size_t bytes) {
+  bytes = std::max(bytes, kMinBlock);
   if (Block block = kept_blocks.take(bytes)) return block;
   Block block(::operator new(bytes, kAlignment), {bytes});
   prefer_huge_pages(block.get(), bytes);
@@ -76,7 +77,7 @@ Block acquire_block(size_t bytes) {
 }
 
 void ReleaseBlock::operator()(void* data) const {
-  if (bytes >= kMinKeptBlock && bytes <= kMaxKeptBytes) return kept_blocks.keep(data, bytes);
+  if (bytes <= kMaxKeptBytes) return kept_blocks.keep(data, bytes);
   ::operator delete(data, kAlignment);
 }
 

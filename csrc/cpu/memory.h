@@ -23,8 +23,8 @@ struct ReleaseBlock {
 };
 using Block = std::unique_ptr<void, ReleaseBlock>;
 
-// Each calling thread keeps its last few blocks, 32 MB at most. malloc would hand them back to the
-// system, and the next call would spend up to a third of its time on page faults.
+// Each calling thread keeps its last few blocks, 32 MB at most. malloc would hand large ones back
+// to the system, and the next call would spend up to a third of its time on page faults.
 Block acquire_block(size_t bytes);
 
 // Uninitialised, aligned working memory. Allocate it outside parallel regions: it may throw.

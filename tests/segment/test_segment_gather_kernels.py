@@ -69,6 +69,49 @@ def test_long_segments_and_popular_rows(kernel_device, reduction, heads):
     check(halves(50, 5, 16, device=kernel_device), weights, indices, ids, 31, reduction)
 
 
+@pytest.mark.parametrize(
+    ("nodes", "edges", "count", "width"),
+    [
+        (300, 200_003, 129, 1),  # blocks of a scatter
+        (150_001, 70_001, 140_001, 3),  # its owners, and far tables
+        (900, 301, 700, 40),  # wide rows that scatter
+        (131, 40_009, 40_000, 33),  # a sort in buckets
+        (40_000, 33_000, 3, 16),  # fewer segments than buckets
+        (500, 9_001, 35_000, 65),  # dot products in grouped order
+    ],
+)
+@pytest.mark.parametrize("id_dtype", [torch.int32, torch.int64], ids=str)
+def test_sums_by_every_walk(kernel_device, set_threads, nodes, edges, count, width, id_dtype):
+    set_threads(3)
+    indices, ids = graph(nodes, edges, count, kernel_device)
+    kept = ids >= 0
+
+    def plain(x, w):
+        rows = x[indices[kept]] * (1 if w is None else w[kept, None])
+        return x.new_zeros(count, width).index_add_(0, ids[kept], rows)
+
+    data, weights = (
+        halves(*shape, dtype=torch.float32, device=kernel_device)
+        for shape in [(nodes, width), (edges,)]
+    )
+    for factors in None, weights:
+        found = with_gradients(
+            fused(ids.to(id_dtype), count, "sum", indices.to(id_dtype)), data, factors
+        )
+        assert_close(found, with_gradients(plain, data, factors), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("width", [1, 12])
+def test_bits_of_a_scattered_gather_repeat(set_threads, width):
+    indices, ids = graph(3_000, 200_000, 2_000)
+    inputs, results = (torch.randn(3_000, width), torch.rand(200_000)), []
+    for threads, isa in zip((1, 2, 7), native.ISAS * 3, strict=False):
+        set_threads(threads)
+        with using_isa(isa):
+            results.append(with_gradients(fused(ids, 2_000, "sum", indices), *inputs))
+    assert_close(results[1:], [results[0]] * 2, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dtype", COMPLEX, ids=str)
 @pytest.mark.parametrize("reduction", ["sum", "mean", "prod"])
 def test_complex_tables(kernel_device, dtype, reduction):
@@ -135,11 +178,12 @@ def test_nothing_to_reduce(kernel_device, reduction, nodes, edges, count, width)
 
 
 @pytest.mark.parametrize("bad", [-1, 2, 2**32])
-def test_a_bad_index_is_refused_when_the_kernel_sorts(bad):
-    edges = torch.tensor([0, bad, 9]), torch.tensor([1, 0, -1]), None, None
+@pytest.mark.parametrize(("repeats", "width"), [(1, 3), (5, 40), (20_000, 40)])
+def test_a_bad_index_is_refused_with_no_grouping(bad, repeats, width):
+    indices, ids = torch.tensor([[0, bad, 9], [1, 0, -1]]).repeat(1, repeats)
     with pytest.raises(IndexError, match=f"indices has {bad} at position 1"):
         torch.ops.tfops._segment_gather_reduce(
-            torch.ones(2, 3), None, 2, *edges, *[None] * 4, "sum", None, "test"
+            torch.ones(2, width), None, 2, indices, ids, *[None] * 6, "sum", None, "test"
         )
 
 

@@ -1,5 +1,5 @@
 // The gradient of a gather's weights: for each edge and head, the dot product of a row of the table
-// with a row of its segment. Threads take ranges of edges, in grouped order if one is given.
+// with a row of its segment. Threads take ranges of edges, in grouped order if that pays.
 #include <atomic>
 
 #include "cpu/segment/kernels.h"
@@ -11,6 +11,17 @@ namespace {
 struct Edge {
   uint32_t edge, row, segment;
 };
+
+template <class Value, int kLanes>
+TFOPS_INLINE Value sum_lanes(Vector<Value, kLanes> value) {
+  if constexpr (kLanes == 2) {
+    return value[0] + value[1];
+  } else {
+    Vector<Value, kLanes / 2> halves[2];
+    std::memcpy(halves, &value, sizeof(value));
+    return sum_lanes<Value, kLanes / 2>(halves[0] + halves[1]);
+  }
+}
 
 // Adds up term(column) in eight running sums, so that every instruction set gives the same bits.
 template <class Value, class Term>
@@ -24,37 +35,47 @@ TFOPS_INLINE Value sum_columns(int64_t width, const Term& term) {
       TFOPS_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] +=
           term.template operator()<kLanes>(column + v * kLanes);
     }
-    const auto pair = [&](int i) TFOPS_INLINE_LAMBDA {
-      return sums[i / kLanes][i % kLanes] + sums[(i + 4) / kLanes][(i + 4) % kLanes];
-    };
-    total = (pair(0) + pair(2)) + (pair(1) + pair(3));
+    TFOPS_UNROLL for (int count = kVectors / 2; count > 0; count /= 2) {
+      TFOPS_UNROLL for (int v = 0; v < count; ++v) sums[v] += sums[v + count];
+    }
+    total = sum_lanes<Value, kLanes>(sums[0]);
   }
-  for (; column < width; ++column) total += term.template operator()<1>(column);
+  TFOPS_UNROLL for (int rest = 0; rest < kSums - 1; ++rest) {
+    if (column + rest == width) break;
+    total += term.template operator()<1>(column + rest);
+  }
   return total;
 }
 
-template <class T, bool kGated, class Value = Accumulator<T>>
+template <class T, bool kGated, bool kOneHead, class Value = Accumulator<T>>
 [[gnu::noinline]] void dot_edges(const SegmentCall& call, Matrix segment_values, const Edge* edges,
                                  int64_t count) {
   constexpr int64_t kAhead = 12;
-  const int64_t width = call.width, heads = call.gather.heads, head_width = call.head_width();
+  const int64_t width = call.width, heads = kOneHead ? 1 : call.gather.heads;
+  const int64_t head_width = kOneHead ? width : call.head_width();
+  const int64_t table_rows = call.gather.indices.num_segments + call.ids.num_segments;
+  const bool is_far =
+      width * sizeof(T) > 32 && table_rows * double(width * sizeof(T)) > kNearCacheBytes;
+  const bool is_grouped = call.grouping.order;
   const ByRow<T> left(call.values);
   const BySegment<T> right(segment_values);
   Value* const outs = static_cast<Value*>(call.out);
   for (int64_t index = -kAhead; index < count; ++index) {
-    if (index + kAhead < count && width > 0) {
+    if (is_far && index + kAhead < count) {
       const Edge ahead = edges[index + kAhead];
       left.template prefetch_if<Index::kRow>(ahead.row, 0, width);
       if (kGated) ByRow<T>(call.data).template prefetch_if<Index::kRow>(ahead.row, 0, width);
-      if (!call.grouping.order)
+      if (is_grouped) {
+        __builtin_prefetch(outs + ahead.edge * heads, 1);
+      } else {
         right.template prefetch_if<Index::kSegment>(ahead.segment, 0, width);
-      __builtin_prefetch(outs + ahead.edge * heads, 1);
+      }
     }
     if (index < 0) continue;
     const auto [edge, row, segment] = edges[index];
     const T *a = left.at(row, segment), *b = right.at(row, segment);
     Value* out = outs + edge * heads;
-    if (!kGated && head_width == 1) {
+    if (!kGated && !kOneHead && head_width == 1) {
       transform(out, width, Product{}, a, b);
       continue;
     }
@@ -83,8 +104,13 @@ TFOPS_INLINE void prefetch_id(const SegmentIds& ids, uint64_t row) {
 
 // Looks edges up a batch at a time, so that those loads overlap, and zeroes the dropped ones.
 template <class T, bool kGated, class Value = Accumulator<T>>
-void dot(const SegmentCall& call, Matrix segment_values) {
+void dot(SegmentCall call, Matrix segment_values) {
   constexpr int64_t kBatch = 1024, kAhead = 16;
+  // In grouped order, a segment's row is fetched once, but three more lines are for each edge.
+  const int64_t row_bytes = call.width * sizeof(T);
+  if (row_bytes < 4 * kCacheLine || call.ids.num_segments * row_bytes <= 16 * kNearCacheBytes) {
+    call.grouping.order = nullptr;
+  }
   std::atomic<bool> is_bad = false;
   run_ranges(call.ids.rows, (call.width + 16) * sizeof(T), [&](Range positions) {
     const SegmentIds ids = call.ids, indices = call.gather.indices;
@@ -98,17 +124,19 @@ void dot(const SegmentCall& call, Matrix segment_values) {
           prefetch_id(indices, order[position + kAhead]);
         }
         const int64_t edge = order ? order[position] : position;
-        if (edge < 0 || edge >= ids.rows) return void(is_bad = true);
+        if (order && uint64_t(edge) >= uint64_t(ids.rows)) return void(is_bad = true);
         const int64_t segment = ids[edge], row = indices[edge];
-        if (segment < 0) {
-          std::fill_n(static_cast<Value*>(call.out) + edge * heads, heads, 0);
-        } else if (segment >= ids.num_segments || row < 0 || row >= indices.num_segments) {
-          return void(is_bad = true);
-        } else {
+        if (uint64_t(segment) < uint64_t(ids.num_segments) &&
+            uint64_t(row) < uint64_t(indices.num_segments)) [[likely]] {
           edges[count++] = {uint32_t(edge), uint32_t(row), uint32_t(segment)};
+        } else if (segment < 0) {
+          std::fill_n(static_cast<Value*>(call.out) + edge * heads, heads, 0);
+        } else {
+          return void(is_bad = true);
         }
       }
-      dot_edges<T, kGated>(call, segment_values, edges, count);
+      (heads == 1 ? dot_edges<T, kGated, !kGated>
+                  : dot_edges<T, kGated, false>)(call, segment_values, edges, count);
     }
   });
   if (!is_bad) return;

@@ -33,14 +33,17 @@ struct Tiles {
 // end, so they all have constant offsets, and overlap in the middle if the tile is not full.
 template <class Reducer, class Shape, int kVectors, class RowTerms,
           class Value = typename Reducer::Value>
-[[gnu::noinline]] void reduce_span(const Groups& groups, const Span span, int64_t last_position,
+[[gnu::noinline]] void reduce_span(const GroupedPlan& plan, const Span span,
                                    const RowTerms& shared_terms, int64_t width, Value* totals,
                                    int64_t totals_stride) {
   constexpr int kLanes = Shape::kLanes, kFront = (kVectors + 1) / 2;
   const RowTerms terms = shared_terms;
   width = Shape::known(width);
-  const int64_t* offsets = groups.offsets.get();
-  const uint32_t* order = RowTerms::kGathers ? nullptr : groups.order.get();
+  const int64_t* offsets = plan.groups.offsets.get();
+  const uint32_t* order = RowTerms::kGathers ? nullptr : plan.groups.order.get();
+  const int64_t last_position = plan.spans.back().positions.end - 1;
+  const bool prefetches =
+      plan.reads_far && (kLanes == kMaxLanes<Value> || RowTerms::kGathers || order);
   const auto row_at = [order](int64_t position) TFOPS_INLINE_LAMBDA -> int64_t {
     return order ? order[position] : position;
   };
@@ -59,7 +62,7 @@ template <class Reducer, class Shape, int kVectors, class RowTerms,
     Vector<Value, kLanes> partial[kVectors];
     TFOPS_UNROLL for (int v = 0; v < kVectors; ++v) partial[v] = splat<kLanes>(Reducer::identity());
     for (int64_t position = run.begin; position < run.end; ++position) {
-      if (kLanes == kMaxLanes<Value> || RowTerms::kGathers || order) {
+      if (prefetches) {
         const int64_t ahead = row_at(std::min(position + kRowsAhead<Shape>, last_position));
         terms.template prefetch<Index::kRow>(ahead, tile.begin,
                                              UpToTwice<kFront * kLanes>{tile.size()});
@@ -122,12 +125,10 @@ template <class Reducer, class Shape, int kVectors, class RowTerms,
 template <class Reducer, bool kWholeVectors = false, class RowTerms, class Value>
 void reduce_columns(const GroupedPlan& plan, Span span, const RowTerms& terms, int64_t width,
                     Value* totals, int64_t totals_stride) {
-  const int64_t last_position = plan.spans.back().positions.end - 1;
   visit_tuned_shape<Value>(width, [&]<class Shape>(Shape) {
     const auto reduce = [&]<int kVectors>() {
       if constexpr (!kWholeVectors || Shape::kLanes == kMaxLanes<Value>) {
-        reduce_span<Reducer, Shape, kVectors>(plan.groups, span, last_position, terms, width,
-                                              totals, totals_stride);
+        reduce_span<Reducer, Shape, kVectors>(plan, span, terms, width, totals, totals_stride);
       }
     };
     if constexpr (Shape::kVectors != 0) {

@@ -43,6 +43,24 @@ bool narrow_all(int64_t count, uint64_t limit, int64_t item_bytes, uint32_t* out
   return in_range;
 }
 
+bool narrow_indices(const SegmentIds& indices, const uint32_t* order, int64_t count,
+                    uint32_t* out) {
+  const auto copy = [&](const auto* data) {
+    const int64_t limit = indices.num_segments, stride = indices.stride;
+    if (order) {
+      return narrow_all(count, limit, 64, out, [=](int64_t at) -> int64_t {
+        return read_in_order(data, stride, order, at, count);
+      });
+    }
+    if (stride == 1)
+      return narrow_all(count, limit, 12, out, [=](int64_t at) -> int64_t { return data[at]; });
+    return narrow_all(count, limit, 12, out,
+                      [=](int64_t at) -> int64_t { return data[at * stride]; });
+  };
+  return indices.is_int64 ? copy(static_cast<const int64_t*>(indices.data))
+                          : copy(static_cast<const int32_t*>(indices.data));
+}
+
 Groups read_grouping(const SegmentCall& call) {
   const auto [order, ends] = call.grouping;
   const int64_t rows = call.ids.rows, segments = call.ids.num_segments;
@@ -77,7 +95,7 @@ int64_t count_sorted_segments(const char* op, const SegmentIds& ids) {
   if (ids.rows == 0) return 0;
   const int64_t last = ids[ids.rows - 1];
   // Name a bad id before its segments are allocated.
-  if (last < 0 || last > ids.rows + kPlausible) check_sorted(op, ids);
+  if (last < 0 || last - kPlausible > ids.rows) check_sorted(op, ids);
   if (last == INT64_MAX) fail(op, ": segment_ids ends with ", last, ", which is too large");
   return last + 1;
 }
@@ -120,27 +138,19 @@ Groups gathered_groups(const SegmentCall& call) {
 }
 
 Scratch<uint32_t> gathered_rows(const SegmentCall& call, const Groups& groups) {
-  const SegmentIds indices = call.gather.indices;
   const int64_t count = groups.offsets[call.ids.num_segments];
   Scratch<uint32_t> rows(count);
-  const auto copy = [&](const auto* data) {
-    const int64_t limit = indices.num_segments, stride = indices.stride;
-    if (const uint32_t* order = groups.order.get()) {
-      return narrow_all(count, limit, 64, rows.get(), [=](int64_t at) -> int64_t {
-        return read_in_order(data, stride, order, at, count);
-      });
-    }
-    if (stride == 1)
-      return narrow_all(count, limit, 12, rows.get(),
-                        [=](int64_t at) -> int64_t { return data[at]; });
-    return narrow_all(count, limit, 12, rows.get(),
-                      [=](int64_t at) -> int64_t { return data[at * stride]; });
-  };
-  if (!(indices.is_int64 ? copy(static_cast<const int64_t*>(indices.data))
-                         : copy(static_cast<const int32_t*>(indices.data)))) {
+  if (!narrow_indices(call.gather.indices, groups.order.get(), count, rows.get())) {
     check_ids(call);
     fail(call.op, ": order and ends do not belong to these segment_ids");
   }
+  return rows;
+}
+
+Scratch<uint32_t> gathered_rows(const SegmentCall& call) {
+  if (call.grouping.ends) read_grouping(call);  // so that errors do not depend on the walk
+  Scratch<uint32_t> rows(call.ids.rows);
+  if (!narrow_indices(call.gather.indices, nullptr, call.ids.rows, rows.get())) check_ids(call);
   return rows;
 }
 

@@ -24,12 +24,16 @@ template <class T>
 [[gnu::always_inline]] inline T read_in_order(const T* data, int64_t stride, const uint32_t* order,
                                               int64_t position, int64_t count) {
   constexpr int64_t kAhead = 32;
-  __builtin_prefetch(data + order[std::min(position + kAhead, count - 1)] * stride);
+  if (count > kCachedIds)
+    __builtin_prefetch(data + order[std::min(position + kAhead, count - 1)] * stride);
   return data[order[position] * stride];
 }
 
 // The row of the table at each position of `groups`. Raises for an index outside the table.
 Scratch<uint32_t> gathered_rows(const SegmentCall& call, const Groups& groups);
+
+// The row of the table for each id. That of a dropped id may be anything.
+Scratch<uint32_t> gathered_rows(const SegmentCall& call);
 
 // The groups of a gather, whose `order` lists rows of the table.
 Groups gathered_groups(const SegmentCall& call);

@@ -11,15 +11,6 @@
 namespace tfops::cpu {
 namespace {
 
-// A few spaced ids tell most unsorted inputs apart before any thread is woken.
-bool looks_sorted(const SegmentIds& ids) {
-  const int64_t step = ids.rows / 16 + 1;
-  for (int64_t row = step; row < ids.rows; row += step) {
-    if (ids[row] < ids[row - step]) return false;
-  }
-  return true;
-}
-
 // Writes the offsets of the segments in (after, last], which must all start within `rows`.
 bool find_starts(const SegmentIds& ids, Range rows, int64_t after, int64_t last, int64_t* offsets) {
   // Each row marks the end of its segment, since a branch at each new segment would mispredict.
@@ -59,25 +50,177 @@ bool find_starts(const SegmentIds& ids, Range rows, int64_t after, int64_t last,
   return true;
 }
 
-struct Entry {
-  uint32_t row;
-  uint32_t segment;  // within its bucket
+// Calls place(index, cursors[key(index)]++) for each index below `count`. A processor that has to
+// guess whether a cursor's load follows its store guesses badly, so each step is done for a batch.
+template <class Cursor, class Key, class Place>
+[[gnu::always_inline]] inline void deal(int64_t count, Cursor* cursors, const Key key,
+                                        const Place place) {
+  constexpr int kBatch = 8;
+  int64_t index = 0;
+  for (; index + kBatch <= count; index += kBatch) {
+    uint64_t slots[kBatch];
+#pragma GCC unroll 8
+    for (int nth = 0; nth < kBatch; ++nth) slots[nth] = key(index + nth);
+#pragma GCC unroll 8
+    for (int nth = 0; nth < kBatch; ++nth) slots[nth] = cursors[slots[nth]]++;
+#pragma GCC unroll 8
+    for (int nth = 0; nth < kBatch; ++nth) place(index + nth, slots[nth]);
+  }
+  for (; index < count; ++index) place(index, cursors[key(index)]++);
+}
+
+// Buckets of 2^shift neighbouring segments. The last, `dropped`, takes every other id.
+struct Buckets {
+  uint64_t dropped;
+  int shift;
+
+  // Adds to the buckets' sizes. Returns whether every id was below num_segments.
+  template <class Cursor>
+  bool count(const SegmentIds& ids, Range rows, Cursor* sizes) const {
+    const int64_t limit = ids.num_segments;
+    bool in_range = true;
+    for (IdReader reader(ids, rows); !reader.done();) {
+      const IdBatch batch = reader.next();
+      const auto bucket = [&, self = *this](int64_t index) {
+        if (batch.segments[index] >= limit) [[unlikely]]
+          in_range = false;
+        return self.of(batch.segments[index]);
+      };
+      deal(batch.count, sizes, bucket, [](int64_t, uint64_t) {});
+    }
+    return in_range;
+  }
+
+  // Calls put(slot, id, label) for each row, with its index as the label if there are `indices`.
+  // Returns whether those of the kept rows were all inside the table.
+  template <class Cursor, class Put>
+  bool fill(const SegmentIds& ids, const SegmentIds* indices, Range rows, Cursor* cursors,
+            const Put put) const {
+    bool in_range = true;
+    for (IdReader reader(ids, rows); !reader.done();) {
+      const IdBatch batch = reader.next();
+      const auto bucket = [batch, self = *this](int64_t at) { return self.of(batch.segments[at]); };
+      const auto with_indices = [&](const auto* data) {
+        const int64_t stride = indices->stride;
+        const uint64_t limit = indices->num_segments;
+        data += batch.first_row * stride;
+        deal(batch.count, cursors, bucket, [=, &in_range](int64_t at, uint64_t slot) {
+          const uint64_t index = data[at * stride];
+          if (index >= limit) [[unlikely]]
+            in_range &= batch.segments[at] < 0;
+          put(slot, batch.segments[at], index);
+        });
+      };
+      if (!indices) {
+        deal(batch.count, cursors, bucket, [=](int64_t at, uint64_t slot) {
+          put(slot, batch.segments[at], batch.first_row + at);
+        });
+      } else if (indices->is_int64) {
+        with_indices(static_cast<const int64_t*>(indices->data));
+      } else {
+        with_indices(static_cast<const int32_t*>(indices->data));
+      }
+    }
+    return in_range;
+  }
+
+  uint64_t of(uint64_t id) const { return std::min(id >> shift, dropped); }
 };
 
-// Sorts one bucket, whose entries fill `positions`, and writes the offsets of its segments.
+// While everything fits in cache, each segment can be a bucket.
+Groups sort_directly(const SegmentCall& call, const SegmentIds* indices) {
+  const int64_t rows = call.ids.rows, segments = call.ids.num_segments;
+  const Buckets buckets{uint64_t(segments), 0};
+  Groups groups{Scratch<int64_t>(segments + 2), Scratch<uint32_t>(rows)};
+  std::fill_n(groups.offsets.get(), segments + 2, 0);
+  int64_t* cursors = groups.offsets.get() + 1;  // each stops where the next segment starts
+  if (!buckets.count(call.ids, {0, rows}, cursors)) check_ids(call);
+  std::exclusive_scan(cursors, cursors + segments + 1, cursors, int64_t{0});
+  const auto put = [order = groups.order.get()](uint64_t slot, int64_t, uint32_t label) {
+    order[slot] = label;
+  };
+  if (!buckets.fill(call.ids, indices, {0, rows}, cursors, put)) check_ids(call);
+  return groups;
+}
+
+struct Entry {
+  uint32_t label, segment;
+};
+
+// Sorts one bucket, whose entries fill `positions`, and writes where its segments end.
 void sort_bucket(const Entry* entries, Range positions, Range segments, const Groups& groups) {
-  int64_t* offsets = &groups.offsets[segments.begin];
-  uint32_t* order = groups.order.get();
-  std::fill_n(offsets, segments.size(), 0);
-  for (int64_t at = positions.begin; at < positions.end; ++at) ++offsets[entries[at].segment];
-  std::inclusive_scan(offsets, offsets + segments.size(), offsets, std::plus(), positions.begin);
-  // Filling each segment from its end leaves its offset at its start.
-  for (int64_t at = positions.end; at-- > positions.begin;) {
-    order[--offsets[entries[at].segment]] = entries[at].row;
+  int64_t* cursors = groups.offsets.get() + 1;
+  entries += positions.begin;
+  const auto segment = [entries](int64_t at) { return entries[at].segment; };
+  std::fill(cursors + segments.begin, cursors + segments.end, 0);
+  deal(positions.size(), cursors, segment, [](int64_t, uint64_t) {});
+  std::exclusive_scan(cursors + segments.begin, cursors + segments.end, cursors + segments.begin,
+                      positions.begin);
+  deal(positions.size(), cursors, segment,
+       [=, order = groups.order.get()](int64_t at, uint64_t slot) {
+         order[slot] = entries[at].label;
+       });
+}
+
+// Rows are first dealt into buckets of neighbouring segments, and then one thread sorts each
+// bucket. Both steps stay in cache, and threads never write to the same lines.
+Groups sort_in_buckets(const SegmentCall& call, const SegmentIds* indices) {
+  constexpr int kBucketBits = 7;
+  constexpr int64_t kBuckets = (1 << kBucketBits) + 1;
+  const SegmentIds ids = call.ids;
+  const uint64_t last = ids.num_segments - 1;
+  const int shift = std::max<int>(std::bit_width(last) - kBucketBits, 0);
+  const Buckets buckets{(last >> shift) + 1, shift};
+  const int64_t workers = workers_for(ids.rows * 64);
+  std::vector<std::array<uint32_t, kBuckets>> cursors(workers);
+
+  std::atomic<bool> is_bad = false;
+  run_tasks(workers, workers, [&](int64_t worker) {
+    std::array<uint32_t, kBuckets> sizes{};
+    if (!buckets.count(ids, part_of(ids.rows, worker, workers), sizes.data())) is_bad = true;
+    cursors[worker] = sizes;
+  });
+  if (is_bad) check_ids(call);
+
+  std::array<int64_t, kBuckets> starts;
+  uint32_t total = 0;
+  for (int64_t bucket = 0; bucket < kBuckets; ++bucket) {
+    starts[bucket] = total;
+    for (auto& cursor : cursors) total += std::exchange(cursor[bucket], total);
   }
+
+  const Scratch<Entry> entries(ids.rows);
+  const auto put = [entries = entries.get()](uint64_t slot, uint32_t id, uint32_t label) {
+    // There are more buckets than streams that the processor can follow.
+    prefetch<Entry>(reinterpret_cast<uintptr_t>(entries + slot) + 2 * kCacheLine, 1);
+    entries[slot] = {label, id};
+  };
+  run_tasks(workers, workers, [&](int64_t worker) {
+    auto next = cursors[worker];
+    if (!buckets.fill(ids, indices, part_of(ids.rows, worker, workers), next.data(), put)) {
+      is_bad = true;
+    }
+  });
+  if (is_bad) check_ids(call);
+
+  Groups groups{Scratch<int64_t>(ids.num_segments + 1), Scratch<uint32_t>(ids.rows)};
+  groups.offsets[0] = 0;
+  run_tasks(buckets.dropped, workers, [&](int64_t bucket) {
+    const Range owned{bucket << shift, std::min((bucket + 1) << shift, ids.num_segments)};
+    sort_bucket(entries.get(), {starts[bucket], starts[bucket + 1]}, owned, groups);
+  });
+  return groups;
 }
 
 }  // namespace
+
+bool looks_sorted(const SegmentIds& ids) {
+  const int64_t step = ids.rows / 16 + 1;
+  for (int64_t row = step; row < ids.rows; row += step) {
+    if (ids[row] < ids[row - step]) return false;
+  }
+  return true;
+}
 
 std::optional<Groups> group_if_sorted(const SegmentIds& ids) {
   if (!looks_sorted(ids)) return std::nullopt;
@@ -104,70 +247,10 @@ std::optional<Groups> group_if_sorted(const SegmentIds& ids) {
   return Groups{std::move(offsets), {}};
 }
 
-// Rows are first dealt into buckets of neighbouring segments, and then one thread sorts each
-// bucket. Both steps stay in cache, and threads never write to the same lines.
 Groups group_by_sorting(const SegmentCall& call, const SegmentIds* indices) {
-  constexpr int kBucketBits = 7;
-  constexpr int64_t kBuckets = 1 << kBucketBits;
-  const SegmentIds ids = call.ids;
-  const uint64_t segments = ids.num_segments;
-  const int shift = std::max<int>(std::bit_width(segments - 1) - kBucketBits, 0);
-  const int64_t workers = workers_for(ids.rows * 64);
-  std::vector<std::array<uint32_t, kBuckets>> cursors(workers);
-
-  std::atomic<bool> too_large = false;
-  run_tasks(workers, workers, [&](int64_t worker) {
-    std::array<uint32_t, kBuckets> counts{};
-    for_each_id(ids, part_of(ids.rows, worker, workers), [&, segments, shift](int64_t, int64_t id) {
-      if (static_cast<uint64_t>(id) < segments) [[likely]] {
-        ++counts[id >> shift];
-      } else if (id >= 0) {
-        too_large = true;
-      }
-    });
-    cursors[worker] = counts;
-  });
-  if (too_large) check_ids(call);
-
-  std::array<int64_t, kBuckets + 1> starts{};
-  uint32_t total = 0;
-  for (int64_t bucket = 0; bucket < kBuckets; ++bucket) {
-    for (auto& cursor : cursors) total += std::exchange(cursor[bucket], total);
-    starts[bucket + 1] = total;
-  }
-
-  const Scratch<Entry> entries(total);
-  run_tasks(workers, workers, [&](int64_t worker) {
-    auto next = cursors[worker];
-    const int64_t mask = (int64_t{1} << shift) - 1;
-    const auto deal = [&](const auto label) {
-      for_each_id(ids, part_of(ids.rows, worker, workers),
-                  [&next, shift, mask, label, entries = entries.get()](int64_t row, int64_t id) {
-                    if (id < 0) return;
-                    Entry* entry = entries + next[id >> shift]++;
-                    // There are more buckets than streams that the processor can follow.
-                    prefetch<Entry>(reinterpret_cast<uintptr_t>(entry) + 2 * kCacheLine, 1);
-                    *entry = {label(row), uint32_t(id & mask)};
-                  });
-    };
-    if (!indices) return deal([](int64_t row) -> uint32_t { return row; });
-    deal([&too_large, table = *indices](int64_t row) -> uint32_t {
-      const uint64_t index = table[row];
-      if (index >= static_cast<uint64_t>(table.num_segments)) [[unlikely]]
-        too_large = true;
-      return index;
-    });
-  });
-  if (too_large) check_ids(call);
-
-  Groups groups{Scratch<int64_t>(segments + 1), Scratch<uint32_t>(total)};
-  groups.offsets[segments] = total;
-  const int64_t buckets = ((segments - 1) >> shift) + 1;
-  run_tasks(buckets, workers, [&](int64_t bucket) {
-    const Range owned{bucket << shift, std::min((bucket + 1) << shift, ids.num_segments)};
-    sort_bucket(entries.get(), {starts[bucket], starts[bucket + 1]}, owned, groups);
-  });
-  return groups;
+  check_sortable(call.op, call.ids);
+  return call.ids.rows <= kCachedIds ? sort_directly(call, indices)
+                                     : sort_in_buckets(call, indices);
 }
 
 }  // namespace tfops::cpu

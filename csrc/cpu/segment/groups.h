@@ -8,6 +8,9 @@
 
 namespace tfops::cpu {
 
+// Arrays with an element for each of this many ids can be visited in any order at little cost.
+constexpr int64_t kCachedIds = 1 << 15;
+
 struct Groups {
   Scratch<int64_t> offsets;  // segment s has the positions from offsets[s] to offsets[s + 1]
   Scratch<uint32_t> order;   // the row at each position; null if that is the position itself
@@ -17,6 +20,15 @@ struct Groups {
 inline bool can_sort(const SegmentIds& ids) {
   return ids.rows <= UINT32_MAX && ids.num_segments <= UINT32_MAX;
 }
+
+inline void check_sortable(const char* op, const SegmentIds& ids) {
+  if (can_sort(ids)) return;
+  fail(op, ": at most ", UINT32_MAX, " ids and segments are supported, got ", ids.rows, " and ",
+       ids.num_segments);
+}
+
+// A few spaced ids tell most unsorted inputs apart before any thread is woken.
+bool looks_sorted(const SegmentIds& ids);
 
 // Gives up at the first id that is out of order or too large.
 std::optional<Groups> group_if_sorted(const SegmentIds& ids);

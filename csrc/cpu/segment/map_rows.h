@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "cpu/segment/plan.h"
 #include "cpu/segment/terms.h"
 
 namespace tfops::cpu::TFOPS_ISA {

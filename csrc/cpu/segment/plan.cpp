@@ -40,9 +40,27 @@ std::vector<Range> balance_owners(const SegmentIds& ids, int64_t owners) {
   return ranges;
 }
 
+// The end of a segment is a mispredicted branch, which short runs of narrow rows cannot repay.
+// Averages repay it sooner, because grouping also counts the rows.
+bool has_long_runs(const SegmentCall& call) {
+  const int64_t elements_per_segment = call.ids.rows * call.whole_width / call.ids.num_segments;
+  return elements_per_segment >= (is_average(call.reduction) ? 6 : 12);
+}
+
+// A sort costs the same for any width, so the wider the rows, the sooner it beats a table.
+bool repays_sorting(const SegmentIds& ids, int64_t row_bytes) {
+  if (row_bytes < kWideRowBytes) return false;
+  const int64_t table_bytes = ids.num_segments * row_bytes;
+  // Most of these segments would be a branch and little else.
+  if (table_bytes <= kNearCacheBytes / 2 && ids.rows < 2 * ids.num_segments) return false;
+  return ids.rows < 6 * ids.num_segments ||
+         table_bytes > kCachedTableBytes * kWideRowBytes / row_bytes;
+}
+
 }  // namespace
 
-GroupedPlan plan_grouped(Groups groups, const SegmentIds& ids, int64_t row_bytes) {
+GroupedPlan plan_grouped(Groups groups, const SegmentCall& call, int64_t row_bytes) {
+  const SegmentIds& ids = call.ids;
   GroupedPlan plan{std::move(groups), {}, 0, 1, 1};
   const int64_t* offsets = plan.groups.offsets.get();
   const int64_t item_bytes = row_bytes + kRowOverheadBytes;
@@ -78,6 +96,8 @@ GroupedPlan plan_grouped(Groups groups, const SegmentIds& ids, int64_t row_bytes
   const int64_t out_bytes = ids.num_segments * row_bytes;
   plan.evicts_output = ids.rows * row_bytes > 4 * kCachedTableBytes && out_bytes > (1 << 20) &&
                        out_bytes < kFreshPagesBytes;
+  const int64_t source_rows = call.gather.is_used ? call.gather.indices.num_segments : ids.rows;
+  plan.reads_far = source_rows > kNearCacheBytes / row_bytes;
   return plan;
 }
 
@@ -100,27 +120,35 @@ ScatterPlan plan_scatter(const SegmentIds& ids, int64_t row_bytes) {
   return plan;
 }
 
+bool scatters_gather(const SegmentCall& call, int64_t element_bytes) {
+  const Gather& gather = call.gather;
+  if (!gather.is_used || call.reduction != Reduction::kSum || gather.heads > 1 || gather.has_gate) {
+    return false;
+  }
+  const int64_t row_bytes = call.whole_width * element_bytes;
+  if (call.grouping.ends && !call.grouping.order) return false;
+  if (has_long_runs(call) && looks_sorted(call.ids)) return false;
+  // Following an order costs a load at random for each index and weight.
+  if (call.grouping.ends) return row_bytes <= (gather.weights ? 64 : 32);
+  // Wide rows that are gathered from the cache add up faster in registers.
+  if (row_bytes >= kWideRowBytes && call.ids.rows >= 2 * call.ids.num_segments) return false;
+  return !repays_sorting(call.ids, row_bytes);
+}
+
 Plan plan_reduction(const SegmentCall& call, int64_t element_bytes) {
   const SegmentIds& ids = call.ids;
   const int64_t row_bytes = call.whole_width * element_bytes;
   if (call.gather.is_used) {
-    return plan_grouped(gathered_groups(call), ids, row_bytes);
+    return plan_grouped(gathered_groups(call), call, row_bytes);
   }
-  const bool wide = row_bytes >= kWideRowBytes;
-  // The end of a segment is a mispredicted branch, which short runs of narrow rows cannot repay.
-  // Averages repay it sooner, because grouping also counts the rows.
-  const int64_t elements_per_segment = ids.rows * call.whole_width / ids.num_segments;
-  if (wide || elements_per_segment >= (is_average(call.reduction) ? 6 : 12)) {
+  if (row_bytes >= kWideRowBytes || has_long_runs(call)) {
     if (call.grouping.ends && !call.grouping.order)
-      return plan_grouped(groups_of(call), ids, row_bytes);
-    if (auto groups = group_if_sorted(ids)) return plan_grouped(std::move(*groups), ids, row_bytes);
+      return plan_grouped(groups_of(call), call, row_bytes);
+    if (auto groups = group_if_sorted(ids))
+      return plan_grouped(std::move(*groups), call, row_bytes);
   }
-  // A sort costs the same for any width, so the wider the rows, the sooner it beats a table.
-  const bool table_is_cheap =
-      ids.rows >= 6 * ids.num_segments &&
-      ids.num_segments * row_bytes <= kCachedTableBytes * kWideRowBytes / row_bytes;
-  if (wide && !table_is_cheap && can_sort(ids)) {
-    return plan_grouped(call.grouping.ends ? groups_of(call) : group_by_sorting(call), ids,
+  if (repays_sorting(ids, row_bytes) && can_sort(ids)) {
+    return plan_grouped(call.grouping.ends ? groups_of(call) : group_by_sorting(call), call,
                         row_bytes);
   }
   return plan_scatter(ids, row_bytes);

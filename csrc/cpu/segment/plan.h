@@ -7,7 +7,7 @@
 //
 // Grouped lists the rows of each segment, then reduces a segment in registers and stores it once.
 // Threads take spans of segments with about equal numbers of rows. A long segment is cut into
-// pieces, which are merged in order. A gather is always grouped: it only changes the rows listed.
+// pieces, which are merged in order. Either can follow a gather's indices.
 //
 // Blocks and pieces fix the order of floating-point operations, so they depend on the input alone.
 // Ranges and spans do not affect that order, and follow the number of threads.
@@ -20,6 +20,9 @@
 #include "cpu/segment/groups.h"
 
 namespace tfops::cpu {
+
+// Tables beyond this size are worth prefetching from.
+constexpr int64_t kNearCacheBytes = 512 << 10;
 
 struct ScatterPlan {
   int64_t blocks;
@@ -42,13 +45,16 @@ struct GroupedPlan {
   int64_t max_span_segments;
   int64_t workers;
   bool evicts_output;
+  bool reads_far;  // whether the rows are worth prefetching
 };
 
 using Plan = std::variant<ScatterPlan, GroupedPlan>;
 
 // `element_bytes` is the size of the type that the reduction accumulates in.
 Plan plan_reduction(const SegmentCall& call, int64_t element_bytes);
-GroupedPlan plan_grouped(Groups groups, const SegmentIds& ids, int64_t row_bytes);
+// Whether a gather of floats should take plan_scatter instead.
+bool scatters_gather(const SegmentCall& call, int64_t element_bytes);
+GroupedPlan plan_grouped(Groups groups, const SegmentCall& call, int64_t row_bytes);
 ScatterPlan plan_scatter(const SegmentIds& ids, int64_t row_bytes);
 
 }  // namespace tfops::cpu

@@ -104,7 +104,10 @@ void segment_reduce_by(const Plan& plan, SegmentCall call) {
 void segment_reduce(SegmentCall call) {
   SegmentCall of_reals = call;
   visit_reducer(of_reals, [&]<class Reducer, class, class>() {
-    segment_reduce_by(plan_reduction(of_reals, sizeof(typename Reducer::Value)), call);
+    using Value = typename Reducer::Value;
+    const bool is_real = std::is_floating_point_v<Value> && of_reals.width == call.width;
+    if (is_real && scatters_gather(call, sizeof(Value))) return segment_weighted_reduce(call);
+    segment_reduce_by(plan_reduction(of_reals, sizeof(Value)), call);
   });
 }
 

@@ -51,7 +51,8 @@ template <class Reducer, class Shape, class RowTerms, class Value = typename Red
     for (; index < batch.count - kAhead - kStep; index += kStep) {
       prefetch<int64_t>(
           reinterpret_cast<uintptr_t>(batch.segments + index) + kStreamAhead * sizeof(int64_t), 1);
-      terms.template prefetch<Index::kRow>(batch.first_row + index + 2 * kStreamAhead, 0, 1);
+      if (!RowTerms::kGathers)
+        terms.template prefetch<Index::kRow>(batch.first_row + index + 2 * kStreamAhead, 0, 1);
 #pragma GCC unroll 2
       for (int64_t step = 0; step < kStep; ++step) {
         if (table_is_far) fetch_segment(batch.segments[index + step + kAhead]);
@@ -64,6 +65,14 @@ template <class Reducer, class Shape, class RowTerms, class Value = typename Red
       if (kLanes > 4)
         terms.template prefetch<Index::kRow>(batch.first_row + index + kAhead, 0, width);
       add(batch.first_row + index, batch.segments[index]);
+    }
+  } else if constexpr (RowTerms::kTables == 1) {
+    // Ids that are read before the stores need not wait for them.
+    for (; index + 4 <= batch.count; index += 4) {
+      int64_t segments[4];
+      TFOPS_UNROLL for (int nth = 0; nth < 4; ++nth) segments[nth] = batch.segments[index + nth];
+      TFOPS_UNROLL for (int nth = 0; nth < 4; ++nth)
+          add(batch.first_row + index + nth, segments[nth]);
     }
   }
   for (; index < batch.count; ++index) add(batch.first_row + index, batch.segments[index]);

@@ -114,7 +114,4 @@ TFOPS_INLINE void prefetch_ahead(const T* array, int64_t index) {
   prefetch<T>(reinterpret_cast<uintptr_t>(array + index) + 8 * kCacheLine, 1);
 }
 
-// Tables beyond this size are worth prefetching from.
-constexpr uint64_t kNearCacheBytes = 512 << 10;
-
 }  // namespace tfops::cpu::TFOPS_ISA

@@ -1,5 +1,5 @@
-// Gathers with weights or a gate. They take the grouped walk, with terms that are indexed by the
-// position in the groups and find their own rows.
+// Gathers with weights or a gate, and the sums that scatter. Their terms are indexed by a position,
+// in the groups or else in the ids, and find their own rows.
 #include <utility>
 
 #include "cpu/segment/grouping.h"
@@ -104,12 +104,20 @@ Scratch<Value> in_order(const Value* weights, const uint32_t* edges, int64_t cou
 
 template <class Reducer, class T, class Head, class Value = typename Reducer::Value>
 void reduce_heads(SegmentCall call) {
+  if constexpr (std::is_same_v<Reducer, Sum<Value>> && std::is_same_v<Head, OneHead<T>>) {
+    if (scatters_gather(call, sizeof(Value))) {
+      const Scratch<uint32_t> rows = gathered_rows(call);
+      return reduce_rows<Reducer>(plan_scatter(call.ids, call.whole_width * sizeof(Value)), call,
+                                  Head(call, {rows.get(), nullptr}, 0), into_output<T>(call));
+    }
+  }
   Groups groups = groups_of(call);
   const Scratch<uint32_t> rows = gathered_rows(call, groups);
   Scratch<uint32_t> edges = std::exchange(groups.order, {});
-  // Single weights are put in order first, while the table is not yet pushing them out of cache.
+  // Many single weights are put in order first, while the table is not yet pushing them out of
+  // cache.
   Scratch<Value> ordered[3];
-  if (edges.get() && call.gather.heads == 1) {
+  if (edges.get() && call.gather.heads == 1 && call.ids.rows > kCachedIds) {
     Scratch<Value>* copy = ordered;
     for (Weights* weights :
          {&call.gather.weights, &call.gather.index_weights, &call.gather.id_weights}) {
@@ -122,7 +130,7 @@ void reduce_heads(SegmentCall call) {
   }
   const Positions positions{rows.get(), edges.get()};
   const int64_t width = call.width, heads = call.gather.heads, head_width = call.head_width();
-  const GroupedPlan plan = plan_grouped(std::move(groups), call.ids, width * sizeof(Value));
+  const GroupedPlan plan = plan_grouped(std::move(groups), call, width * sizeof(Value));
   Adjust<Value> fill;
   if (call.empty_value) {
     fill = [&](Range segments, Value* totals) {

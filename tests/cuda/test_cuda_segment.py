@@ -144,6 +144,25 @@ def test_products_with_zeros_in_long_segments(dtype):
     check(data, torch.zeros(300, dtype=torch.int32), 1, "prod")
 
 
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.float64, torch.complex64], ids=str
+)
+@pytest.mark.parametrize("width", [1, 8])
+def test_products_that_are_out_of_range(dtype, width):
+    large = 2.0 ** (math.frexp(torch.finfo(dtype).max)[1] * 3 // 4)
+    ids = torch.tensor([0, 0, 1, 1, 2, 2, 2, 2, *[3] * 200])
+    factors = [large, -large, 3 / large, 1 / large, large, 0, large, 0]
+    others = [-large, large, 1 / large, 3 / large, 0, 0, 0, 0]
+    factors += [large] * 100 + [1 / large] * 100
+    others += [1 / large] * 100 + [large] * 100
+    data, others = torch.tensor([factors, others], dtype=dtype)[..., None].repeat(1, 1, width)
+    point = data, REDUCE(data, ids, 4, "prod", None), ids, "prod"
+    assert_same(run_cuda(VJP, data.new_ones(4, width), *point), others)
+    firsts = torch.tensor([0, 2, 4, 8])
+    tangent = torch.zeros_like(data).index_fill_(0, firsts, 1)
+    assert_same(run_cuda(JVP, tangent, *point), others[firsts])
+
+
 @pytest.mark.parametrize("reduction", ["min", "max"])
 @pytest.mark.parametrize(("dtype", "value"), [(torch.int64, 2**62 + 1), (torch.float16, -0.5)])
 def test_empty_value(dtype, value, reduction):

@@ -53,17 +53,6 @@ struct OneIfZeroElseSelf {
   }
 };
 
-// `value` times the product of a segment's elements other than x. `product` is that of the whole
-// segment; `at_zero` is that of its nonzero elements if it has exactly one zero, and else 0.
-template <bool kConjugate>
-struct TimesOthers {
-  template <class V>
-  TFOPS_SHARED V operator()(V value, V x, V product, V at_zero) const {
-    const V others = x == V{} ? at_zero : product / x;
-    return value * (kConjugate ? conjugate(others) : others);
-  }
-};
-
 // The exponent of a softmax's term. Infinities that tie for the largest get equal shares.
 struct BelowLargest {
   template <class V>

@@ -16,8 +16,14 @@ struct Cpu {
   static constexpr auto check_ids = cpu::check_ids;
   static void reduce(SegmentCall call) { TFOPS_ACTIVE_KERNEL(segment_reduce)(call); }
   static void spread(SegmentCall call) { TFOPS_ACTIVE_KERNEL(segment_spread)(call); }
-  static void reduce_jvp(SegmentCall call) { TFOPS_ACTIVE_KERNEL(segment_reduce_jvp)(call); }
-  static void reduce_vjp(SegmentCall call) { TFOPS_ACTIVE_KERNEL(segment_reduce_vjp)(call); }
+  static void reduce_jvp(SegmentCall call) {
+    if (call.reduction == Reduction::kProd) return TFOPS_ACTIVE_KERNEL(segment_product_jvp)(call);
+    TFOPS_ACTIVE_KERNEL(segment_extremum_jvp)(call);
+  }
+  static void reduce_vjp(SegmentCall call) {
+    if (call.reduction == Reduction::kProd) return TFOPS_ACTIVE_KERNEL(segment_product_vjp)(call);
+    TFOPS_ACTIVE_KERNEL(segment_extremum_vjp)(call);
+  }
   static void winners(SegmentCall call) { TFOPS_ACTIVE_KERNEL(segment_winners)(call); }
   static void logsumexp(SegmentCall call) { TFOPS_ACTIVE_KERNEL(segment_logsumexp)(call); }
   static void softmax(SegmentCall call) { TFOPS_ACTIVE_KERNEL(segment_softmax)(call); }
@@ -55,12 +61,14 @@ class Members {
   // Calls visit(member, call), with the member's place in the name that errors use.
   template <class Visit>
   void for_each(int64_t num_segments, const Visit& visit) const {
+    if (rows_ == 0 && num_segments == 0) return;  // there could be any number of members
     int64_t count = 1;
     for (int64_t dim = 0; dim + 1 < ids_.dim(); ++dim) count *= ids_.size(dim);
     for (int64_t member = 0; member < count; ++member) {
-      std::string name = op_;
-      if (ids_.dim() > 1) name += ", batch member " + std::to_string(member);
-      SegmentCall call{.op = name.c_str(), .ids = of_member(member, num_segments)};
+      std::string name;
+      if (ids_.dim() > 1) name = op_ + (", batch member " + std::to_string(member));
+      SegmentCall call{.op = name.empty() ? op_ : name.c_str(),
+                       .ids = of_member(member, num_segments)};
       visit(member, call);
     }
   }
@@ -95,10 +103,7 @@ Tensor sorted_ends(Tensor ids, std::optional<int64_t> given_count, Text op) {
 
 std::tuple<Tensor, Tensor> group(Tensor ids, int64_t count, Text op) {
   const Members members(op, ids);
-  if (!can_sort(members.of_member(0, count))) {
-    fail(op, ": at most ", UINT32_MAX, " ids and segments are supported, got ", members.rows(),
-         " and ", count);
-  }
+  check_sortable(op.c_str(), members.of_member(0, count));
   Tensor order = members.allocate(members.rows()), ends = members.allocate(count);
   members.for_each(count, [&](int64_t member, const SegmentCall& call) {
     write_grouping(call, positions_of(order) + member * members.rows(),

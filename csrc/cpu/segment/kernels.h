@@ -12,8 +12,10 @@ namespace tfops::cpu {
 TFOPS_DECLARE_KERNELS(
   void segment_reduce(SegmentCall);
   void segment_spread(SegmentCall);
-  void segment_reduce_jvp(SegmentCall);
-  void segment_reduce_vjp(SegmentCall);
+  void segment_extremum_jvp(SegmentCall);
+  void segment_extremum_vjp(SegmentCall);
+  void segment_product_jvp(SegmentCall);
+  void segment_product_vjp(SegmentCall);
   void segment_winners(SegmentCall);
   void segment_logsumexp(SegmentCall);
   void segment_softmax(SegmentCall);

@@ -1,4 +1,5 @@
 // The derivatives of prod, min and max. One sort serves all the passes of a call.
+#include "common/segment/products.h"
 #include "cuda/segment/kernels.h"
 #include "cuda/segment/map_rows.h"
 #include "cuda/segment/reduce_rows.h"
@@ -6,41 +7,40 @@
 namespace tfops::cuda {
 namespace {
 
-// A total, beside a count of its special elements (ties or zeros), so one pass finds both.
-template <class Total, class Tally>
+// The total of a segment's winners, beside their number, so that one pass finds both.
+template <class V>
 struct Counted {
-  Total total;
-  Tally count;
+  V total, count;
 };
 
-template <class Reducer, class Tally>
-struct Counting {
-  using Value = Counted<typename Reducer::Value, Tally>;
-  static __device__ __forceinline__ Value identity() { return {Reducer::identity(), 0}; }
+template <class V>
+struct CountingSum {
+  using Value = Counted<V>;
+  static __device__ __forceinline__ Value identity() { return {0, 0}; }
   static __device__ __forceinline__ Value combine(Value a, Value b) {
-    return {Reducer::combine(a.total, b.total), a.count + b.count};
+    return {a.total + b.total, a.count + b.count};
   }
 };
 
 // A segment that is empty or NaN has no winners.
 struct ShareAmongTies {
   template <class V>
-  __device__ __forceinline__ V operator()(Counted<V, V> winners) const {
+  __device__ __forceinline__ V operator()(Counted<V> winners) const {
     return winners.total / OneIfZeroElseSelf{}(winners.count);
   }
 };
 
 struct CountedIfEqual {
   template <class V>
-  __device__ __forceinline__ Counted<V, V> operator()(V value, V x, V target) const {
+  __device__ __forceinline__ Counted<V> operator()(V value, V x, V target) const {
     return {ValueIfEqual{}(value, x, target), OneIfEqual{}(x, target)};
   }
 };
 
-struct CountedIfZero {
+struct AsFactor {
   template <class V>
-  __device__ __forceinline__ Counted<V, float> operator()(V x) const {
-    return {OneIfZeroElseSelf{}(x), x == V{} ? 1.0f : 0.0f};
+  __device__ __forceinline__ auto operator()(V x) const {
+    return ScaledProd<V>::factor(x);
   }
 };
 
@@ -55,26 +55,24 @@ struct IntoShares {
                                              int64_t offset, int64_t) const {
     const Pack<T, kSize> grads = grad.template fetch<kSize>(place);
     store(shares + offset, make_pack<Value, kSize>([&](int index) {
-            return ShareAmongTies{}(Counted<Value, Value>{grads[index], ties[index]});
+            return ShareAmongTies{}(Counted<Value>{grads[index], ties[index]});
           }));
   }
 };
 
 // Writes the last two arguments of TimesOthers.
-template <class Value>
+template <class Value, class Real = typename PartsOf<Value>::Real>
 struct IntoProductTables {
-  Value *product, *at_zero;
+  using Reducer = ScaledProd<Value>;
+  Value* mantissas;
+  Real* exponents;
 
   template <int kSize>
-  __device__ __forceinline__ void operator()(const Pack<Counted<Value, float>, kSize>& nonzero,
+  __device__ __forceinline__ void operator()(const Pack<typename Reducer::Value, kSize>& products,
                                              Place, int64_t offset, int64_t) const {
-    const auto with_zeros = [&](float zeros) {
-      return make_pack<Value, kSize>([&](int index) {
-        return nonzero[index].count == zeros ? nonzero[index].total : Value(0);
-      });
-    };
-    store(product + offset, with_zeros(0));
-    store(at_zero + offset, with_zeros(1));
+    const auto total = [&](int index) { return Reducer::total(products[index]); };
+    store(mantissas + offset, make_pack<Value, kSize>([&](int at) { return total(at).mantissa; }));
+    store(exponents + offset, make_pack<Real, kSize>([&](int at) { return total(at).exponent; }));
   }
 };
 
@@ -88,7 +86,7 @@ class Derivative {
 
   void extremum_jvp() {
     const auto terms = make_terms(CountedIfEqual{}, ByRow<T>{call_.values}, data(), result());
-    reduce<Counting<Sum<Value>, Value>>(terms, Into<T, ShareAmongTies>{call_.out});
+    reduce<CountingSum<Value>>(terms, Into<T, ShareAmongTies>{call_.out});
   }
 
   void extremum_vjp() {
@@ -107,16 +105,22 @@ class Derivative {
  private:
   ByRow<T> data() const { return {call_.data}; }
   BySegment<T> result() const { return {call_.result}; }
-  BySegment<Value> by_segment(const Value* table) const { return {{table, call_.width}}; }
-  Value* new_table() { return queue_.scratch<Value>(call_.ids.num_segments * call_.width); }
+  template <class Element>
+  BySegment<Element> by_segment(const Element* table) const {
+    return {{table, call_.width}};
+  }
+  template <class Element = Value>
+  Element* new_table() {
+    return queue_.scratch<Element>(call_.ids.num_segments * call_.width);
+  }
 
-  // The host cannot learn whether `result` hides a zero without waiting, so it always counts them.
+  // The host cannot learn without waiting whether `result` can be divided, so it is never used.
   template <bool kConjugate, class Values>
   auto times_others(Values values) {
-    const IntoProductTables<Value> tables{new_table(), new_table()};
-    reduce<Counting<Prod<Value>, float>>(make_terms(CountedIfZero{}, data()), tables);
-    return make_terms(TimesOthers<kConjugate>{}, values, data(), by_segment(tables.product),
-                      by_segment(tables.at_zero));
+    const IntoProductTables<Value> tables{new_table(), new_table<typename PartsOf<Value>::Real>()};
+    reduce<ScaledProd<Value>>(make_terms(AsFactor{}, data()), tables);
+    return make_terms(TimesOthers<kConjugate>{}, values, data(), by_segment(tables.mantissas),
+                      by_segment(tables.exponents));
   }
 
   template <class Reducer, class RowTerms, class Sink>

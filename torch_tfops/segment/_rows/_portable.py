@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_tfops._core import dtypes
 from torch_tfops.segment._checks import op_name
 from torch_tfops.segment._ids._portable import checked_ids
-from torch_tfops.segment._rows._products import per_row, running_products
+from torch_tfops.segment._rows._products import per_row, product_of_others, running_products
 
 _SIGN_BIT = -(2**63)
 
@@ -116,10 +116,7 @@ def _times_jacobian(
     if reduction != "prod":
         wins = data == _table(result)[slots]
         return torch.where(wins, values.to(data.dtype) / _sum(wins.long(), slots, count)[slots], 0)
-    is_zero = data == 0
-    nonzero = _product(data.masked_fill(is_zero, 1), slots, count)[slots]
-    other_zeros = _sum(is_zero.long(), slots, count)[slots] - is_zero.long()
-    others = torch.where(other_zeros > 0, 0, torch.where(is_zero, nonzero, nonzero / data))
+    others = product_of_others(data, slots)
     return values * (others.conj_physical() if conjugate else others)
 
 

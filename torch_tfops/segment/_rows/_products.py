@@ -3,6 +3,7 @@
 A scan never divides, so it and all its derivatives are right with any number of zeros.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -27,14 +28,15 @@ def product_hessian_times(data: Tensor, direction: Tensor, ids: Tensor) -> Tenso
     if is_dtensor(data):  # which would take minutes to plan the scan's many small ops
         return detection.dispatch().on_whole_tensors(product_hessian_times, data, direction, ids)
     dtype = dtypes.accumulator(data.dtype)
-    ids, order = ids.sort(stable=True)
-    # Dual numbers: a value and its derivative, side by side in the last dimension.
-    duals = torch.stack([data.to(dtype), direction.to(dtype)], dim=-1).index_select(0, order)
-    one = (torch.arange(2, device=data.device) == 0).to(dtype)
-    duals = torch.where(per_row(ids < 0, duals), one, duals)
-    before = _products_before(duals, ids, one)
-    after = _products_before(duals.flip(0), ids.flip(0), one).flip(0)
-    return _multiply_duals(before, after)[..., 1].index_select(0, order.argsort())
+    # Dual numbers: a value and its derivative.
+    duals = torch.stack([data.to(dtype), direction.to(dtype)], dim=-1)
+    return _of_the_others(duals, ids, _multiply_duals)[..., 1]
+
+
+def product_of_others(data: Tensor, ids: Tensor) -> Tensor:
+    """For each element. Exponents are kept apart, so no partial product is out of range."""
+    mantissas, exponents = _of_the_others(_scaled(data, 0), ids, _multiply_scaled).unbind(-1)
+    return _times_power_of_two(mantissas, exponents.real)
 
 
 def running_products(rows: Tensor, ids: Tensor, one: Tensor, multiply: Multiply) -> Tensor:
@@ -54,9 +56,19 @@ def running_products(rows: Tensor, ids: Tensor, one: Tensor, multiply: Multiply)
     return torch.cat([rows[:1], middle, odd[later:]])
 
 
-def _products_before(duals: Tensor, ids: Tensor, one: Tensor) -> Tensor:
-    running = running_products(duals, ids, one, _multiply_duals)
-    first = one.expand_as(duals[:1])
+def _of_the_others(pairs: Tensor, ids: Tensor, multiply: Multiply) -> Tensor:
+    """For numbers that are pairs in the last dimension, of which (1, 0) is the identity."""
+    ids, order = ids.sort(stable=True)
+    one = (torch.arange(2, device=pairs.device) == 0).to(pairs.dtype)
+    pairs = torch.where(per_row(ids < 0, pairs), one, pairs.index_select(0, order))
+    before = _products_before(pairs, ids, one, multiply)
+    after = _products_before(pairs.flip(0), ids.flip(0), one, multiply).flip(0)
+    return multiply(before, after).index_select(0, order.argsort())
+
+
+def _products_before(pairs: Tensor, ids: Tensor, one: Tensor, multiply: Multiply) -> Tensor:
+    running = running_products(pairs, ids, one, multiply)
+    first = one.expand_as(pairs[:1])
     return torch.cat([first, _carried(running[:-1], ids[:-1], ids[1:], one)])
 
 
@@ -67,3 +79,21 @@ def _carried(rows: Tensor, ids: Tensor, next_ids: Tensor, one: Tensor) -> Tensor
 def _multiply_duals(left: Tensor, right: Tensor) -> Tensor:
     (a, da), (b, db) = left.unbind(-1), right.unbind(-1)
     return torch.stack([a * b, a * db + da * b], dim=-1)
+
+
+def _multiply_scaled(left: Tensor, right: Tensor) -> Tensor:
+    return _scaled(left[..., 0] * right[..., 0], left[..., 1] + right[..., 1])
+
+
+def _scaled(values: Tensor, exponents: Tensor | int) -> Tensor:
+    """`values * 2**exponents`, as a mantissa near 1 and an exponent."""
+    shifts = values.abs().log2().round().nan_to_num(0, 0, 0)
+    mantissas = _times_power_of_two(values, -shifts)
+    return torch.stack([mantissas, (exponents + shifts).to(values.dtype)], dim=-1)
+
+
+def _times_power_of_two(values: Tensor, exponents: Tensor) -> Tensor:
+    limit = -2 * math.log2(torch.finfo(values.dtype).tiny)  # each half stays a normal number
+    exponents = exponents.clamp(-limit, limit)
+    half = (exponents / 2).floor()
+    return values * half.exp2() * (exponents - half).exp2()

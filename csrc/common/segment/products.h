@@ -147,14 +147,4 @@ struct ScaledProd {
   }
 };
 
-// `value` times the product of a segment's elements other than x, given the whole product.
-template <bool kConjugate>
-struct TimesOthers {
-  template <class V, class Real>
-  TFOPS_SHARED V operator()(V value, V x, V mantissa, Real exponent) const {
-    const V others = Scaled<V>{mantissa, exponent}.over(Scaled<V>::of(x));
-    return value * (kConjugate ? conjugate(others) : others);
-  }
-};
-
 }  // namespace tfops

@@ -1,5 +1,5 @@
 // The derivatives of prod. Where a segment's products are normal numbers, dividing them by a row
-// gives the product of the others. The remaining segments are multiplied again, as products.h does.
+// gives the product of the others. The remaining segments are multiplied again, by products.h.
 #include "common/segment/products.h"
 #include "cpu/segment/grouping.h"
 #include "cpu/segment/kernels.h"
@@ -9,32 +9,58 @@
 namespace tfops::cpu::TFOPS_ISA {
 namespace {
 
-// A complex quotient can overflow on the way, so it is always scaled.
 template <class V>
 TFOPS_INLINE auto can_divide(V product) {
-  if constexpr (kIsComplex<V>) {
-    return false;
+  using Limits = std::numeric_limits<typename PartsOf<V>::Lane>;
+  if constexpr (kIsComplex<V>) {  // whose quotient needs room for its steps
+    const auto squared = product.real() * product.real() + product.imag() * product.imag();
+    return can_divide(squared);
   } else {
-    using Limits = std::numeric_limits<typename PartsOf<V>::Lane>;
     const V size = product < 0 ? -product : product;
     return (size >= Limits::min()) & (size <= Limits::max());
+  }
+}
+
+template <int kLanes, class Mask>
+TFOPS_INLINE bool all_lanes(Mask mask) {
+  if constexpr (kLanes == 1) {
+    return mask;
+  } else {
+    bool all = true;
+    for (int lane = 0; lane < kLanes; ++lane) all &= mask[lane] != 0;
+    return all;
+  }
+}
+
+// What a segment has in the two tables of Products.
+enum class Form : uint8_t {
+  kNothing,  // the plain products serve
+  kZeros,    // the product, and the derivative at a factor of 0
+  kScaled,   // a mantissa and an exponent
+};
+
+template <int kLanes, class Value>
+TFOPS_INLINE Scaled<Vector<Value, kLanes>> load_scaled(const Value* mantissa,
+                                                       const Value* exponent) {
+  if constexpr (kIsComplex<Value>) {
+    return {*mantissa, exponent->real()};
+  } else {
+    return {load<Value, kLanes>(mantissa), load<Value, kLanes>(exponent)};
   }
 }
 
 template <class T>
 class Products {
   using Value = Accumulator<T>;
-  using Real = typename PartsOf<Value>::Real;
   Scratch<Value> wide_;
 
  public:
   BySegment<Value> plain;
-  Scratch<bool> is_scaled;  // for each segment; the tables below are filled only where it holds
-  Scratch<Value> mantissas;
-  Scratch<Real> exponents;
+  Scratch<Form> forms;
+  Scratch<Value> first, second;
+  std::atomic<int64_t> special = 0;  // how many segments have something in those
 
-  explicit Products(const SegmentCall& call)
-      : plain(call.result), is_scaled(call.ids.num_segments) {
+  explicit Products(const SegmentCall& call) : plain(call.result), forms(call.ids.num_segments) {
     const int64_t size = call.ids.num_segments * call.width;
     if constexpr (kIsHalf<T>) {  // whose result has lost too much range and precision
       wide_ = Scratch<Value>(size);
@@ -42,56 +68,61 @@ class Products {
                                Terms(Unchanged{}, ByRow<T>(call.data)), {wide_.get(), {}});
       plain = {wide_.get(), call.width};
     }
-    if (!mark_scaled(call)) return;
-    mantissas = Scratch<Value>(size);
-    exponents = Scratch<Real>(size);
+    mark_scaled(call);
+    if (special == 0) return;
+    first = Scratch<Value>(size);
+    second = Scratch<Value>(size);
     const GroupedPlan plan = plan_grouped(groups_of(call), call, call.width * sizeof(Value));
     run_tasks(plan.spans.size(), plan.workers, [&](int64_t index) {
       const Span span = plan.spans[index];
       // The first piece of a long segment does it all.
       if (span.positions.begin != plan.groups.offsets[span.segments.begin]) return;
       for (int64_t segment = span.segments.begin; segment < span.segments.end; ++segment) {
-        if (!is_scaled[segment]) continue;
+        if (forms[segment] == Form::kNothing) continue;
         visit_row_shape<Value>(call.width, [&]<class Shape>(Shape) {
-          multiply<Shape::kLanes>(call, plan.groups, segment);
+          if (multiply<Shape::kLanes>(call, plan.groups, segment)) {
+            unscale<Shape::kLanes>(call.width, segment);
+          }
         });
       }
     });
   }
 
  private:
-  bool mark_scaled(const SegmentCall& call) {
-    std::atomic<bool> found = false;
+  void mark_scaled(const SegmentCall& call) {
     run_ranges(call.ids.num_segments, call.width * sizeof(Value), [&](Range segments) {
-      bool any = false;
+      int64_t found = 0;
       for (int64_t segment = segments.begin; segment < segments.end; ++segment) {
         const Value* row = plain.at(0, segment);
         int all_divide = 1;
         for (int64_t column = 0; column < call.width; ++column)
           all_divide &= can_divide(row[column]);
-        any |= is_scaled[segment] = !all_divide;
+        forms[segment] = all_divide ? Form::kNothing : Form::kScaled;
+        found += !all_divide;
       }
-      if (any) found = true;
+      special += found;
     });
-    return found;
   }
 
+  // Returns whether every column's product can be divided, or is 0 over any nonzero factor.
   template <int kLanes>
-  [[gnu::noinline]] void multiply(const SegmentCall& call, const Groups& groups, int64_t segment) {
+  [[gnu::noinline]] bool multiply(const SegmentCall& call, const Groups& groups, int64_t segment) {
     using V = Vector<Value, kLanes>;
     using Reducer = ScaledProd<V>;
     constexpr int64_t kVectors = 16, kAhead = 8;
     const ByRow<T> data(call.data);
     const uint32_t* order = groups.order.get();
     const int64_t width = call.width, last = groups.offsets[call.ids.num_segments] - 1;
-    for (int64_t first = 0; first < width; first += kVectors * kLanes) {
-      const int64_t count = std::min(kVectors, ceil_div(width - first, kLanes));
-      const auto column = [&](int64_t v) { return std::min(first + v * kLanes, width - kLanes); };
+    constexpr int kVanishes = 3 * std::numeric_limits<typename PartsOf<V>::Lane>::min_exponent;
+    bool is_simple = true;
+    for (int64_t start = 0; start < width; start += kVectors * kLanes) {
+      const int64_t count = std::min(kVectors, ceil_div(width - start, kLanes));
+      const auto column = [&](int64_t v) { return std::min(start + v * kLanes, width - kLanes); };
       typename Reducer::Value totals[kVectors];
       for (int64_t v = 0; v < count; ++v) totals[v] = Reducer::identity();
       for (int64_t at = groups.offsets[segment]; at < groups.offsets[segment + 1]; ++at) {
         if (order) {
-          data.template prefetch_if<Index::kRow>(order[std::min(at + kAhead, last)], first,
+          data.template prefetch_if<Index::kRow>(order[std::min(at + kAhead, last)], start,
                                                  count * kLanes);
         }
         const T* row = data.at(order ? order[at] : at, segment);
@@ -106,18 +137,39 @@ class Products {
         const Scaled<V> given = Scaled<V>::of_normal(product), found = Reducer::total(totals[v]);
         const auto keeps = can_divide(product);
         const int64_t offset = segment * width + column(v);
-        store<kLanes>(&mantissas[offset], keeps ? given.mantissa : found.mantissa);
-        store<kLanes>(&exponents[offset], keeps ? given.exponent : found.exponent);
+        store<kLanes>(&first[offset], keeps ? given.mantissa : found.mantissa);
+        store<kLanes>(&second[offset], keeps ? given.exponent : found.exponent);
+        is_simple &= all_lanes<kLanes>(keeps | (found.exponent < kVanishes));
       }
     }
+    return is_simple;
+  }
+
+  // Zeros are common, and their form takes a fraction of the time for each row.
+  template <int kLanes>
+  [[gnu::noinline]] void unscale(int64_t width, int64_t segment) {
+    using V = Vector<Value, kLanes>;
+    Value *products = &first[segment * width], *at_zero = &second[segment * width];
+    const auto read = [&](int64_t column) {
+      return load_scaled<kLanes>(products + column, at_zero + column);
+    };
+    const auto write = [&](int64_t column, Scaled<V> total) {
+      const V product = load<Value, kLanes>(plain.at(0, segment) + column);
+      store<kLanes>(products + column, can_divide(product) ? product : total.mantissa * V{});
+      store<kLanes>(at_zero + column, total.over(Scaled<V>::of(V{})));
+    };
+    const int64_t last = width - kLanes;
+    const Scaled<V> tail = read(last);  // which the vector before it may overlap
+    for (int64_t column = 0; column < last; column += kLanes) write(column, read(column));
+    write(last, tail);
+    forms[segment] = Form::kZeros;
   }
 };
 
 // Out of line, or every loop over terms would grow several times over.
-template <bool kConjugate, int kLanes, class V, class Value, class Real>
-[[gnu::noinline]] V times_scaled_others(V value, V x, const Value* mantissa, const Real* exponent) {
-  return TimesOthers<kConjugate>{}(value, x, load<Value, kLanes>(mantissa),
-                                   load<Real, kLanes>(exponent));
+template <int kLanes, class V, class Value>
+[[gnu::noinline]] V scaled_others(V x, const Value* mantissa, const Value* exponent) {
+  return load_scaled<kLanes>(mantissa, exponent).over(Scaled<V>::of(x));
 }
 
 // Terms for `values` times the product of the others. Values by segment are a gradient.
@@ -130,30 +182,38 @@ struct OthersTimes {
   Operand<T, kValuesBy> values;
   ByRow<T> data;
   BySegment<Value> plain;
-  const bool* is_scaled;
-  const Products<T>* products;
-  int64_t width;
+  const Form* forms;
+  BySegment<Value> first, second;
+  bool is_mostly_special;
 
   OthersTimes(const SegmentCall& call, const Products<T>& products)
       : values(call.values),
         data(call.data),
         plain(products.plain),
-        is_scaled(products.is_scaled.get()),
-        products(&products),
-        width(call.width) {}
+        forms(products.special ? products.forms.get() : nullptr),
+        first(products.first.get(), call.width),
+        second(products.second.get(), call.width),
+        is_mostly_special(products.special > call.ids.num_segments / 4) {}
 
   template <class, int kLanes>
   TFOPS_INLINE auto of_row(int64_t row, int64_t segment) const {
-    return [value = values.at(row, segment), x = data.at(row, segment),
-            product = plain.at(row, segment), scales = kIsComplex<T> || is_scaled[segment],
-            products = products, start = segment * width](int64_t column) TFOPS_INLINE_LAMBDA {
-      const auto factor = load<Value, kLanes>(value + column),
-                 own = load<Value, kLanes>(x + column);
-      if (!scales) [[likely]]
-        return factor * (load<Value, kLanes>(product + column) / own);
-      return times_scaled_others<kValuesBy == Index::kSegment, kLanes>(
-          factor, own, &products->mantissas[start + column], &products->exponents[start + column]);
-    };
+    using V = Vector<Value, kLanes>;
+    const Form form = forms ? forms[segment] : Form::kNothing;
+    return [form, value = values.at(row, segment), own = data.at(row, segment),
+            product = (form == Form::kNothing ? plain : first).at(row, segment),
+            extra = (form == Form::kNothing ? plain : second).at(row, segment)](int64_t column)
+               TFOPS_INLINE_LAMBDA {
+                 const V x = load<Value, kLanes>(own + column);
+                 V others;
+                 if (form == Form::kScaled) [[unlikely]] {
+                   others = scaled_others<kLanes>(x, product + column, extra + column);
+                 } else {
+                   others = x == V{} ? load<Value, kLanes>(extra + column)
+                                     : load<Value, kLanes>(product + column) / x;
+                 }
+                 return load<Value, kLanes>(value + column) *
+                        (kValuesBy == Index::kSegment ? conjugate(others) : others);
+               };
   }
 
   template <Index kIndex>
@@ -161,6 +221,10 @@ struct OthersTimes {
     values.template prefetch_if<kIndex>(index, column, count);
     data.template prefetch_if<kIndex>(index, column, count);
     plain.template prefetch_if<kIndex>(index, column, count);
+    if (is_mostly_special) {
+      first.template prefetch_if<kIndex>(index, column, count);
+      second.template prefetch_if<kIndex>(index, column, count);
+    }
   }
 };
 

@@ -44,6 +44,16 @@ struct AsFactor {
   }
 };
 
+// `value` times the product of a segment's elements other than x, given the whole product.
+template <bool kConjugate>
+struct TimesOthers {
+  template <class V, class Real>
+  __device__ __forceinline__ V operator()(V value, V x, V mantissa, Real exponent) const {
+    const V others = Scaled<V>{mantissa, exponent}.over(Scaled<V>::of(x));
+    return value * (kConjugate ? conjugate(others) : others);
+  }
+};
+
 // Takes counts of ties, and writes the gradient that each of them gets.
 template <class T, class Value = Accumulator<T>>
 struct IntoShares {

@@ -55,6 +55,7 @@ def factors_and_others(dtype):
     for size in large, 1 / large, limits.max / 2, limits.tiny * limits.eps:
         yield [size, unit * size], [unit * size, size]
         yield [size, 0, size, 0], [0, 0, 0, 0]
+    yield [large, limits.tiny * limits.eps], [limits.tiny * limits.eps, large]
     for size in (
         2.0 ** (math.frexp(limits.max)[1] * 3 // 8),
         2.0 ** (math.frexp(limits.tiny)[1] // 2),
@@ -81,6 +82,21 @@ def test_weights_are_factors_too(transform, size, device):
     size **= 0.4
     found = derivative(torch.full((4,), size, device=device))
     assert_close(found.flatten().cpu(), torch.full((4,), size**3), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(("factor", "count"), [(1.3, 339), (-0.6, 1000), (1.4, 2000)])
+def test_a_long_gathered_product(factor, count, device):
+    data = torch.full((count,), factor, device=device)
+    expected = (data.double() ** (count - 1)).float()
+    assert_close(by_backward(gathered)(data), expected, rtol=1e-4, atol=0)
+
+
+def test_a_row_in_products_of_every_size(device):
+    data = torch.tensor([2.0**100, 2.0**90, 1, 2.0**-100, 2.0**-90], device=device)
+    segments = tfops.Segments(torch.arange(4, device=device).repeat_interleave(2), 4)
+    indices = [0, 1, 0, 2, 3, 4, 3, 0]
+    found = by_backward(lambda x: tfops.segment_reduce(x, segments, "prod", indices=indices))(data)
+    assert torch.equal(found, data[[1, 0, 0, 0, 3]])
 
 
 def native_vjp(data, ids, count):

@@ -21,6 +21,15 @@ TFOPS_INLINE auto can_divide(V product) {
   }
 }
 
+template <class V>
+TFOPS_INLINE V quotient(V product, V x) {
+  if constexpr (kIsComplex<V>) {
+    if (!can_divide(x)) [[unlikely]]
+      return Scaled<V>::of(product).over(Scaled<V>::of(x));
+  }
+  return product / x;
+}
+
 template <int kLanes, class Mask>
 TFOPS_INLINE bool all_lanes(Mask mask) {
   if constexpr (kLanes == 1) {
@@ -209,7 +218,7 @@ struct OthersTimes {
                    others = scaled_others<kLanes>(x, product + column, extra + column);
                  } else {
                    others = x == V{} ? load<Value, kLanes>(extra + column)
-                                     : load<Value, kLanes>(product + column) / x;
+                                     : quotient(load<Value, kLanes>(product + column), x);
                  }
                  return load<Value, kLanes>(value + column) *
                         (kValuesBy == Index::kSegment ? conjugate(others) : others);

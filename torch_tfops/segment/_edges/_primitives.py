@@ -13,12 +13,12 @@ from torch import Tensor
 
 from torch_tfops._core import dtypes
 from torch_tfops._core.primitive import Grads, Needs, Primitive
-from torch_tfops._dtensor.detection import is_dtensor
 from torch_tfops._dtensor.rules import Shards
-from torch_tfops._torch.tracing import may_be_differentiated, values_of
+from torch_tfops._torch.tracing import may_be_differentiated
 from torch_tfops.segment._edges import _portable, _sharding
 from torch_tfops.segment._edges._batching import EdgeBatch, is_one_head
 from torch_tfops.segment._edges._portable import by_head, scaled
+from torch_tfops.segment._edges._products import vjp_by_tables
 from torch_tfops.segment._edges._terms import Edges, Gate
 from torch_tfops.segment._ids._primitives import CheckedIndices
 from torch_tfops.segment._rows._batching import member_size
@@ -284,52 +284,11 @@ def _winners(
 def _product_vjp(
     gather: Gather, table: Tensor, weights: Tensor | None, result: Tensor, grad: Tensor
 ) -> Grads:
-    # Choosing takes a look at the values, for which a GPU would have to be waited for.
-    can_choose = (
-        table.is_cpu and not is_dtensor(table) and not may_be_differentiated(table, weights)
-    )
-    if can_choose and (grads := _product_vjp_by_tables(gather, table, weights, grad)):
-        return grads
+    if not may_be_differentiated(table, weights):
+        return vjp_by_tables(gather, table, weights, grad)
     ids, sources = gather.edges.ids, gather.edges.transposed().ids
     by_message = ReduceVjp.op(grad, messages(gather, table, weights), result.detach(), ids, "prod")
     by_table = Add.op(scaled(by_message, weights), sources, table.shape[0], "sum")
     if weights is None:
         return (by_table,)
     return by_table, by_head(by_message * messages(gather, table, None), weights.shape[1]).sum(2)
-
-
-def _product_vjp_by_tables(
-    gather: Gather, table: Tensor, weights: Tensor | None, grad: Tensor
-) -> Grads:
-    """Builds no row per edge, but its own derivative would be wrong at a zero.
-
-    Elements and weights are all factors. The product of the others is the whole product over this
-    one, or, if this is the segment's only zero, the product of the nonzero factors. Returns
-    nothing unless those products are known to be well within the dtype's range.
-    """
-    back, ids = gather.transposed(table.shape[0]), gather.edges.ids
-    table = table.to(dtypes.accumulator(table.dtype))
-    is_zero = table == 0
-    factors = None if weights is None else weights.masked_fill(weights == 0, 1)
-    nonzero = gather.reduce(table.masked_fill(is_zero, 1), factors, "prod")
-    sizes, least = nonzero.abs(), torch.finfo(table.dtype).tiny ** 0.75
-    if values_of(((sizes > least) & (sizes < 1 / least)).all()) != ([True], False):
-        return ()
-    zeros = gather.reduce(is_zero.to(table.dtype.to_real()))
-    if weights is not None:
-        zero_weights = Add.op((weights == 0).to(weights.dtype), ids, gather.num_segments, "sum")
-        zeros = zeros + scaled(torch.ones_like(zeros), zero_weights)
-    nonzero = grad * nonzero.conj()
-    whole, at_zero = (torch.where(zeros == count, nonzero, 0) for count in (0, 1))
-    by_table = torch.where(is_zero, back.reduce(at_zero), _over(back.reduce(whole), table.conj()))
-    if weights is None:
-        return (by_table.to(grad.dtype),)
-    whole, at_zero = (
-        Spread.op(by_head(x, weights.shape[1]).sum(2), ids, "sum") for x in (whole, at_zero)
-    )
-    return by_table, torch.where(weights == 0, at_zero, _over(whole, weights))
-
-
-def _over(products: Tensor, factors: Tensor) -> Tensor:
-    # A NaN that no segment uses must get a gradient of 0.
-    return torch.where(products == 0, 0, products / factors)

@@ -36,7 +36,20 @@ def product_hessian_times(data: Tensor, direction: Tensor, ids: Tensor) -> Tenso
 def product_of_others(data: Tensor, ids: Tensor) -> Tensor:
     """For each element. Exponents are kept apart, so no partial product is out of range."""
     mantissas, exponents = _of_the_others(_scaled(data, 0), ids, _multiply_scaled).unbind(-1)
-    return _times_power_of_two(mantissas, exponents.real)
+    return times_power_of_two(mantissas, exponents.real)
+
+
+def split_exponents(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Mantissas near 1, and whole exponents. Zeros, infinities and NaNs are their own mantissas."""
+    exponents = values.abs().log2().round().nan_to_num(0, 0, 0)
+    return times_power_of_two(values, -exponents), exponents
+
+
+def times_power_of_two(values: Tensor, exponents: Tensor) -> Tensor:
+    limit = -2 * math.log2(torch.finfo(values.dtype).tiny)  # each half stays a normal number
+    exponents = exponents.clamp(-limit, limit)
+    half = (exponents / 2).floor()
+    return values * half.exp2() * (exponents - half).exp2()
 
 
 def running_products(rows: Tensor, ids: Tensor, one: Tensor, multiply: Multiply) -> Tensor:
@@ -86,14 +99,6 @@ def _multiply_scaled(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _scaled(values: Tensor, exponents: Tensor | int) -> Tensor:
-    """`values * 2**exponents`, as a mantissa near 1 and an exponent."""
-    shifts = values.abs().log2().round().nan_to_num(0, 0, 0)
-    mantissas = _times_power_of_two(values, -shifts)
-    return torch.stack([mantissas, (exponents + shifts).to(values.dtype)], dim=-1)
-
-
-def _times_power_of_two(values: Tensor, exponents: Tensor) -> Tensor:
-    limit = -2 * math.log2(torch.finfo(values.dtype).tiny)  # each half stays a normal number
-    exponents = exponents.clamp(-limit, limit)
-    half = (exponents / 2).floor()
-    return values * half.exp2() * (exponents - half).exp2()
+    """`values * 2**exponents`, as a pair."""
+    mantissas, more = split_exponents(values)
+    return torch.stack([mantissas, (exponents + more).to(values.dtype)], dim=-1)

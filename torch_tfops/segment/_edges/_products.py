@@ -1,0 +1,90 @@
+"""The gradient of a gathered product from tables alone, with no row for each edge.
+
+Elements and weights are all factors. The product of the others is the whole product over this one,
+or, if this is the segment's only zero, the product of the nonzero factors. Exponents are kept
+apart, so that the whole may have any size. The derivative of this gradient is wrong at a zero.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_tfops._core import dtypes
+from torch_tfops._core.primitive import Grads
+from torch_tfops.segment._edges._portable import by_head, scaled
+from torch_tfops.segment._rows._primitives import Add, Spread
+from torch_tfops.segment._rows._products import split_exponents, times_power_of_two
+
+if TYPE_CHECKING:
+    from torch_tfops.segment._edges._primitives import Gather
+
+
+class _Factors(NamedTuple):
+    is_zero: Tensor
+    mantissas: Tensor  # 1 at a zero
+    exponents: Tensor
+
+    @classmethod
+    def of(cls, values: Tensor) -> "_Factors":
+        is_zero = values == 0
+        return cls(is_zero, *split_exponents(values.masked_fill(is_zero, 1)))
+
+
+def vjp_by_tables(gather: "Gather", table: Tensor, weights: Tensor | None, grad: Tensor) -> Grads:
+    elements = _Factors.of(table.to(dtypes.accumulator(table.dtype)))
+    scales = None if weights is None else _Factors.of(weights)
+    zeros, mantissas, exponents = _products(gather, elements, scales)
+    whole, at_zero = (torch.where(zeros == count, grad * mantissas.conj(), 0) for count in (0, 1))
+    at_zero = times_power_of_two(at_zero, exponents)
+    # A product that matters is within twice the dtype's range, which three bands of sizes cover.
+    band = -1.5 * math.log2(torch.finfo(whole.dtype).tiny)
+    shifts = (exponents / band).round().clamp(-1, 1) * band
+    whole = times_power_of_two(whole, exponents - shifts)
+
+    def gradient(factors: _Factors, add_up: Callable[[Tensor], Tensor]) -> Tensor:
+        def of_band(shift: float) -> Tensor:
+            totals = add_up(torch.where(shifts == shift, whole, 0))
+            # A NaN that no segment uses must get a gradient of 0.
+            quotients = torch.where(totals == 0, 0, totals / factors.mantissas.conj())
+            return times_power_of_two(quotients, shift - factors.exponents)
+
+        return torch.where(
+            factors.is_zero, add_up(at_zero), of_band(-band) + of_band(0) + of_band(band)
+        )
+
+    by_table = gradient(elements, gather.transposed(table.shape[0]).reduce).to(grad.dtype)
+    if scales is None:
+        return (by_table,)
+    ids, heads = gather.edges.ids, scales.is_zero.shape[1]
+    return by_table, gradient(scales, lambda x: Spread.op(by_head(x, heads).sum(2), ids, "sum"))
+
+
+def _products(
+    gather: "Gather", elements: _Factors, scales: _Factors | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each segment's number of zeros, and its other factors' product as mantissa and exponent."""
+
+    def total(term: Callable[[_Factors], Tensor]) -> Tensor:
+        totals = gather.reduce(term(elements))
+        if scales is None:
+            return totals
+        of_heads = Add.op(term(scales), gather.edges.ids, gather.num_segments, "sum")
+        return totals + scaled(torch.ones_like(totals), of_heads)
+
+    def product(term: Callable[[_Factors], Tensor]) -> Tensor:
+        return gather.reduce(term(elements), None if scales is None else term(scales), "prod")
+
+    # Even mantissas leave the range in a long segment. Their logarithms do not, but round more.
+    exact = product(lambda x: x.mantissas)
+    logs = total(lambda x: x.mantissas.abs().log2())
+    carries = logs.round().nan_to_num(0, 0, 0)
+    mantissas = torch.where(
+        exact.abs().log2().abs() < 100,
+        times_power_of_two(exact, -carries),
+        product(lambda x: x.mantissas.sgn()) * (logs - carries).exp2(),
+    )
+    zeros = total(lambda x: x.is_zero.to(logs.dtype))
+    return zeros, mantissas, total(lambda x: x.exponents) + carries

@@ -19,6 +19,32 @@ TFOPS_INLINE void prefetch_step(const T* address, int64_t ahead) {
   }
 }
 
+template <class Value, class T>
+TFOPS_INLINE void load_step(Step<Value>& step, const T* source) {
+  constexpr int kLanes = kMaxLanes<Value>;
+  TFOPS_UNROLL
+  for (int nth = 0; nth < kStep / kLanes; ++nth)
+    step[nth] = load<Value, kLanes>(source + nth * kLanes);
+}
+
+// Combines the lanes of a step by halves, which is the same order for any size of vector.
+template <class Value, int kLanes, int kCount, class Combine>
+TFOPS_INLINE Value fold_lanes(const Vector<Value, kLanes> (&vectors)[kCount], Combine combine) {
+  if constexpr (kCount > 1) {
+    Vector<Value, kLanes> halved[kCount / 2];
+    TFOPS_UNROLL
+    for (int nth = 0; nth < kCount / 2; ++nth)
+      halved[nth] = combine(vectors[nth], vectors[nth + kCount / 2]);
+    return fold_lanes<Value, kLanes>(halved, combine);
+  } else if constexpr (kLanes > 1) {
+    Vector<Value, kLanes / 2> halves[2];
+    std::memcpy(halves, vectors, sizeof(halves));
+    return fold_lanes<Value, kLanes / 2>(halves, combine);
+  } else {
+    return vectors[0];
+  }
+}
+
 template <class T>
 TFOPS_INLINE void store_step(T* target, const Step<Accumulator<T>>& step) {
   constexpr int kLanes = kMaxLanes<Accumulator<T>>;

@@ -1,5 +1,6 @@
 """The internal ops check their own arguments, since anyone can call them."""
 
+import math
 import random
 
 import pytest
@@ -44,7 +45,9 @@ def test_each_bad_argument_raises(name, args):
     op(*args)
     for position, arg in enumerate(args):
         for bad in spoiled(arg):
-            with pytest.raises((ValueError, RuntimeError)):
+            is_sparse = isinstance(bad, torch.Tensor) and bad.is_sparse
+            error, text = (RuntimeError, "[Ss]parse") if is_sparse else (ValueError, "_pool")
+            with pytest.raises(error, match=text):
                 op(*args[:position], bad, *args[position + 1 :])
 
 
@@ -73,7 +76,7 @@ def test_any_accepted_axes_give_the_portable_result():
     while accepted < 150:
         limits = (1, 9), (1, 5), (1, 5), (1, 4), (1, 2), (0, 2)
         axes = [source.randint(*limit) for limit in limits * source.randint(1, 2)]
-        input = torch.randn(2, *axes[::6], source.choice([1, 16, 64]))
+        input = torch.randn(source.choice([2, 17]), *axes[::6], source.choice([1, 16, 64]))
         try:
             out = OPS._pool_average(input, axes, 1)
         except ValueError:
@@ -85,3 +88,53 @@ def test_any_accepted_axes_give_the_portable_result():
         assert_close(chosen, _portable.largest_with_taps(input, axes, 1, False))
         assert_close(OPS._pool_locate(taps, axes, 1), _portable.locate(taps, axes, 1))
         assert_close(OPS._pool_scatter(out, taps, axes, 1), _portable.scatter(out, taps, axes, 1))
+
+
+@pytest.mark.parametrize("sizes", [(3, 2, 5), (1, 15, 17), (255, 1, 1), (1, 1, 255), (2, 127, 1)])
+def test_every_tap_is_located(sizes):
+    axes = [field for size in sizes for field in (size + 1, 2, size, 1, 1, 0)]
+    count = math.prod(sizes)
+    taps = torch.tensor([*range(count), *[255] * 16]).byte().expand(1, 2, 2, 2, -1)
+    assert_close(OPS._pool_locate(taps, axes, 1), _portable.locate(taps, axes, 1))
+
+
+def test_huge_windows_and_strides_do_not_overflow():
+    source = random.Random(0)
+    numbers = [1, 2, 3, 2**31, 2**32 + 1, 2**58, 2**59 + 1, 2**60]
+    for _ in range(300):
+        axes, covers = [], torch.ones(1, 1)  # for each output, the inputs in its window
+        for size in source.choices([1, 3, 20], k=source.randint(1, 3)):
+            window, stride = source.choices(numbers, k=2)
+            before = source.choice([0, window // 2, window - 1])
+            starts = range(-before, size, stride)[: source.choice([1, 4])]
+            axes += size, len(starts), window, stride, 1, before
+            rows = [[float(start <= at < start + window) for at in range(size)] for start in starts]
+            covers = torch.kron(covers, torch.tensor(rows))
+        planes, inner = source.choice([(1, 1), (2, 3), (16, 1), (1, 16)])
+        input = torch.rand(planes, *axes[::6], inner)
+        flat, shares = input.view(planes, -1, inner), covers / covers.sum(1, keepdim=True)
+        out = OPS._pool_average(input, axes, 1)
+        assert_close(out.flatten(1, -2), shares @ flat)
+        assert_close(OPS._pool_spread(out, axes, 1).view_as(flat), shares.T @ out.flatten(1, -2))
+        out = OPS._pool_max(input, axes, 1, False)
+        assert_close(out.flatten(1, -2), (covers[:, :, None] * flat[:, None]).amax(2))
+        found = OPS._pool_find(input, out, axes, 1, False, False)
+        assert_close(OPS._pool_gather(input, found, axes, 1), out)
+        assert_close(OPS._pool_scatter(out, found, axes, 1).sum(), out.sum())
+
+
+def test_huge_shapes_give_a_result_or_an_error():
+    one, tap = torch.ones(1, 1, 1), torch.zeros(1, 1, 1, dtype=torch.uint8)
+    assert OPS._pool_locate(tap + 2, [2**52, 1, 3, 1, 1, 0], 1).item() == 2
+    assert OPS._pool_spread(one[:0], [2**58, 1, 3, 1, 1, 0], 1).shape == (0, 2**58, 1)
+    with pytest.raises(ValueError, match="is too large"):
+        OPS._pool_locate(tap, [2**58, 1, 3, 1, 1, 0], 1)
+    with pytest.raises(ValueError, match="is too large"):
+        OPS._pool_spread(one, [2**32, 1, 1, 1, 1, 0] * 2, 0)
+    for input, axes in [
+        (one, [1, 2**58, 2**58, 1, 1, 2**58 - 1]),
+        (one, [1, 2**32, 2**32, 1, 1, 2**32 - 1] * 3),
+        (one.expand(2**50, 1, 1), [1, 1, 1, 1, 1, 0]),
+    ]:
+        with pytest.raises(RuntimeError, match="avg_pool: out of memory"):
+            OPS._pool_average(input, axes, 0)

@@ -20,6 +20,26 @@ pytestmark = pytest.mark.kernel
 KINDS = [("max", {}), ("max", {"propagate_nans": True}), ("avg", {})]
 PORTABLE = {name: primitive.portable for name, primitive in PRIMITIVES.items()}
 
+# For the CPU's walks by planes, by runs, and along the pixels of a row.
+NARROW = [
+    Case((37, 4, 4, 1), (2, 2), (2, 2)),
+    Case((16, 5, 7, 3), (3, 3), (2, 1)),
+    Case((19, 2, 3, 1), (2, 3), (1, 1), "VALID"),
+    Case((3, 7, 7, 1), (7, 7), (1, 1), "VALID"),
+    Case((2, 17, 19, 1), (17, 19), (17, 19)),
+    Case((2, 3, 34, 1), (1, 17), (1, 17)),
+    Case((2, 5, 5, 3), (5, 5), (1, 1), "VALID"),
+    Case((2, 81, 3), (3,), (1,)),
+    Case((2, 2, 140, 1), (2, 2), (1, 2)),
+    Case((1, 200, 1), (3,), (3,)),
+    Case((3, 140, 1), (2,), (4,), "VALID"),
+]
+LARGE_ON_CPU = [
+    Case((3_001, 6, 5, 1), (3, 3), (1, 2)),
+    Case((3, 2**16 + 2**15 + 5, 1), (2**16 + 2**15 + 5,), (1,), "VALID"),
+    Case((2, 7, 7, 515), (7, 7), (7, 7)),
+]
+
 
 class PortableForms(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -76,6 +96,22 @@ def test_every_dtype(dtype):
         check(case, dtype, portable_forms)
 
 
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.int8, torch.uint16, torch.int64], ids=str)
+def test_few_channels(dtype):
+    for case in NARROW:
+        check(case, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_streaming_stores(dtype):
+    input = torch.randn(1, 2**18 // dtype.itemsize + 3, 48).to(dtype)
+    out, taps = torch.ops.tfops._pool_max_with_taps(
+        input, [input.shape[1], input.shape[1] - 1, 2, 1, 1, 0], 1, False
+    )
+    assert torch.equal(out, torch.maximum(input[:, :-1], input[:, 1:]))
+    assert torch.equal(taps.bool(), input[:, :-1] < input[:, 1:])
+
+
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(1, 9))]
 )
@@ -83,12 +119,14 @@ def test_random_windows(seed):
     source = random.Random(seed)
     for index in range(80):
         case = random_case(source)
+        if index % 3 == 0:  # enough planes to serve as channels
+            case = case._replace(shape=(source.randint(16, 40), *case.shape[1:-1], 1 + index % 2))
         check(case, torch.float32)
         if index % 4 == 0:
             check(case, torch.float32, portable_forms)
 
 
-@pytest.mark.parametrize("case", LARGE, ids=str)
+@pytest.mark.parametrize("case", LARGE + LARGE_ON_CPU, ids=str)
 @pytest.mark.parametrize(
     "dtype",
     [
@@ -105,7 +143,9 @@ def test_large_inputs(case, dtype):
 
 
 @pytest.mark.parametrize(
-    "case", [*LARGE[:2], LARGE[3], LARGE[8], Case((1, 400_000, 1), (3,), (1,))], ids=str
+    "case",
+    [*LARGE[:2], LARGE[3], LARGE[8], *LARGE_ON_CPU[:2], Case((1, 400_000, 1), (3,), (1,))],
+    ids=str,
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kind", ["max", "avg"])

@@ -31,7 +31,8 @@ class PoolingBindings {
 
  private:
   using Sizes = std::vector<int64_t>;
-  static constexpr int64_t kLimit = int64_t{1} << 60;  // so that a few sizes can be added
+  static constexpr int64_t kLimit = int64_t{1} << 60;    // so that a few sizes can be added
+  static constexpr int64_t kMaxElements = kLimit / 256;  // a tap may lie 254 planes away
   enum class Side { kInput, kOutput };
   enum class Takes { kFloats, kReals, kTaps };
 
@@ -59,7 +60,7 @@ class PoolingBindings {
                  source);
       double elements = 1;
       for (const int64_t size : input_shape) elements *= size;
-      if (elements > kLimit) fail(op, ": shape ", shape_text(input_shape), " is too large");
+      if (elements > kMaxElements) fail(op, ": shape ", shape_text(input_shape), " is too large");
       call.source = read(source);
     }
 

@@ -12,14 +12,6 @@ Output<T> output_for(void* data, const Tiles& tiles) {
   return {static_cast<T*>(data), is_aligned && tiles.should_stream()};
 }
 
-template <class Value, class T>
-TFOPS_INLINE void load_step(Step<Value>& step, const T* source) {
-  constexpr int kLanes = kMaxLanes<Value>;
-  TFOPS_UNROLL
-  for (int nth = 0; nth < kStep / kLanes; ++nth)
-    step[nth] = load<Value, kLanes>(source + nth * kLanes);
-}
-
 // A tile walked by columns: `rows` rows of `width`, then one of `rest` if joining left some over.
 struct ColumnTile {
   int64_t period;  // the width before joining

@@ -134,24 +134,6 @@ class ColumnSums {
   const ColumnTile shape_;
 };
 
-// Adds kStep lanes by halves, which is the same order for any size of vector.
-template <class Value, int kLanes, int kCount>
-TFOPS_INLINE Value sum_of_lanes(const Vector<Value, kLanes> (&vectors)[kCount]) {
-  if constexpr (kCount > 1) {
-    Vector<Value, kLanes> halved[kCount / 2];
-    TFOPS_UNROLL
-    for (int nth = 0; nth < kCount / 2; ++nth)
-      halved[nth] = vectors[nth] + vectors[nth + kCount / 2];
-    return sum_of_lanes<Value, kLanes>(halved);
-  } else if constexpr (kLanes > 1) {
-    Vector<Value, kLanes / 2> halves[2];
-    std::memcpy(halves, vectors, sizeof(halves));
-    return sum_of_lanes<Value, kLanes / 2>(halves);
-  } else {
-    return vectors[0];
-  }
-}
-
 // The mean of a step, since a single outlier would be too poor a pivot for so long a block.
 template <class T, class Value = Accumulator<T>>
 TFOPS_INLINE Value run_pivot(const T* x, int64_t count) {
@@ -161,7 +143,7 @@ TFOPS_INLINE Value run_pivot(const T* x, int64_t count) {
   load_step<Value>(step, x);
   TFOPS_UNROLL
   for (auto& vector : step) vector /= kStep;
-  return as_pivot(sum_of_lanes<Value, kLanes>(step));
+  return as_pivot(fold_lanes<Value, kLanes>(step, std::plus{}));
 }
 
 template <class T, Kind kKind, class Value = Accumulator<T>>
@@ -175,8 +157,8 @@ TFOPS_INLINE Totals sum_block(const ArraysFor<T, kKind> run, int64_t count, Valu
   Value first = 0, second = 0;
   for (; index < count; ++index)
     run.template apply_at<1>(index, adding_to<kKind>(first, second, center, scale));
-  return {first + sum_of_lanes<Value, kLanes>(firsts),
-          second + sum_of_lanes<Value, kLanes>(seconds)};
+  return {first + fold_lanes<Value, kLanes>(firsts, std::plus{}),
+          second + fold_lanes<Value, kLanes>(seconds, std::plus{})};
 }
 
 template <class T, Kind kKind>

@@ -12,7 +12,7 @@ class AcrossPass {
   static void run(const Across& given) {
     const Across pass = given;  // no store can alias a copy
     for (int64_t first = 0; first < pass.step_count; first += kGroup) {
-      const Step* steps = pass.steps + first;
+      const AcrossStep* steps = pass.steps + first;
       V totals[kGroup], taps[kGroup] = {};
       if (R::kSums && pass.terms > kSumBlock) [[unlikely]] {
         TFOPS_UNROLL
@@ -63,18 +63,18 @@ class AcrossPass {
     return load<Value, kLanes>(static_cast<const Value*>(array) + offset + start);
   }
 
-  static TFOPS_INLINE V factors(const Across& pass, const Step& step, int64_t offset) {
+  static TFOPS_INLINE V factors(const Across& pass, const AcrossStep& step, int64_t offset) {
     return at(pass.factors, offset, step.factor);
   }
 
-  static TFOPS_INLINE V term(const Across& pass, const Step& step, int64_t offset) {
+  static TFOPS_INLINE V term(const Across& pass, const AcrossStep& step, int64_t offset) {
     const V value = at(pass.lines, offset, step.source);
     if constexpr (kSpreads) return value * factors(pass, step, offset);
     return value;
   }
 
   template <int kCount>
-  static TFOPS_INLINE void fold(const Across& pass, const Step* steps, Range terms,
+  static TFOPS_INLINE void fold(const Across& pass, const AcrossStep* steps, Range terms,
                                 V (&totals)[kCount]) {
     TFOPS_UNROLL
     for (V& total : totals) total = splat<kLanes>(R::identity());
@@ -86,7 +86,7 @@ class AcrossPass {
     }
   }
 
-  [[gnu::noinline]] static V long_sum(const Across& pass, const Step* step) {
+  [[gnu::noinline]] static V long_sum(const Across& pass, const AcrossStep* step) {
     V total{}, block[1];
     for (int64_t begin = 0; begin < pass.terms; begin += kSumBlock) {
       fold(pass, step, {begin, std::min(begin + kSumBlock, pass.terms)}, block);
@@ -96,7 +96,7 @@ class AcrossPass {
   }
 
   // The first in row-major order has the lowest tap, whichever column it is in.
-  static TFOPS_INLINE void find_taps(const Across& pass, const Step* steps, const V* totals,
+  static TFOPS_INLINE void find_taps(const Across& pass, const AcrossStep* steps, const V* totals,
                                      V (&taps)[kGroup]) {
     TFOPS_UNROLL
     for (V& tap : taps) tap = splat<kLanes>(Value{kNoTap});

@@ -2,7 +2,8 @@
 #include <array>
 
 #include "cpu/pooling/kernels.h"
-#include "cpu/pooling/sweeps.h"
+#include "cpu/pooling/runs.h"
+#include "cpu/pooling/stencils.h"
 
 namespace tfops::cpu::TFOPS_ISA {
 namespace {
@@ -63,7 +64,7 @@ class Choices {
 template <class T>
 void gather(const PoolCall& call) {
   const Choices choices(call);
-  for_each_run(call, false, kScalarCost, [&](const Run& run) {
+  for_each_run(call, kScalarCost, [&](const Run& run) {
     const uint64_t size = call.windows.input_plane();
     const T* plane = static_cast<const T*>(call.source) + run.plane * size;
     T* target = static_cast<T*>(call.target) + run.offset;
@@ -172,11 +173,55 @@ void scatter(const PoolCall& call) {
   });
 }
 
+// For wide pixels, in a plane whose indices fit in 32 bits. Those of padding wrap around.
+void locate_in_vectors(const PoolCall& call) {
+  constexpr int kLanes = kMaxLanes<uint32_t>;
+  using Indices = Vector<uint32_t, kLanes>;
+  const Windows& windows = call.windows;
+  const uint32_t columns = windows.width.window, rows = windows.height.window;
+  const uint32_t taps = windows.taps();
+  // What a tap's offset gains with each column, and then more with each row and each slice.
+  const uint32_t by_column = windows.offset(1 % columns);
+  const uint32_t row_offset = windows.offset(1 % rows * columns);
+  const uint32_t by_row = row_offset - columns * by_column;
+  const uint32_t by_slice = windows.offset(rows * columns % taps) - rows * row_offset;
+  const uint32_t per_row = ceil_div(1 << 16, columns),
+                 per_slice = ceil_div(1 << 16, rows * columns);
+  for_each_run(call, kScalarCost, [&](const Run& run) {
+    const int64_t inner = windows.inner;
+    const uint8_t* source = call.taps + run.offset;
+    int64_t* target = static_cast<int64_t*>(call.target) + run.offset;
+    for (Pixel out = run.first; out.width < run.first.width + run.pixels;
+         ++out.width, source += inner, target += inner) {
+      const uint32_t origin = windows.origin(out), first = windows.first_index(out);
+      for (int64_t next = 0; next < inner; next += kLanes) {
+        const int64_t at = std::min(next, inner - kLanes);
+        const Indices tap = load_bytes<uint32_t, kLanes>(source + at);
+        const Indices index = origin + tap * by_column + (tap * per_row >> 16) * by_row +
+                              (tap * per_slice >> 16) * by_slice;
+        const Indices lane = load<uint32_t, kLanes>(kLaneNumbers<uint32_t>) + uint32_t(at);
+        const Indices found = (tap < taps ? index : first) + lane;
+        prefetch_ahead<kLanes>(target + at);
+        Vector<uint32_t, kLanes / 2> halves[2];
+        std::memcpy(halves, &found, sizeof(found));
+        TFOPS_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          store<kLanes / 2>(target + at + half * kLanes / 2,
+                            __builtin_convertvector(halves[half], Vector<int64_t, kLanes / 2>));
+        }
+      }
+    }
+  });
+}
+
 }  // namespace
 
 void pool_locate(const PoolCall& call) {
+  if (call.windows.inner >= kWidePixel && call.windows.input_plane() <= UINT32_MAX) {
+    return locate_in_vectors(call);
+  }
   const Choices choices(call);
-  for_each_run(call, false, kScalarCost, [&](const Run& run) {
+  for_each_run(call, kScalarCost, [&](const Run& run) {
     const Windows& windows = call.windows;
     int64_t* target = static_cast<int64_t*>(call.target) + run.offset;
     choices.for_each(run, 0, std::identity{},
@@ -199,10 +244,9 @@ void pool_scatter(const PoolCall& call) {
   visit_float(call, [&]<class T>() {
     using R = Reducer<T, Fold::kScatter>;
     if (!call.taps) return scatter<T>(call);
-    const PoolCall simple = simplified(call);
-    if (!suits_pixels(simple.windows, R::kFold)) return scatter<T>(simple);
-    walk_pixels(simple,
-                {R::kFold, R::kLanes, sizeof(T), sizeof(typename R::Value), into_pixels<R>});
+    const Passes passes{R::kFold,      true, R::kLanes, sizeof(T), sizeof(typename R::Value),
+                        into_pixels<R>};
+    if (!walk(call, passes)) scatter<T>(simplified(call));
   });
 }
 

@@ -1,8 +1,7 @@
 // Finds a given value in each window. This serves what taps cannot: large windows, integers, and
 // values that come from the caller.
 #include "cpu/pooling/kernels.h"
-#include "cpu/pooling/passes.h"
-#include "cpu/simd.h"
+#include "cpu/pooling/runs.h"
 
 namespace tfops::cpu::TFOPS_ISA {
 namespace {
@@ -44,9 +43,36 @@ void find_channels(const PoolCall& call, const T* plane, Pixel<int64_t> out, Ran
 }
 
 template <class T>
+void find_in_runs(const PoolCall& call, int64_t length) {
+  constexpr int64_t kPiece = kNoTap / kStep * kStep;
+  const int64_t per_plane = call.windows.output_plane();
+  run_ranges(call.planes * per_plane, kScalarCost + length * sizeof(T), [&](Range runs) {
+    for (int64_t index = runs.begin; index < runs.end; ++index) {
+      const T* run = static_cast<const T*>(call.source) + index * length;
+      const Accumulator<T> wanted = static_cast<const T*>(call.wanted)[index];
+      const int64_t first = index % per_plane * length;
+      int64_t found = call.or_first ? first : kNoIndex;
+      for (int64_t next = 0; next < length; next += kPiece) {
+        const int64_t at = std::min(next, length - kStep);
+        const int place =
+            find_in_run(run + at, std::min(length - at, kPiece), wanted, call.propagates_nans);
+        if (place == kNoTap) continue;
+        found = first + at + place;
+        break;
+      }
+      static_cast<int64_t*>(call.target)[index] = found;
+    }
+  });
+}
+
+template <class T>
 void find(const PoolCall& call) {
+  if constexpr (!kIsInteger<T>) {
+    const int64_t length = run_length(call.windows);
+    if (length >= kStep) return find_in_runs<T>(call, length);
+  }
   const int64_t ratio = call.windows.input_plane() / call.windows.output_plane();
-  for_each_run(call, false, kScalarCost + 4 * ratio, [&](const Run& run) {
+  for_each_run(call, kScalarCost + 4 * ratio, [&](const Run& run) {
     const Windows windows = call.windows;
     const T* plane = static_cast<const T*>(call.source) + run.plane * windows.input_plane();
     const T* wanted = static_cast<const T*>(call.wanted) + run.offset;

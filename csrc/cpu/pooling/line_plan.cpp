@@ -96,7 +96,7 @@ void LinePlan::list_steps(int lanes, int value_bytes) {
   for (int64_t row = 1; row < rows_per_tile; ++row) {
     std::copy_n(picks.begin(), picks_per_row, picks.begin() + row * picks_per_row);
     for (size_t index = 0; index < steps_per_row; ++index) {
-      Step& step = steps[row * steps_per_row + index] = steps[index];
+      AcrossStep& step = steps[row * steps_per_row + index] = steps[index];
       step.source += row * line_elements, step.target += row * tile_pixels * inner, step.row = row;
     }
   }

@@ -31,10 +31,10 @@ struct LinePlan {
   Pixel<int64_t> source, target;  // the sizes of a plane
   int64_t rows;                   // of the whole target
   int64_t tile_pixels, tiles_per_row, rows_per_tile;
-  int64_t reach;            // from the first term of a tile's first pixel to that of its last
-  int64_t line_pixels;      // the most that any tile needs
-  int64_t line_elements;    // from one line to the next, with room for a vector to overrun
-  std::vector<Step> steps;  // of a whole tile, in the order of their targets
+  int64_t reach;                  // from the first term of a tile's first pixel to that of its last
+  int64_t line_pixels;            // the most that any tile needs
+  int64_t line_elements;          // from one line to the next, with room for a vector to overrun
+  std::vector<AcrossStep> steps;  // of a whole tile, in the order of their targets
   std::vector<uint8_t> picks;
 
  private:

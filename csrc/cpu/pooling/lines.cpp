@@ -103,6 +103,7 @@ class Walk {
                   int64_t repeats) {
     const int64_t inner = plan_.windows.inner, row_size = plan_.source.width * inner;
     Term terms[kRowsAtOnce];
+    size_t count = 0;
     Sweep sweep{
         .terms = terms,
         .size = tile_.source.size() * inner,
@@ -117,12 +118,12 @@ class Walk {
       const int64_t slice = depth_.source(slices, d);
       const int64_t first_row = (plane * plan_.source.depth + slice) * plan_.source.height;
       for (int64_t h = rows.count; h-- > 0;) {
-        if (sweep.count == kRowsAtOnce) {
+        if (count == kRowsAtOnce) {
           passes_.into_lines(sweep);
-          sweep.count = 0, sweep.continues = true;
+          count = 0, sweep.continues = true;
         }
         const int64_t row = height_.source(rows, h);
-        Term& term = terms[sweep.count++];
+        Term& term = terms[count++];
         term.offset = (first_row + row) * row_size + tile_.source.begin * inner;
         if (passes_.fold == Fold::kMaxWithTaps) {
           term.label = plan_.windows.tap({slices.tap + d, rows.tap + h, tile_.first_term});
@@ -131,6 +132,7 @@ class Walk {
         }
       }
     }
+    sweep.terms = {terms, count};
     passes_.into_lines(sweep);
     if (passes_.fold == Fold::kAverage) {
       std::fill_n(row_counts_ + line, repeats, slices.count * rows.count);
@@ -145,7 +147,8 @@ class Walk {
     const auto& steps = plan_.steps;
     passes_.across({
         .steps = steps.data(),
-        .step_count = std::ranges::lower_bound(steps, size, {}, &Step::target) - steps.begin(),
+        .step_count =
+            std::ranges::lower_bound(steps, size, {}, &AcrossStep::target) - steps.begin(),
         .picks = plan_.picks.data(),
         .lines = line_at(0, first),
         .line_taps = taps_at(0, first),
@@ -165,8 +168,8 @@ class Walk {
   const LinePlan& plan_;
   const ColumnFactors& factors_;
   char* const lines_;  // a line for each row of a tile, and then as many lines of taps
-  const TargetAxis depth_{plan_.windows.depth, plan_.is_transposed};
-  const TargetAxis height_{plan_.windows.height, plan_.is_transposed};
+  const TargetAxis depth_{plan_.windows.depth, passes_.fold};
+  const TargetAxis height_{plan_.windows.height, passes_.fold};
   Tile tile_;
   Number row_counts_[kMaxRowsPerTile] = {};
 };
@@ -177,8 +180,7 @@ void walk_lines(const PoolCall& call, const Passes& passes) {
   const LinePlan plan(call, passes);
   const ColumnFactors factors(plan, passes);
   const int64_t tiles = ceil_div(plan.rows, plan.rows_per_tile) * plan.tiles_per_row;
-  const int64_t elements = call.planes * (call.windows.input_plane() + call.windows.output_plane());
-  const int64_t workers = std::min(workers_for(elements * 16), tiles);
+  const int64_t workers = std::min(workers_for(2 * cost_of(call, passes)), tiles);
   const int64_t worker_bytes = plan.rows_per_tile * plan.line_elements * passes.value_bytes *
                                (passes.fold == Fold::kMaxWithTaps ? 2 : 1);
   const Scratch<char> lines(workers * worker_bytes);

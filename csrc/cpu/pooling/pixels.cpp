@@ -1,136 +1,122 @@
-// The walk by pixels that passes.h describes. Threads share out the target's pixels.
-#include "cpu/pooling/passes.h"
+#include "cpu/pooling/pixels.h"
+
+#include "cpu/memory.h"
 
 namespace tfops::cpu {
 namespace {
 
-constexpr int kMaxTerms = 64;
-constexpr size_t kMaxPrefetched = 4;  // more would cost more instructions than they save
-
-bool changes_nothing(const Axis& axis) { return axis.window == 1 && axis.input == axis.output; }
-
-bool is_one_window(const Axis& axis) {
-  return axis.output == 1 && axis.window == axis.input && axis.before == 0;
-}
-
-int64_t most_terms(const Axis& axis, bool is_transposed) {
-  return is_transposed ? std::min(ceil_div(axis.window, axis.stride), axis.output)
-                       : std::min(axis.window, axis.input);
+// The terms of all the series of an axis.
+int64_t count_terms(const TargetAxis& axis) {
+  int64_t count = 0;
+  axis.for_each_series({0, axis.size},
+                       [&](int64_t first, int64_t) { count += axis.terms_of(first).count; });
+  return count;
 }
 
 }  // namespace
 
-PoolCall simplified(PoolCall call) {
-  auto& [depth, height, width, inner] = call.windows;
-  for (int turn = 0; turn < 2 && changes_nothing(width); ++turn) {
-    inner *= width.input;
-    width = height, height = depth, depth = {};
-  }
-  // Windows of whole planes, whose rows would not fill a vector.
-  while (width.input * inner < kWidePixel && is_one_window(width) && is_one_window(height) &&
-         height.input > 1) {
-    width.input = width.window = width.stride = width.input * height.input;
-    height = depth, depth = {};
-  }
-  if (!changes_nothing(depth) || !changes_nothing(height)) return call;
-  call.planes *= depth.input * height.input;
-  depth = height = {};
-  if (width.before == 0 && width.window <= width.stride && width.input % width.stride == 0 &&
-      width.input / width.stride == width.output) {  // no window would cross into the next plane
-    width.input *= call.planes, width.output *= call.planes, call.planes = 1;
-  }
-  return call;
+PixelPlan::PixelPlan(const Windows& windows, const Passes& passes, bool prefetches, bool streams)
+    : windows_(windows),
+      passes_(passes),
+      depth_(windows.depth, passes.fold),
+      height_(windows.height, passes.fold),
+      width_(windows.width, passes.fold),
+      source_(sizes_of(windows, !is_transposed(passes.fold))),
+      prefetches_(prefetches),
+      streams_(streams) {
+  // Stencils point into the terms, which must therefore never move.
+  terms_.reserve(count_terms(depth_) * count_terms(height_) * count_terms(width_));
+  stencils_.reserve(depth_.series_count() * height_.series_count() * width_.series_count());
+  depth_.for_each_series({0, depth_.size}, [&](int64_t slice, int64_t) {
+    const Span slices = depth_.terms_of(slice);
+    height_.for_each_series({0, height_.size}, [&](int64_t row, int64_t) {
+      const Span rows = height_.terms_of(row);
+      width_.for_each_series({0, width_.size}, [&](int64_t column, int64_t repeats) {
+        add_stencil(slices, rows, column, repeats);
+      });
+    });
+  });
 }
 
-bool suits_pixels(const Windows& windows, Fold fold) {
-  // What the other way costs beyond its terms, in terms.
-  constexpr int kSecondPass = 5, kScalarScatter = 16;
-  const bool transposed = is_transposed(fold);
-  const int64_t rows =
-      most_terms(windows.depth, transposed) * most_terms(windows.height, transposed);
-  const int64_t columns = most_terms(windows.width, transposed), terms = rows * columns;
-  if (windows.inner < kWidePixel || terms > kMaxTerms) return false;
-  if (fold == Fold::kScatter) return terms <= kScalarScatter;
-  const int64_t fresh_columns = transposed ? 1 : std::min(windows.width.stride, columns);
-  return terms <= rows * fresh_columns + columns + kSecondPass;
-}
-
-void for_each_run(const PoolCall& call, bool is_input, int64_t element_bytes,
-                  const std::function<void(const Run&)>& work) {
-  const Pixel sizes = sizes_of(call.windows, is_input);
-  const int64_t inner = call.windows.inner;
-  const int64_t pixels = call.planes * sizes.depth * sizes.height * sizes.width;
-  run_ranges(pixels, element_bytes * inner, [&](Range range) {
-    for (int64_t pixel = range.begin; pixel < range.end;) {
-      const int64_t row = pixel / sizes.width, slice = row / sizes.height;
-      const Pixel first{slice % sizes.depth, row % sizes.height, pixel % sizes.width};
-      const int64_t count = std::min(sizes.width - first.width, range.end - pixel);
-      work({slice / sizes.depth, first, count, pixel * inner});
-      pixel += count;
+void PixelPlan::add_stencil(Span<int64_t> slices, Span<int64_t> rows, int64_t first,
+                            int64_t repeats) {
+  const Span columns = width_.terms_of(first);
+  const int64_t count = slices.count * rows.count * columns.count;
+  Stencil& stencil = stencils_.emplace_back(
+      Stencil{Terms(terms_.data() + terms_.size(), count), first, repeats, count});
+  for (int64_t d = slices.count; d-- > 0;) {
+    const int64_t slice = depth_.source(slices, d);
+    for (int64_t h = rows.count; h-- > 0;) {
+      const int64_t row = height_.source(rows, h);
+      for (int64_t w = columns.count; w-- > 0;) {
+        const int64_t column = width_.source(columns, w);
+        Term& term = terms_.emplace_back();
+        term.offset = ((slice * source_.height + row) * source_.width + column) * windows_.inner;
+        if (has_taps(passes_.fold)) {
+          term.label =
+              windows_.tap({depth_.tap(slices, d), height_.tap(rows, h), width_.tap(columns, w)});
+        } else if (passes_.fold == Fold::kSpread) {
+          term.label = 1.0 / (depth_.window_size(slice) * height_.window_size(row) *
+                              width_.window_size(column));
+        }
+        if (prefetches_ && depth_.is_fresh(slices, d) && height_.is_fresh(rows, h) &&
+            width_.is_fresh(columns, w) && stencil.fresh_count++ < std::ssize(stencil.fresh)) {
+          stencil.fresh[stencil.fresh_count - 1] = term.offset;
+        }
+      }
     }
+  }
+  if (stencil.fresh_count > std::ssize(stencil.fresh)) stencil.fresh_count = 0;
+}
+
+void PixelPlan::fill(const Sides& sides, Range pixels) const {
+  const int64_t inner = windows_.inner;
+  const size_t per_row = width_.series_count();
+  // A stride that is never taken may be too large to multiply.
+  PixelRow row{.inner = inner,
+               .source_step = std::min(width_.advance, source_.width) * inner,
+               .target_step = std::min(width_.period, width_.size) * inner,
+               .prefetches = prefetches_,
+               .streams = streams_};
+  split_into_runs(pixels, {depth_.size, height_.size, width_.size}, inner, [&](const Run& run) {
+    const auto slice = depth_.place_of(run.first.depth), line = height_.place_of(run.first.height);
+    const int64_t shift = (run.plane * source_.depth + slice.shift) * source_.height + line.shift;
+    row.stencils = {&stencils_[(slice.series * height_.series_count() + line.series) * per_row],
+                    per_row};
+    row.sides = passes_.advanced(sides, shift * source_.width * inner,
+                                 run.offset - run.first.width * inner);
+    if (run.pixels == width_.size) return passes_.into_pixels(row);
+    fill_part(row, {run.first.width, run.first.width + run.pixels});
+  });
+  if (streams_) passes_.into_pixels({.inner = inner});
+}
+
+void PixelPlan::fill_part(const PixelRow row, Range pixels) const {
+  width_.for_each_series(pixels, [&](int64_t first, int64_t repeats) {
+    const auto [series, shift] = width_.place_of(first);
+    Stencil stencil = row.stencils[series];
+    stencil.first = first, stencil.repeats = repeats;
+    PixelRow part = row;
+    part.stencils = {&stencil, 1};
+    part.sides = passes_.advanced(row.sides, shift * row.inner, 0);
+    passes_.into_pixels(part);
   });
 }
 
 void walk_pixels(const PoolCall& call, const Passes& passes) {
+  constexpr int64_t kInnerCache = 1 << 20;
   const Windows& windows = call.windows;
-  const bool transposed = is_transposed(passes.fold);
-  const bool has_taps = passes.fold == Fold::kMaxWithTaps || passes.fold == Fold::kScatter;
-  const TargetAxis depth(windows.depth, transposed), height(windows.height, transposed),
-      width(windows.width, transposed);
-  const Pixel sizes = sizes_of(windows, !transposed);
-  const int64_t inner = windows.inner;
-  const int64_t cost = 8 + (transposed ? 0 : 8 * windows.input_plane() / windows.output_plane());
-  for_each_run(call, transposed, cost, [&](const Run& run) {
-    const Span slices = depth.terms_of(run.first.depth), rows = height.terms_of(run.first.height);
-    const Range pixels{run.first.width, run.first.width + run.pixels};
-    width.for_each_series(pixels, [&](int64_t pixel, int64_t repeats) {
-      const Span columns = width.terms_of(pixel);
-      Term terms[kMaxTerms];
-      int64_t fresh[kMaxTerms];
-      int count = 0;
-      size_t fresh_count = 0;
-      for (int64_t d = slices.count; d-- > 0;) {
-        const int64_t slice = depth.source(slices, d);
-        for (int64_t h = rows.count; h-- > 0;) {
-          const int64_t row = height.source(rows, h);
-          const int64_t start =
-              ((run.plane * sizes.depth + slice) * sizes.height + row) * sizes.width;
-          for (int64_t w = columns.count; w-- > 0;) {
-            const int64_t column = width.source(columns, w);
-            Term& term = terms[count++];
-            term.offset = (start + column) * inner;
-            if (depth.is_fresh(slices, d) && height.is_fresh(rows, h) &&
-                width.is_fresh(columns, w)) {
-              fresh[fresh_count++] = term.offset;
-            }
-            if (has_taps) {
-              term.label =
-                  windows.tap({depth.tap(slices, d), height.tap(rows, h), width.tap(columns, w)});
-            } else if (transposed) {
-              term.label = 1.0 / (depth.window_size(slice) * height.window_size(row) *
-                                  width.window_size(column));
-            }
-          }
-        }
-      }
-      const int64_t offset = run.offset + (pixel - pixels.begin) * inner;
-      passes.into_pixels({
-          .terms = terms,
-          .count = count,
-          .size = inner,
-          .repeats = repeats,
-          .source_step = repeats > 1 ? width.advance * inner : 0,
-          .target_step = repeats > 1 ? width.period * inner : 0,
-          .source = call.source,
-          .source_taps = call.taps,
-          .target = static_cast<char*>(call.target) + offset * passes.element_bytes,
-          .target_taps = call.target_taps ? call.target_taps + offset : nullptr,
-          .fresh_offsets = {fresh, fresh_count > kMaxPrefetched ? 0 : fresh_count},
-          .divisor = count,
-          .continues = false,
-      });
-    });
-  });
+  const int64_t bytes = call.planes * passes.element_bytes;
+  const int64_t target =
+      is_transposed(passes.fold) ? windows.input_plane() : windows.output_plane();
+  const bool is_aligned =
+      windows.inner % kStep == 0 && reinterpret_cast<uintptr_t>(call.target) % kCacheLine == 0;
+  const bool prefetches = bytes * (windows.input_plane() + windows.output_plane()) > kInnerCache;
+  const PixelPlan plan(windows, passes, prefetches,
+                       is_aligned && bytes * target > kUsableCache / 2);
+  const int64_t pixels = call.planes * target / windows.inner;
+  run_ranges(pixels, ceil_div(cost_of(call, passes), pixels),
+             [&](Range range) { plan.fill(sides_of(call), range); });
 }
 
 }  // namespace tfops::cpu

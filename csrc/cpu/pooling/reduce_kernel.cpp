@@ -1,16 +1,17 @@
 // Max and average pooling, and the average's transpose.
 #include "cpu/pooling/across.h"
 #include "cpu/pooling/kernels.h"
+#include "cpu/pooling/runs.h"
+#include "cpu/pooling/stencils.h"
 
 namespace tfops::cpu::TFOPS_ISA {
 namespace {
 
 template <class R>
-void run(const PoolCall& given) {
-  const PoolCall call = simplified(given);
-  const auto walk = suits_pixels(call.windows, R::kFold) ? walk_pixels : walk_lines;
-  walk(call, {R::kFold, R::kLanes, sizeof(typename R::T), sizeof(typename R::Value), into_pixels<R>,
-              into_lines<R>, pad_line<R>, AcrossPass<R>::run});
+void run(const PoolCall& call) {
+  walk(call, {R::kFold, !kIsInteger<typename R::T>, R::kLanes, sizeof(typename R::T),
+              sizeof(typename R::Value), into_pixels<R>, along_runs<R>, into_lines<R>, pad_line<R>,
+              AcrossPass<R>::run});
 }
 
 }  // namespace

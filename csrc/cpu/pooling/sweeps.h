@@ -1,11 +1,11 @@
-// The loops of a Sweep. Each keeps a group of adjacent vectors in registers while it goes through
-// their terms, so one short loop serves windows of every size.
+// The loops of a Sweep, and what the others share with them. Each keeps a group of adjacent vectors
+// in registers while it goes through their terms, so one short loop serves windows of every size.
 #pragma once
 
 #include "common/reducers.h"
 #include "cpu/memory.h"
 #include "cpu/pooling/passes.h"
-#include "cpu/simd.h"
+#include "cpu/steps.h"
 
 namespace tfops::cpu::TFOPS_ISA {
 
@@ -55,27 +55,31 @@ struct Group {
 
   // Combines the terms of the elements from `at` on.
   template <bool kPrefetches>
-  TFOPS_INLINE void fold(const Sweep& sweep, int64_t at) {
+  TFOPS_INLINE void fold(Terms terms, const void* array, const uint8_t* choices, int64_t at) {
     TFOPS_UNROLL
     for (int k = 0; k < kVectors; ++k) {
       totals[k] = splat<kLanes>(R::identity());
       if constexpr (R::kWritesTaps) taps[k] = splat<kLanes>(Value{kNoTap});
     }
-    const auto* source = static_cast<const typename R::T*>(sweep.source) + at;
-    for (const Term* term = sweep.terms; term != sweep.terms + sweep.count; ++term) {
-      const auto* data = source + term->offset;
+    const auto* source = static_cast<const typename R::T*>(array) + at;
+    for (const Term& term : terms) {
+      const auto* data = source + term.offset;
       if constexpr (kPrefetches) prefetch_ahead<kSize>(data);
       TFOPS_UNROLL
       for (int k = 0; k < kVectors; ++k) {
         const V value = load<Value, kLanes>(data + k * kLanes);
         if constexpr (R::kFold == Fold::kSpread) {
-          totals[k] += value * term->label.as<Value>();
+          totals[k] += value * term.label.as<Value>();
         } else if constexpr (R::kFold == Fold::kScatter) {
-          const uint8_t* chosen = sweep.source_taps + at + term->offset + k * kLanes;
-          const LaneIndex<Value> tap = term->label.as_tap;
-          totals[k] += load_bytes<LaneIndex<Value>, kLanes>(chosen) == tap ? value : V{};
+          const uint8_t* chosen = choices + at + term.offset + k * kLanes;
+          const LaneIndex<Value> tap = term.label.as_tap;
+          if constexpr (kLanes == 1) {
+            totals[k] += *chosen == tap ? value : 0;
+          } else {
+            totals[k] += load_bytes<LaneIndex<Value>, kLanes>(chosen) == tap ? value : V{};
+          }
         } else if constexpr (R::kWritesTaps) {
-          take(k, value, splat<kLanes>(term->label.as<Value>()));
+          take(k, value, splat<kLanes>(term.label.as<Value>()));
         } else {
           totals[k] = R::combine(totals[k], value);
         }
@@ -99,44 +103,6 @@ struct Group {
   }
 };
 
-template <class R>
-void into_pixels(const Sweep& given) {
-  using Value = typename R::Value;
-  constexpr int kLanes = R::kLanes, kFewest = kWidePixel / kLanes;
-  const Sweep sweep = given;  // no store can alias a copy
-  for (int64_t repeat = 0; repeat < sweep.repeats; ++repeat) {
-    const int64_t from = repeat * sweep.source_step, to = repeat * sweep.target_step;
-    const auto cover = [&]<int kVectors>(int64_t at) TFOPS_INLINE_LAMBDA {
-      Group<R, kLanes, kVectors> group;
-      auto* target = static_cast<typename R::T*>(sweep.target) + to + at;
-      const auto* source = static_cast<const typename R::T*>(sweep.source) + from + at;
-      for (const int64_t offset : sweep.fresh_offsets) {
-        prefetch_ahead<kVectors * kLanes>(source + offset);
-        asm volatile("");  // GCC deletes a loop that only prefetches
-      }
-      prefetch_ahead<kVectors * kLanes>(target);
-      group.template fold<false>(sweep, from + at);
-      TFOPS_UNROLL
-      for (int k = 0; k < kVectors; ++k) {
-        if constexpr (R::kFold == Fold::kAverage) group.totals[k] /= sweep.divisor.as<Value>();
-        store<kLanes>(target + k * kLanes, group.totals[k]);
-        if constexpr (R::kWritesTaps) {
-          uint8_t* taps = static_cast<uint8_t*>(sweep.target_taps) + to + at;
-          store_bytes<kLanes, Value>(taps + k * kLanes, group.taps[k]);
-        }
-      }
-    };
-    int64_t at = 0;
-    if constexpr (R::kGroup > kFewest) {
-      constexpr int kSize = R::kGroup * kLanes;
-      for (; at + kSize <= sweep.size; at += kSize) cover.template operator()<R::kGroup>(at);
-    }
-    for (; at < sweep.size; at += kWidePixel) {  // the last group overlaps the one before it
-      cover.template operator()<kFewest>(std::min(at, sweep.size - kWidePixel));
-    }
-  }
-}
-
 // For lines of at least kLanes elements.
 template <class R, int kLanes>
 TFOPS_INLINE void into_lines_by(const Sweep sweep) {
@@ -146,7 +112,8 @@ TFOPS_INLINE void into_lines_by(const Sweep sweep) {
     Value* taps = static_cast<Value*>(sweep.target_taps) + repeat * sweep.target_step;
     const auto compute = [&]<int kVectors>(int64_t at) TFOPS_INLINE_LAMBDA {
       Group<R, kLanes, kVectors> group;
-      group.template fold<(kVectors > 1)>(sweep, repeat * sweep.source_step + at);
+      group.template fold<(kVectors > 1)>(sweep.terms, sweep.source, nullptr,
+                                          repeat * sweep.source_step + at);
       if (!sweep.continues) [[likely]]
         return group;
       TFOPS_UNROLL

@@ -33,6 +33,7 @@ inline std::vector<int64_t> with_rows(const Tensor& tensor, int64_t rows) {
 // The dimensions whose size is not 1, in rising order of stride.
 inline std::vector<int64_t> innermost_first(Shape sizes, Shape strides) {
   std::vector<int64_t> dims;
+  dims.reserve(sizes.size());
   for (int64_t dim = 0; dim < std::ssize(sizes); ++dim) {
     if (sizes[dim] != 1) dims.push_back(dim);
   }

@@ -6,7 +6,14 @@
 namespace tfops::cpu {
 namespace {
 
-constexpr int64_t kTileElements = 1 << 16;
+// The size of a tile along something that has `total`: smaller if there would be too few to share.
+int64_t tile_size(int64_t total, int64_t least, int64_t most) {
+  constexpr int64_t kEnoughTiles = 4;
+  return std::clamp(total / kEnoughTiles, least, most);
+}
+
+// The size of nearly equal parts of at most `most`.
+int64_t evened(int64_t total, int64_t most) { return ceil_div(total, ceil_div(total, most)); }
 
 // The fewest pieces of `size` elements that make whole steps.
 int64_t pieces_for_whole_steps(int64_t size) { return kStep / std::gcd<int64_t>(size, kStep); }
@@ -44,8 +51,9 @@ Tiles::Tiles(const ChannelLayout& layout, Walk walk, int64_t element_bytes)
     : layout_(layout),
       walk_(walk),
       bytes_(layout.all_channels() * layout.per_channel() * element_bytes) {
+  const int64_t all_elements = layout.all_channels() * layout.per_channel();
+  const int64_t elements = tile_size(all_elements, 1 << 14, 1 << 16);
   if (walk == Walk::kByColumns) {
-    constexpr int64_t kMinRows = 256;
     inner_ = layout.inner;
     channels_ = std::min(layout.channels, kMaxColumns / inner_);
     if (const int64_t unit = pieces_for_whole_steps(inner_);
@@ -54,13 +62,14 @@ Tiles::Tiles(const ChannelLayout& layout, Walk walk, int64_t element_bytes)
     }
     joined_rows_ = rows_to_join(layout.outer, layout.width());
     const int64_t columns = joined_rows_ * channels_ * inner_;
-    rows_ = joined_rows_ * std::max(kMinRows, kTileElements / columns);
+    const int64_t rows = std::max(tile_size(all_elements / columns, 64, 256), elements / columns);
+    rows_ = joined_rows_ * evened(ceil_div(layout.outer, joined_rows_), rows);
     has_whole_steps_ = columns % kStep == 0 && joined_rows_ * layout.width() % kStep == 0 &&
                        layout.outer * layout.width() % kStep == 0;
   } else {
-    inner_ = std::min(layout.inner, kTileElements);
-    channels_ = std::min({layout.channels, kMaxColumns, ceil_div(kTileElements / 4, inner_)});
-    rows_ = ceil_div(kTileElements, channels_ * inner_);
+    inner_ = std::min(layout.inner, elements / kStep * kStep);
+    channels_ = std::min({layout.channels, kMaxColumns, ceil_div(elements / 4, inner_)});
+    rows_ = evened(layout.outer, ceil_div(elements, channels_ * inner_));
     has_whole_steps_ = layout.inner % kStep == 0;
   }
   row_parts_ = ceil_div(layout.outer, rows_);
@@ -83,14 +92,19 @@ bool Tiles::should_stream() const { return has_whole_steps_ && bytes_ > kUsableC
 
 int64_t Tiles::lookahead(int64_t itemsize) const {
   if (walk_ == Walk::kByColumns && strips_ > 1) return layout_.width();
-  return (bytes_ > kUsableCache ? kBytesAhead : kBytesAhead / 4) / itemsize;
+  return (bytes_ > kUsableCache ? kBytesAhead : kBytesAhead / 8) / itemsize;
 }
 
 void Tiles::run(Order order, const std::function<void(const Tile&)>& work) const {
   const int64_t count = layout_.groups * strips_ * parts();
-  run_ranges(count, kStreamingCost * ceil_div(bytes_, count), [&](Range range) {
-    for (int64_t index = range.begin; index < range.end; ++index) {
-      work(at(order == Order::kBackwards ? count - 1 - index : index));
+  const int64_t workers = std::min(workers_for(kStreamingCost * bytes_), count);
+  const int64_t per_worker = workers > 1 ? std::min<int64_t>(count / workers, 16) : 1;
+  // In either order, a worker starts with the same share, which may be in its own cache.
+  run_tasks(workers * per_worker, workers, [&](int64_t task) {
+    const Range share = part_of(count, task / per_worker, workers);
+    const Range steps = part_of(share.size(), task % per_worker, per_worker);
+    for (int64_t step = steps.begin; step < steps.end; ++step) {
+      work(at(order == Order::kBackwards ? share.end - 1 - step : share.begin + step));
     }
   });
 }

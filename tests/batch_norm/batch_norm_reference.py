@@ -1,5 +1,7 @@
 """The formulas in plain float64 torch ops, and inputs to give them."""
 
+import math
+
 import torch
 
 
@@ -24,3 +26,25 @@ def parameters(channels, dtype=torch.float32, device="cpu"):
 
 def leaves(*tensors):
     return [tensor.detach().requires_grad_() for tensor in tensors]
+
+
+def huge_values(layout, dtype):
+    """An array of [groups, outer, channels, inner] whose sums overflow, and its exact moments."""
+    groups, outer, channels, inner = layout
+    x = torch.zeros(layout, dtype=dtype)
+    mean, variance = torch.zeros(
+        2, groups, channels, dtype=torch.promote_types(dtype, torch.float32)
+    )
+    exponent = math.frexp(torch.finfo(dtype).max)[1]
+    top, root = 1.5 * 2.0 ** (exponent - 1), 2.0 ** (exponent // 2)
+    x[:, ::2, 0], x[:, 1::2, 0], variance[:, 0] = top, -top, math.inf
+    x[:, :, 1], mean[:, 1] = top, top
+    x[:, outer // 2 :, 2], mean[:, 2], variance[:, 2] = -top, -top / 2, math.inf
+    # Only the square overflows.
+    share = 1 / (outer * inner)
+    x[:, -1, 3, -1], mean[:, 3], variance[:, 3] = (
+        root,
+        root * share,
+        share * (1 - share) * root * root,
+    )
+    return x, (mean, variance)

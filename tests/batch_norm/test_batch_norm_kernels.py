@@ -8,7 +8,9 @@ from torch.testing import assert_close
 
 import torch_tfops as tfops
 from torch_tfops._core import native
+from torch_tfops.batch_norm import _portable
 
+from batch_norm_reference import huge_values
 from instruction_sets import using_isa
 from op_info import FLOATS
 
@@ -136,6 +138,21 @@ def test_constants_and_values_that_are_not_finite(layout, kernel_device):
     assert_close(variance, torch.tensor([math.nan, math.nan, math.nan, 0]), **exactly)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("layout", [(1, 2, 5, 1), (1, 1100, 64, 1), (2, 2, 5, 2500)], ids=str)
+def test_moments_of_values_near_the_limit(layout, dtype, kernel_device):
+    x, expected = huge_values(layout, dtype)
+
+    def masked(x, axes):
+        padded = torch.cat([x, torch.full_like(x, math.nan)], 1)
+        return OPS._channel_normalize_masked(padded, None, None, ~padded.isnan(), 0.1, axes)[1:]
+
+    for moments in OPS._channel_moments, _portable.moments, masked:
+        assert_close(
+            moments(x.to(kernel_device), AXES), expected, check_device=False, atol=0, rtol=1e-6
+        )
+
+
 def test_long_sums_do_not_stall(kernel_device):
     x = torch.tensor([1, 0], dtype=torch.bfloat16, device=kernel_device).repeat(2**24 + 2**20)
     assert [moment.item() for moment in tfops.moments(x, 0)] == [0.5, 0.25]
@@ -170,8 +187,19 @@ def test_internal_ops_check_each_argument(name):
     for position, kind in enumerate(kinds):
         unlike_x = [array[:4], array.half()] if kind == "A" and position else []
         for value in bad[kind] + unlike_x:
-            with pytest.raises((ValueError, RuntimeError)):
+            is_sparse = isinstance(value, torch.Tensor) and value.is_sparse
+            error, text = (RuntimeError, "[Ss]parse") if is_sparse else (ValueError, " must ")
+            with pytest.raises(error, match=text):
                 op(*args[:position], value, *args[position + 1 :])
+
+
+def test_huge_shapes_give_a_result_or_an_error():
+    one = torch.ones(1, 1, 1)
+    assert OPS._channel_total(one[:0].expand(0, 2**58, 1), [2]).tolist() == [0]
+    assert OPS._channel_moments(one[:0].expand(0, 2**58, 1), [0, 1])[0].shape == (0, 2**58)
+    for shape, axes in [((2**58, 1, 1), [2]), ((0, 2**58, 1), [1]), ((0, 2**31, 2**31), [1, 2])]:
+        with pytest.raises(RuntimeError, match="_channel_moments: out of memory"):
+            OPS._channel_moments(one[: shape[0]].expand(shape), axes)
 
 
 def test_a_second_term_needs_both_its_factors():

@@ -117,6 +117,17 @@ def test_values_that_are_not_finite_stay_in_their_channel():
     check(x, [1])
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("layout", [(1, 2, 5, 1), (1, 70, 136, 1), (2, 4, 5, 72)], ids=str)
+def test_moments_of_values_near_the_limit(layout, dtype):
+    top = math.ldexp(0.75, math.frexp(torch.finfo(dtype).max)[1])
+    x = torch.full(layout, top, dtype=dtype)
+    x[:, ::2, 0] = -top
+    mean, variance = run_cuda(MOMENTS, x, [0, 2])
+    assert mean[0, :2].tolist() == [0, top]
+    assert variance[0, :2].tolist() == [math.inf, 0]
+
+
 @emulator_only
 @pytest.mark.parametrize("layout", ["joined rows", "runs of packs"])
 def test_the_order_of_threads_changes_no_bit(layout):

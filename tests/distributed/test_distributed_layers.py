@@ -74,6 +74,9 @@ def test_moments_far_from_zero_and_of_other_dtypes(mesh):
     assert_close(variance, torch.tensor([32 / 3, 0]), rtol=1e-6, atol=0)
     for dtype in torch.bfloat16, torch.int32:
         check(mesh, tfops.moments, (torch.tensor([1, 2, 4, 9, 3], dtype=dtype), 0), [Shard(0)])
+    huge = torch.tensor([3e38, 3e38, -3e38])
+    mean, variance = map(whole, tfops.moments(place(huge, mesh, Shard(0)), 0))
+    assert_close((mean, variance), (huge[0] / 3, torch.tensor(torch.inf)))
     special = torch.tensor([[1, torch.nan, torch.inf, 1], [2, 1, 1, -torch.inf]])
     check(mesh, tfops.moments, (special, 0), [Shard(0)], order=0)
 

@@ -16,7 +16,7 @@ from torch_tfops._core.primitive import Grads, Needs, NoDerivative
 from torch_tfops._core.rules import all_batch_first, or_zeros
 from torch_tfops._dtensor.rules import Layout, Shards
 from torch_tfops.batch_norm import _portable
-from torch_tfops.batch_norm._channels import Axes, new_vector, per_channel, spread, total
+from torch_tfops.batch_norm._channels import Axes, per_channel, spread, total
 from torch_tfops.batch_norm._primitives import (
     Affine,
     Moments,
@@ -271,13 +271,15 @@ def _masked_moments(x: Tensor, mask: Tensor, axes: Axes) -> tuple[Tensor, Tensor
         for axis, size in enumerate(mask.shape)
     ):
         raise ValueError(f"mask must fit x's shape, {list(x.shape)}, got {list(mask.shape)}")
-    zeros, count = new_vector(x, axes).zero_(), _count(mask, axes)
-
-    def kept_averages(values: Tensor) -> list[Tensor]:
-        """Of the values, and of their squares."""
-        kept = torch.where(mask, values, 0)
-        return [total / count for total in Sums.op(kept, kept, zeros, axes)]
-
-    rough = kept_averages(x)[0].nan_to_num(0, 0, 0)
-    shift, square = kept_averages(x - spread(rough, x, axes))
-    return rough + shift, (square - shift.square()).clamp(min=0)
+    if mask.dtype != torch.bool:
+        raise ValueError(f"mask must be boolean, got {mask.dtype}")
+    count = _count(mask, axes)
+    padded_mean, padded_variance = Moments.op(torch.where(mask, x, 0), axes)
+    rough = (padded_mean / count * per_channel(x, axes)).nan_to_num(0, 0, 0)
+    # In this unit, a power of two, neither the distances nor their squares overflow.
+    largest = torch.finfo(rough.dtype).max ** 0.75
+    unit = padded_variance.sqrt().nan_to_num(1).clamp(1, largest).log2().ceil().exp2()
+    distance = torch.addcmul(spread(-rough / unit, x, axes), x, spread(1 / unit, x, axes))
+    kept = torch.where(mask, distance, 0)
+    shift, square = (total / count for total in Sums.op(kept, kept, torch.zeros_like(rough), axes))
+    return rough + shift * unit, (square - shift.square()).clamp(min=0) * unit * unit

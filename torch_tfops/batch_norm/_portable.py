@@ -9,10 +9,16 @@ from torch_tfops.batch_norm._channels import Axes, per_channel, spread, total
 
 def moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     x, count = widened(x), per_channel(x, axes)
+    # In this unit, a power of two, a channel's magnitudes add up to 2**60 at most, so their squares
+    # do not overflow either.
+    magnitude = total(x.detach().abs() * 2.0**-64, axes).nan_to_num(0, 0).clamp(min=2.0**-4)
+    unit = (magnitude.log2().ceil() + 4).exp2()
+    x = x / spread(unit, x, axes)
     rough = (total(x, axes) / count).nan_to_num(0, 0, 0)
     distance = x - spread(rough, x, axes)
     shift = total(distance, axes) / count
-    return rough + shift, (total(distance.square(), axes) / count - shift.square()).clamp(min=0)
+    variance = (total(distance.square(), axes) / count - shift.square()).clamp(min=0)
+    return (rough + shift) * unit, variance * unit * unit
 
 
 def sums(x: Tensor, grad: Tensor, center: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:

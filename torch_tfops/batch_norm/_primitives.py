@@ -298,9 +298,9 @@ def merged_moments(
     local = torch.stack([mean, variance, count.to(mean.dtype).expand_as(mean)])
     means, variances, counts = stack(torch.where(count > 0, local, 0)).unbind(1)
     weights = counts / counts.sum(0).clamp(min=1)
-    rough = (weights * means).sum(0).nan_to_num(0, 0, 0)
+    rough = (weights * means).sum(0)
     distances = torch.where(counts > 0, means - rough, 0)
-    shift = (weights * distances).sum(0)
+    shift = (weights * distances).sum(0).nan_to_num(0, 0, 0)  # a distance may overflow
     return rough + shift, (weights * (variances + (distances - shift).square())).sum(0)
 
 

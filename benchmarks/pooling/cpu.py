@@ -21,7 +21,9 @@ from benchmarks.pooling.workloads import (
 
 
 def _in_tensorflow(workload: Workload) -> Callable[[Any], Any]:
-    kind, _, window, stride, data_format = workload
+    kind, _, window, stride, data_format, _ = workload
+    if kind == "argmax":
+        return lambda x: tf.nn.max_pool_with_argmax(x, window, stride, "SAME")[0]
     return lambda x: getattr(tf.nn, f"{kind}_pool")(x, window, stride, "SAME", data_format)
 
 
@@ -49,7 +51,8 @@ def cases(workloads: list[Workload], wanted: str) -> Iterator[harness.Case]:
         input, grad, moved = make_inputs(workload, backward)
         contenders = torch_contenders(workload, input, grad)
         contenders["TensorFlow"] = run_tensorflow(_in_tensorflow(workload), (input,), (), grad)
-        contenders["JAX"] = run_jax(_in_jax(workload), (input,), (), grad)
+        if workload.kind != "argmax" and input.element_size() == 4:  # JAX has neither by default
+            contenders["JAX"] = run_jax(_in_jax(workload), (input,), (), grad)
         yield harness.Case(name, moved, contenders)
 
 

@@ -20,6 +20,7 @@ def cases(dtype: torch.dtype, options: Namespace) -> Iterator[Case]:
     workloads = [
         each._replace(shape=(max(1, round(each.shape[0] * options.scale)), *each.shape[1:]))
         for each in (OTHER_SHAPES if options.other_shapes else CORE)
+        if each.dtype == torch.float32
     ]
     for name, workload, backward in named_passes(workloads, options.k):
         with torch.device(options.device):

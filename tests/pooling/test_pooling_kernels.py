@@ -105,11 +105,12 @@ def test_few_channels(dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
 def test_streaming_stores(dtype):
     input = torch.randn(1, 2**18 // dtype.itemsize + 3, 48).to(dtype)
-    out, taps = torch.ops.tfops._pool_max_with_taps(
-        input, [input.shape[1], input.shape[1] - 1, 2, 1, 1, 0], 1, False
-    )
+    axes = [input.shape[1], input.shape[1] - 1, 2, 1, 1, 0]
+    out, taps = torch.ops.tfops._pool_max_with_taps(input, axes, 1, False)
     assert torch.equal(out, torch.maximum(input[:, :-1], input[:, 1:]))
     assert torch.equal(taps.bool(), input[:, :-1] < input[:, 1:])
+    indices = torch.arange(out.numel()).view_as(out) + 48 * taps
+    assert torch.equal(torch.ops.tfops._pool_locate(taps, axes, 1), indices)
 
 
 @pytest.mark.parametrize(

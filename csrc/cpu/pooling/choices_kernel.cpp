@@ -173,52 +173,66 @@ void scatter(const PoolCall& call) {
   });
 }
 
-// For wide pixels, in a plane whose indices fit in 32 bits. Those of padding wrap around.
-void locate_in_vectors(const PoolCall& call) {
-  constexpr int kLanes = kMaxLanes<uint32_t>;
-  using Indices = Vector<uint32_t, kLanes>;
-  const Windows& windows = call.windows;
-  const uint32_t columns = windows.width.window, rows = windows.height.window;
-  const uint32_t taps = windows.taps();
-  // What a tap's offset gains with each column, and then more with each row and each slice.
-  const uint32_t by_column = windows.offset(1 % columns);
-  const uint32_t row_offset = windows.offset(1 % rows * columns);
-  const uint32_t by_row = row_offset - columns * by_column;
-  const uint32_t by_slice = windows.offset(rows * columns % taps) - rows * row_offset;
-  const uint32_t per_row = ceil_div(1 << 16, columns),
-                 per_slice = ceil_div(1 << 16, rows * columns);
-  for_each_run(call, kScalarCost, [&](const Run& run) {
+// Turns taps into indices, for wide pixels in a plane that 32 bits can number. It computes modulo
+// 2^32, since an origin may lie in the padding.
+class TapLocator {
+ public:
+  explicit TapLocator(const Windows& windows) : taps_(windows.taps()) {
+    const uint32_t columns = windows.width.window, rows = windows.height.window;
+    const uint32_t row_offset = windows.offset(1 % rows * columns);
+    by_column_ = windows.offset(1 % columns);
+    by_row_ = row_offset - columns * by_column_;
+    by_slice_ = windows.offset(rows * columns % taps_) - rows * row_offset;
+    per_row_ = ceil_div(1 << 16, columns), per_slice_ = ceil_div(1 << 16, rows * columns);
+  }
+
+  void locate(const Windows& windows, const Run& run, const uint8_t* taps, int64_t* target) const {
+    constexpr int kLanes = kMaxLanes<uint32_t>;
+    const auto [count, by_column, by_row, by_slice, per_row, per_slice] = *this;  // not aliased
     const int64_t inner = windows.inner;
-    const uint8_t* source = call.taps + run.offset;
-    int64_t* target = static_cast<int64_t*>(call.target) + run.offset;
     for (Pixel out = run.first; out.width < run.first.width + run.pixels;
-         ++out.width, source += inner, target += inner) {
+         ++out.width, taps += inner, target += inner) {
       const uint32_t origin = windows.origin(out), first = windows.first_index(out);
       for (int64_t next = 0; next < inner; next += kLanes) {
         const int64_t at = std::min(next, inner - kLanes);
-        const Indices tap = load_bytes<uint32_t, kLanes>(source + at);
-        const Indices index = origin + tap * by_column + (tap * per_row >> 16) * by_row +
-                              (tap * per_slice >> 16) * by_slice;
-        const Indices lane = load<uint32_t, kLanes>(kLaneNumbers<uint32_t>) + uint32_t(at);
-        const Indices found = (tap < taps ? index : first) + lane;
+        const auto tap = load_bytes<uint32_t, kLanes>(taps + at);
+        const auto index = origin + tap * by_column + (tap * per_row >> 16) * by_row +
+                           (tap * per_slice >> 16) * by_slice;
+        const auto channel = load<uint32_t, kLanes>(kLaneNumbers<uint32_t>) + uint32_t(at);
         prefetch_ahead<kLanes>(target + at);
-        Vector<uint32_t, kLanes / 2> halves[2];
-        std::memcpy(halves, &found, sizeof(found));
-        TFOPS_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          store<kLanes / 2>(target + at + half * kLanes / 2,
-                            __builtin_convertvector(halves[half], Vector<int64_t, kLanes / 2>));
-        }
+        store_as_longs(target + at, (tap < count ? index : first) + channel,
+                       std::make_integer_sequence<int, kLanes>{});
       }
     }
-  });
-}
+  }
+
+ private:
+  // GCC would widen a few lanes at a time.
+  template <class V, int... kLane>
+  static TFOPS_INLINE void store_as_longs(int64_t* target, V words,
+                                          std::integer_sequence<int, kLane...>) {
+    constexpr int kLanes = sizeof...(kLane), kHalf = kLanes / 2;
+    using Longs = Vector<int64_t, kHalf>;
+    store<kHalf>(target, (Longs)__builtin_shufflevector(words, words, (kLane / 2)...) & UINT32_MAX);
+    store<kHalf>(target + kHalf,
+                 (Longs)__builtin_shufflevector(words, words, (kHalf + kLane / 2)...) & UINT32_MAX);
+  }
+
+  uint32_t taps_;
+  // What a tap's offset gains with each column, and then more with each row and with each slice.
+  uint32_t by_column_, by_row_, by_slice_;
+  uint32_t per_row_, per_slice_;  // reciprocals in 16 bits, which are exact for taps
+};
 
 }  // namespace
 
 void pool_locate(const PoolCall& call) {
   if (call.windows.inner >= kWidePixel && call.windows.input_plane() <= UINT32_MAX) {
-    return locate_in_vectors(call);
+    const TapLocator locator(call.windows);
+    return for_each_run(call, kScalarCost, [&](const Run& run) {
+      locator.locate(call.windows, run, call.taps + run.offset,
+                     static_cast<int64_t*>(call.target) + run.offset);
+    });
   }
   const Choices choices(call);
   for_each_run(call, kScalarCost, [&](const Run& run) {

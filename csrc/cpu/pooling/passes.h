@@ -4,13 +4,11 @@
 // - By pixels (pixels.h), for few terms, which are read where they are. Lanes span many channels,
 //   or else the pixels of a long row.
 // - By planes (planes.cpp), for small planes with few channels. Several planes are transposed into
-// the cache, where
-//   they serve as channels for a walk by pixels.
+//   the cache, where they serve as channels for a walk by pixels.
 // - By runs (runs.h), if each window is one stretch of memory. Lanes span the window.
 // - By lines (lines.cpp), for the rest. A sweep combines whole rows into a line, which fills
-// vectors
-//   for any number of channels. A second pass goes across the line, which is still in the cache. A
-//   k x k window then costs about 2k operations.
+//   vectors for any number of channels. A second pass goes across the line, which is still in the
+//   cache. A k x k window then costs about 2k operations.
 //
 // The walks are compiled once. All that depends on the dtype or the instruction set is in the
 // functions of a Passes. Neither the instruction set nor the threads affect the order of a sum.

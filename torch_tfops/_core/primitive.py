@@ -9,7 +9,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from typing_extensions import dataclass_transform
 
 from torch_tfops._core import native
@@ -73,6 +72,7 @@ class Primitive:
     op: ClassVar[Callable[..., Any]]
     # `attempt(dtypes, *args)` spares a public function its checks. It calls the op if the call is
     # plain, its first tensor has one of `dtypes` and the kernel takes it, and else returns None.
+    # Dynamo cannot trace it, so ask `is_dynamo_compiling` or `is_ordinary` first.
     attempt: ClassVar[Callable[..., Any]]
     sources: ClassVar[list[Source]]
     # False for an op that is written in Python alone, whose portable form serves every device.
@@ -167,11 +167,10 @@ def _register(cls: Any) -> None:
 
     on_cuda, otherwise = "cuda" in native.DEVICES, functools.partial(_dispatch, op)
     if accelerator.MODULE:
-        cls.op, attempt = _accelerate(cls, op, otherwise, on_cuda)
+        cls.op, cls.attempt = _accelerate(cls, op, otherwise, on_cuda)
     else:
         cls.op = functools.partial(derivatives.call, otherwise)
-        attempt = functools.partial(derivatives.attempt, on_cuda)
-    cls.attempt = lambda *args: None if is_dynamo_compiling() else attempt(*args)
+        cls.attempt = functools.partial(derivatives.attempt, on_cuda)
     RULES[op] = Rule(cls.op, cls.sharding, getattr(cls, "combine", None))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torch_tfops._core import dtypes
 from torch_tfops._core.arguments import TensorLike, as_tensor, as_tensor_like
@@ -31,7 +32,7 @@ def unary(
     call = composite(f"{op}(Tensor {name}) -> Tensor", kernel)
 
     def function(x: TensorLike) -> Tensor:
-        out = attempt(x) if attempt else None
+        out = attempt(x) if attempt and not is_dynamo_compiling() else None
         return call(as_tensor(op, name, x)) if out is None else out
 
     return function
@@ -70,7 +71,7 @@ def binary(
     call = composite(f"{op}({arguments}) -> Tensor", kernel)
 
     def function(first: TensorLike, second: TensorLike, *rest: Any) -> Tensor:
-        out = attempt(first, second, *rest) if attempt else None
+        out = attempt(first, second, *rest) if attempt and not is_dynamo_compiling() else None
         return call(*_as_pair(op, names, first, second), *rest) if out is None else out
 
     return function

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torch_tfops._core import dtypes
 from torch_tfops._torch.autograd import is_ordinary
@@ -22,7 +23,9 @@ def attempt_sorted(
     reduction: str,
     sparse_gradient: bool = False,
 ) -> Tensor | None:
-    if reduction not in LINEAR or (weights is not None and (sparse_gradient or reduction != "sum")):
+    if reduction not in LINEAR or is_dynamo_compiling():
+        return None
+    if weights is not None and (sparse_gradient or reduction != "sum"):
         return None
     if (ends := SortedEnds.attempt(dtypes.INTEGERS, ids, count, op)) is None:
         return None
@@ -34,7 +37,7 @@ def attempt_sorted(
 def attempt_edges(
     op: str, data: Any, weights: Any, edges: tuple[Any, Any, Any, Tensor], reduction: str
 ) -> Tensor | None:
-    if reduction not in LINEAR:
+    if reduction not in LINEAR or is_dynamo_compiling():
         return None
     if weights is not None:
         if not (is_ordinary(weights) and isinstance(data, Tensor) and data.ndim > 1):

@@ -1,4 +1,4 @@
-"""An op with kernels and rules of its own, and short forms for the two commonest kinds."""
+"""An op with kernels and rules of its own, and short forms for the commonest kinds."""
 
 import functools
 import inspect
@@ -115,23 +115,32 @@ class NoDerivative(Primitive, is_base=True):
 
 
 class Transpose(NamedTuple):
+    """A call of another primitive, whose results are the gradients of the first arguments."""
+
     op: str
-    # Its arguments after the gradient, as the names of fields. By default, the op's own.
-    arguments: tuple[str, ...] | None = None
+    # Each is `...` for the gradient, the name of a field, or a float.
+    arguments: tuple[Any, ...]
 
 
-class Linear(Primitive, is_base=True):
-    """A primitive that is linear in its first argument, and has no derivative in the others.
+class Transposed(Primitive, is_base=True):
+    """A primitive whose `vjp` is its `transpose`, which the accelerator then calls by itself.
 
-    It gives its `transpose`, and needs no fields, `vjp` or `jvp`.
+    It may override `vjp` only for a gradient of a later result, or none for its first argument.
     """
 
     transpose: ClassVar[Transpose]
-    _others: ClassVar[list[str]]
 
-    def vjp(self, needs: Needs, grad: Tensor) -> Grads:
-        op, names = self.transpose
-        return (PRIMITIVES[op].op(grad, *map(vars(self).get, names or self._others)),)
+    def vjp(self, needs: Needs, grad: Any, *_: Any) -> Grads:
+        op, arguments = self.transpose
+        values: dict[Any, Any] = {...: grad, **vars(self)}
+        found = PRIMITIVES[op].op(*(values.get(x, x) for x in arguments))
+        return found if type(found) is tuple else (found,)
+
+
+class Linear(Transposed, is_base=True):
+    """One that is linear in its first argument, and constant in the others. It needs no fields."""
+
+    _others: ClassVar[list[str]]
 
     def jvp(self, tangent: Tensor, *_: None) -> Tensor:
         return type(self).op(tangent, *map(vars(self).get, self._others))
@@ -139,12 +148,13 @@ class Linear(Primitive, is_base=True):
     @classmethod
     def _fields(cls, arguments: list[str]) -> list[str]:
         cls._others = arguments[1:]
-        return list(dict.fromkeys([*cls._others, *(cls.transpose.arguments or ())]))
+        named = [argument for argument in cls.transpose.arguments if isinstance(argument, str)]
+        return list(dict.fromkeys(cls._others + named))
 
 
 def _register(cls: Any) -> None:
-    of_derivatives = ["transpose"] if issubclass(cls, Linear) else ["vjp", "jvp"]
-    rules = "schema", "fake", "portable", "vmap", "sharding", *of_derivatives
+    backward = "transpose" if issubclass(cls, Transposed) else "vjp"
+    rules = "schema", "fake", "portable", "vmap", "sharding", backward, "jvp"
     if missing := [name for name in rules if not hasattr(cls, name)]:
         raise TypeError(f"primitive {cls.__name__} has no {', '.join(missing)}")
     op = define(cls.schema)
@@ -186,12 +196,11 @@ def _accelerate(cls: Any, op: Op, otherwise: Callable[..., Any], on_cuda: bool) 
         None if cls.unused is Primitive.unused else cls.unused,
         on_cuda,
     )
-    for name, linear in PRIMITIVES.items():  # the second of a pair completes both
-        if issubclass(linear, Linear) and linear.transpose.op in PRIMITIVES:
-            saved = [source.name for source in linear.sources]
-            fields = [*map(saved.index, linear.transpose.arguments or linear._others)]
+    for name, other in PRIMITIVES.items():  # a transpose may be defined before or after
+        transpose = getattr(other, "transpose", None)
+        if transpose and transpose.op in PRIMITIVES and cls in (other, PRIMITIVES[transpose.op]):
             accelerator.MODULE.set_transpose(
-                f"tfops::{name}", f"tfops::{linear.transpose.op}", fields
+                f"tfops::{name}", f"tfops::{transpose.op}", transpose.arguments
             )
     return entries
 

@@ -19,6 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.overrides import has_torch_function
 
+from torch_tfops._torch import accelerator
 from torch_tfops._torch.tracing import count_dispatch_modes, is_in_func_transform
 
 Op = torch._ops.OpOverload
@@ -66,12 +67,12 @@ def node_name(op: Op) -> str:
 
 def is_ordinary(value: Any) -> bool:
     """Whether `value` is a dense tensor that nothing transforms, traces or overrides."""
-    return (
-        not is_dynamo_compiling()
-        and type(value) in _PLAIN_TYPES["Tensor"]
-        and value.layout is torch.strided
-        and not (has_torch_function((value,)) or _is_watched())
-    )
+    if is_dynamo_compiling():
+        return False
+    if accelerator.MODULE:
+        return accelerator.MODULE.is_ordinary(value)
+    is_dense = type(value) in _PLAIN_TYPES["Tensor"] and value.layout is torch.strided
+    return is_dense and not (has_torch_function((value,)) or _is_watched())
 
 
 def _is_watched() -> bool:

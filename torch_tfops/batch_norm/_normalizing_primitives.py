@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.checks import check_one_device
-from torch_tfops._core.primitive import Grads, Needs, NoDerivative
+from torch_tfops._core.primitive import Grads, Needs, NoDerivative, Transpose, Transposed
 from torch_tfops._core.rules import all_batch_first, or_zeros
 from torch_tfops._dtensor.rules import Layout, Shards
 from torch_tfops.batch_norm import _portable
@@ -31,6 +31,7 @@ from torch_tfops.batch_norm._primitives import (
 
 Triple = tuple[Tensor, Tensor, Tensor]
 
+_LINE = "mean", "variance", "scale", "epsilon", "axes"
 _WITH_MOMENTS = "float epsilon, int[] axes) -> (Tensor out, Tensor mean, Tensor variance)"
 
 
@@ -85,11 +86,12 @@ class Normalize(_Normalizing):
         return by_x, -slope * by_offset, -0.5 * slope * inverse * by_scale, by_scale, by_offset
 
 
-class NormalizeBatch(_Normalizing):
+class NormalizeBatch(_Normalizing, Transposed):
     """Returns `x` normalised by its own mean and variance, and those two."""
 
     schema = f"_channel_normalize_batch(Tensor x, Tensor? scale, Tensor? offset, {_WITH_MOMENTS}"
     letters = "avv", "avv"
+    transpose = Transpose("_channel_normalize_batch_grad", ("x", ..., *_LINE))
     portable = staticmethod(_portable.normalize_batch)
 
     def vjp(self, needs: Needs, grad: Tensor | None, *of_moments: Tensor | None) -> Grads:
@@ -97,8 +99,8 @@ class NormalizeBatch(_Normalizing):
         if not needs[0]:  # a first layer can skip the second pass
             total, dot = Sums.op(x, grad, mean, axes)
             return None, self.slopes(even_if_empty=True)[0] * dot, total
-        options = self.variance, self.scale, self.epsilon, axes
-        by_x, *others = NormalizeBatchGrad.op(x, grad, mean, *options)
+        by_x: Any
+        by_x, *others = super().vjp(needs, grad)
         if of_moments[0] is not None or of_moments[1] is not None:
             by_x = by_x + Moments(x=x, mean=mean, axes=axes).vjp(needs, *of_moments)[0]
         return by_x, *others

@@ -232,7 +232,7 @@ class Repeat(Linear):
     """Returns a copy of `vector`, expanded to `shape`."""
 
     schema = "_channel_repeat(Tensor vector, SymInt[] shape, int[] axes) -> Tensor"
-    transpose = Transpose("_channel_total", ("axes",))
+    transpose = Transpose("_channel_total", (..., "axes"))
     has_native_kernels = False
     sharding = staticmethod(replicated)
 

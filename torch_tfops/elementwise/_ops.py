@@ -13,7 +13,7 @@ from torch_tfops._core.windows import channel_dim
 from torch_tfops.batch_norm._channels import total
 from torch_tfops.batch_norm._primitives import Total
 from torch_tfops.elementwise._operands import Compute, binary, unary
-from torch_tfops.elementwise._primitives import Gradient, Power, Unary
+from torch_tfops.elementwise._primitives import Gradient, Power, SlopedAtInput, SlopedAtResult
 
 ALPHA = 0.2
 
@@ -25,13 +25,13 @@ def _real(input: Tensor) -> Tensor:
 
 def _relu(x: Tensor) -> Tensor:
     if x.is_floating_point():
-        return Unary.op(x, "relu")
+        return SlopedAtResult.op(x, "relu")
     return x.relu() if x.is_signed() else x.clone()
 
 
 def _relu6(x: Tensor) -> Tensor:
     if x.is_floating_point():
-        return Unary.op(x, "relu6")
+        return SlopedAtInput.op(x, "relu6")
     if x.dtype not in dtypes.WIDE_UNSIGNED:
         return x.clamp(0, 6)
     wide = x.long()  # in which the upper half of uint64 is negative
@@ -54,8 +54,9 @@ def _with_gradient_op(
     op: str, name: str, kind: frozenset[torch.dtype], compute: Compute | None = None
 ) -> Compute:
     floats = kind - dtypes.INTEGERS
-    of_any = compute or (lambda x: Unary.op(x, op))
-    return unary(op, name, kind, of_any, lambda x: Unary.attempt(floats, x, op))
+    primitive = SlopedAtInput if op in ("relu6", "softplus", "softsign") else SlopedAtResult
+    of_any = compute or (lambda x: primitive.op(x, op))
+    return unary(op, name, kind, of_any, lambda x: primitive.attempt(floats, x, op))
 
 
 def _right_shift(x: Tensor, y: Tensor) -> Tensor:

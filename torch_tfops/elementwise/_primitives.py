@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
-from torch_tfops._core.primitive import Grads, Needs, Primitive
+from torch_tfops._core.primitive import Grads, Needs, Primitive, Transpose, Transposed
 from torch_tfops._dtensor.rules import Layout
 from torch_tfops.elementwise import _portable
 from torch_tfops.elementwise._portable import POWERS, RAMPS
@@ -85,29 +85,29 @@ class Gradient(_Elementwise):
         return Gradient.op(point, grad, *args), point_dim
 
 
-class Unary(_Elementwise):
+class _Unary(_Elementwise, Transposed, is_base=True):
     """Torch's function, whose derivative is the gradient op of the same name."""
 
-    schema = "_elementwise(Tensor x, str formula) -> Tensor y"
     has_native_kernels = False
     fake = portable = staticmethod(_portable.unary)
-    x: Tensor | None
-    y: Tensor
+    transpose = Transpose("_elementwise_grad", ("point", ..., "formula", 0.0))
+    point: Tensor
     formula: str
 
-    @staticmethod
-    def unused(x: Tensor, formula: str) -> Collection[str]:
-        return ("y",) if formula in ("softplus", "softsign", "relu6") else ("x",)
-
-    def vjp(self, needs: Needs, grad: Tensor) -> Grads:
-        return (Gradient.op(self.y if self.x is None else self.x, grad, self.formula, 0.0),)
-
     def jvp(self, d_x: Tensor, _: None) -> Tensor:
-        return Gradient.op(self.y.conj() if self.x is None else self.x, d_x, self.formula, 0.0)
+        return Gradient.op(_conj(self.point), d_x, self.formula, 0.0)
 
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, x: Tensor, formula: str) -> Any:
-        return Unary.op(x, formula), in_dims[0]
+    @classmethod
+    def vmap(cls, info: Any, in_dims: Any, x: Tensor, formula: str) -> Any:
+        return cls.op(x, formula), in_dims[0]
+
+
+class SlopedAtResult(_Unary):
+    schema = "_elementwise(Tensor x, str formula) -> Tensor point"
+
+
+class SlopedAtInput(_Unary):
+    schema = "_elementwise_at_input(Tensor point, str formula) -> Tensor"
 
 
 class Power(_Elementwise):

@@ -34,14 +34,19 @@ _TEXT = str, type(None)
 
 
 def largest(input: Tensor, windows: Windows, propagate_nans: bool) -> Tensor:
-    arguments = windows.stored(input), windows.axes, windows.inner_dims, propagate_nans
-    if input.requires_grad and torch.is_grad_enabled() and has_taps(windows.axes):
-        return windows.shown(MaxWithTaps.op(*arguments)[0])
-    return windows.shown(Max.op(*arguments))
+    axes, inner_dims, _, move = windows
+    input = windows.stored(input) if move else input
+    if input.requires_grad and torch.is_grad_enabled() and has_taps(axes):
+        out = MaxWithTaps.op(input, axes, inner_dims, propagate_nans)[0]
+    else:
+        out = Max.op(input, axes, inner_dims, propagate_nans)
+    return windows.shown(out) if move else out
 
 
 def average(input: Tensor, windows: Windows) -> Tensor:
-    return windows.shown(Average.op(windows.stored(input), windows.axes, windows.inner_dims))
+    axes, inner_dims, _, move = windows
+    out = Average.op(windows.stored(input) if move else input, axes, inner_dims)
+    return windows.shown(out) if move else out
 
 
 def _max_pool(

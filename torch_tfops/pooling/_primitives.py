@@ -12,13 +12,22 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.checks import check_one_device
-from torch_tfops._core.primitive import Grads, Linear, Needs, NoDerivative, Primitive, Transpose
+from torch_tfops._core.primitive import (
+    Grads,
+    Linear,
+    Needs,
+    NoDerivative,
+    Primitive,
+    Transpose,
+    Transposed,
+)
 from torch_tfops._core.rules import all_batch_first
 from torch_tfops._dtensor.rules import Layout
 from torch_tfops.pooling import _portable
 from torch_tfops.pooling._axes import has_taps, input_shape, output_shape, unpack
 
 _WINDOWS = "SymInt[] axes, int inner_dims"
+_PLACES = "axes", "inner_dims"
 
 
 def choose(input: Tensor, axes: list[int], inner_dims: int, propagate_nans: bool) -> Tensor:
@@ -84,13 +93,14 @@ class Max(_Pooling):
         return choose(self.input, self.axes, self.inner_dims, self.propagate_nans)
 
 
-class MaxWithTaps(_Pooling):
+class MaxWithTaps(_Pooling, Transposed):
     """For training: backward needs a byte for each output, and not the input."""
 
     schema = (
         f"_pool_max_with_taps(Tensor input, {_WINDOWS}, bool propagate_nans) "
         "-> (Tensor largest, Tensor taps)"
     )
+    transpose = Transpose("_pool_scatter", (..., "taps", *_PLACES))
     portable = staticmethod(_portable.largest_with_taps)
     taps: Tensor
     axes: list[int]
@@ -100,9 +110,6 @@ class MaxWithTaps(_Pooling):
     def fake(*args: Any) -> tuple[Tensor, Tensor]:
         out = Max.fake(*args)
         return out, torch.empty_like(out, dtype=torch.uint8)
-
-    def vjp(self, needs: Needs, grad: Tensor, _: None) -> Grads:
-        return (Scatter.op(grad, self.taps, self.axes, self.inner_dims),)
 
     def jvp(self, tangent: Tensor, *_: None) -> tuple[Tensor, None]:
         return Gather.op(tangent, self.taps, self.axes, self.inner_dims), None
@@ -134,7 +141,7 @@ class Gather(_Pooling, Linear):
     """The chosen element of each window, or 0 where there is none."""
 
     schema = f"_pool_gather(Tensor input, Tensor choices, {_WINDOWS}) -> Tensor"
-    transpose = Transpose("_pool_scatter")
+    transpose = Transpose("_pool_scatter", (..., "choices", *_PLACES))
     fake = staticmethod(_fake(output_shape))
     portable = staticmethod(_portable.gather)
 
@@ -143,14 +150,14 @@ class Scatter(_Pooling, Linear):
     """Adds each window's value to its chosen element."""
 
     schema = f"_pool_scatter(Tensor input, Tensor choices, {_WINDOWS}) -> Tensor"
-    transpose = Transpose("_pool_gather")
+    transpose = Transpose("_pool_gather", (..., "choices", *_PLACES))
     fake = staticmethod(_fake(input_shape))
     portable = staticmethod(_portable.scatter)
 
 
 class Average(_Pooling, Linear):
     schema = f"_pool_average(Tensor input, {_WINDOWS}) -> Tensor"
-    transpose = Transpose("_pool_spread")
+    transpose = Transpose("_pool_spread", (..., *_PLACES))
     fake = staticmethod(_fake(output_shape))
     portable = staticmethod(_portable.average)
 
@@ -159,6 +166,6 @@ class Spread(_Pooling, Linear):
     """Shares each window's value equally among its real elements."""
 
     schema = f"_pool_spread(Tensor input, {_WINDOWS}) -> Tensor"
-    transpose = Transpose("_pool_average")
+    transpose = Transpose("_pool_average", (..., *_PLACES))
     fake = staticmethod(_fake(input_shape))
     portable = staticmethod(_portable.spread)

@@ -1,12 +1,14 @@
 """A C++ module that takes the plain calls of primitives, and their reverse mode.
 
 It needs torch's full ABI, so it loads only beside the torch and Python that it was built for.
-Without it, `autograd.py` serves every call, with the same results. It has two functions:
+Without it, `autograd.py` serves every call, with the same results. It has these functions:
 
 accelerate(op, node_name, fields, in_python, portable, rules, unused, has_cuda_kernels)
     Returns a primitive's `op` and `attempt`, and takes over its calls through the dispatcher.
-set_transpose(op, transpose, fields)
-    Lets the node of a linear primitive do without Python.
+set_transpose(op, transpose, arguments)
+    Lets a primitive's node do without Python.
+is_ordinary(value)
+    As in `autograd.py`.
 """
 
 import importlib.util

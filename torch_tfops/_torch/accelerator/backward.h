@@ -1,5 +1,5 @@
 // The one autograd node of all primitives. It holds a call's saved fields, and knows no formula:
-// it calls a linear primitive's transpose, or else the primitive's own `vjp`.
+// it calls the primitive's declared transpose, or else its `vjp`.
 #pragma once
 
 #include <torch/csrc/DynamicTypes.h>
@@ -26,24 +26,30 @@ inline void call_kernel(const Primitive& primitive, Stack& stack) {
   primitive.op.callBoxed(stack);
 }
 
-inline void record(const Primitive&, const Stack& arguments, const Stack& results, Flags unused);
+inline void record(const Primitive&, const Stack& arguments, const Stack& results);
 
-inline variable_list call_transpose(const Primitive& primitive, Stack& saved, Tensor grad) {
+inline variable_list call_transpose(const Primitive& primitive, const Stack& saved,
+                                    const Tensor& grad) {
   const Primitive& transpose = *primitive.transpose;
   Stack stack;
   stack.reserve(transpose.parameters.size());
-  stack.emplace_back(std::move(grad));
-  for (const size_t field : primitive.transpose_fields) stack.push_back(saved[field]);
+  for (const Operand& operand : primitive.operands) {
+    if (const size_t* field = std::get_if<size_t>(&operand)) {
+      stack.push_back(saved[*field]);
+    } else {
+      stack.push_back(std::holds_alternative<Gradient>(operand) ? grad : std::get<IValue>(operand));
+    }
+  }
   if (!is_plain(stack)) {
     transpose.op.callBoxed(stack);
   } else if (records(transpose, stack)) {
     const Stack arguments = stack;
     call_kernel(transpose, stack);
-    record(transpose, arguments, stack, 0);
+    record(transpose, arguments, stack);
   } else {
     call_kernel(transpose, stack);
   }
-  return {std::move(stack[0]).toTensor()};
+  return c10::fmap(stack, [](const IValue& result) { return result.toTensor(); });
 }
 
 inline variable_list call_vjp(const Primitive& primitive, const Stack& saved, Flags needs,
@@ -72,9 +78,11 @@ inline variable_list call_vjp(const Primitive& primitive, const Stack& saved, Fl
 inline variable_list gradients(const Primitive& primitive, Stack saved, Flags needs, size_t count,
                                const variable_list& grads) {
   variable_list found;
-  if (needs && std::any_of(grads.begin(), grads.end(), std::mem_fn(&Tensor::defined))) {
-    found = primitive.transpose ? call_transpose(primitive, saved, grads[0])
-                                : call_vjp(primitive, saved, needs, grads);
+  const bool has_later = std::any_of(grads.begin() + 1, grads.end(), std::mem_fn(&Tensor::defined));
+  if (primitive.transpose && needs & 1 && grads[0].defined() && !has_later) {
+    found = call_transpose(primitive, saved, grads[0]);
+  } else if (needs && (grads[0].defined() || has_later)) {
+    found = call_vjp(primitive, saved, needs, grads);
   }
   found.resize(count);
   for (size_t index = 0; index < count; ++index) {
@@ -193,8 +201,21 @@ auto new_node(const Primitive& primitive, autograd::edge_list&& edges) {
   }
 }
 
-inline void record(const Primitive& primitive, const Stack& arguments, const Stack& results,
-                   Flags unused) {
+inline Flags unused_fields(const Primitive& primitive, const Stack& arguments) {
+  if (!primitive.unused) return 0;
+  pybind11::gil_scoped_acquire gil;
+  THPObjectPtr objects =
+      tuple_of(arguments.size(), [&](size_t at) { return to_python(arguments[at]); });
+  THPObjectPtr names = owned(PyObject_Call(primitive.unused, objects, nullptr));
+  Flags unused = 0;
+  for (size_t index = 0; index < primitive.fields.size(); ++index) {
+    unused |= Flags{PySequence_Contains(names, primitive.fields[index].name) == 1} << index;
+  }
+  return unused;
+}
+
+inline void record(const Primitive& primitive, const Stack& arguments, const Stack& results) {
+  const Flags unused = unused_fields(primitive, arguments);
   autograd::edge_list edges;
   for (size_t index = 0; index < arguments.size(); ++index) {
     if (!arguments[index].isTensor() || !arguments[index].toTensor().requires_grad()) continue;

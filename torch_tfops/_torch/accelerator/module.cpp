@@ -16,31 +16,18 @@ const Primitive& primitive_in(PyObject* capsule) {
   return *static_cast<const Primitive*>(PyCapsule_GetPointer(capsule, nullptr));
 }
 
-THPObjectPtr call_python(PyObject* function, Objects objects) {
-  return owned(PyObject_Vectorcall(function, objects.data(), objects.size(), nullptr));
-}
-
 // Replaces the arguments on `stack` by the results.
 void run(const Primitive& primitive, Stack& stack, Objects objects) {
   // The dispatcher would only come back to Python, but a profiler must see it pass.
   if (primitive.portable && !at::hasCallbacks()) {
     at::AutoDispatchBelowAutograd below_autograd;
-    const auto results = tensors_from(call_python(primitive.portable, objects));
+    const auto results = tensors_from(
+        owned(PyObject_Vectorcall(primitive.portable, objects.data(), objects.size(), nullptr)));
     stack.assign(results.begin(), results.end());
   } else {
     py::gil_scoped_release release;
     call_kernel(primitive, stack);
   }
-}
-
-Flags unused_fields(const Primitive& primitive, Objects objects) {
-  if (!primitive.unused) return 0;
-  THPObjectPtr names = call_python(primitive.unused, objects);
-  Flags unused = 0;
-  for (size_t index = 0; index < primitive.fields.size(); ++index) {
-    unused |= Flags{PySequence_Contains(names, primitive.fields[index].name) == 1} << index;
-  }
-  return unused;
 }
 
 // If `may_decline`, an error of the kernel's gives None.
@@ -57,7 +44,7 @@ PyObject* call_plain(const Primitive& primitive, Stack& stack, Objects objects, 
     if (!may_decline) throw;
     Py_RETURN_NONE;
   }
-  if (!arguments.empty()) record(primitive, arguments, stack, unused_fields(primitive, objects));
+  if (!arguments.empty()) record(primitive, arguments, stack);
   if (stack.size() == 1) return to_python(stack[0]).release();
   return tuple_of(stack.size(), [&](size_t index) { return to_python(stack[index]); }).release();
 }
@@ -158,10 +145,29 @@ py::tuple accelerate(const std::string& name, std::string node_name, std::vector
       py::reinterpret_steal<py::object>(PyCFunction_New(methods + 1, self.ptr())));
 }
 
-void set_transpose(const std::string& name, const std::string& transpose,
-                   std::vector<size_t> fields) {
-  primitives.at(name).transpose_fields = std::move(fields);
-  primitives.at(name).transpose = &primitives.at(transpose);
+void set_transpose(const std::string& name, const std::string& transpose, py::tuple arguments) {
+  Primitive& primitive = primitives.at(name);
+  primitive.transpose = &primitives.at(transpose);
+  primitive.operands.clear();
+  for (const py::handle argument : arguments) {
+    const auto is_named = [&](const Field& field) {
+      return argument.equal(py::handle(field.name));
+    };
+    const auto field = std::find_if(primitive.fields.begin(), primitive.fields.end(), is_named);
+    if (argument.is(py::ellipsis())) {
+      primitive.operands.emplace_back(Gradient{});
+    } else if (field != primitive.fields.end()) {
+      primitive.operands.emplace_back(std::in_place_type<size_t>, field - primitive.fields.begin());
+    } else {
+      primitive.operands.emplace_back(IValue(argument.cast<double>()));
+    }
+  }
+}
+
+PyObject* is_ordinary(PyObject*, PyObject* value) {
+  return PyBool_FromLong(THPVariable_CheckExact(value) && nothing_watches() &&
+                         !at::impl::torch_function_mode_enabled() &&
+                         is_plain(THPVariable_Unpack(value)));
 }
 
 }  // namespace
@@ -170,4 +176,6 @@ void set_transpose(const std::string& name, const std::string& transpose,
 PYBIND11_MODULE(tfops_accelerator, module) {
   module.def("accelerate", &tfops::accelerate);
   module.def("set_transpose", &tfops::set_transpose);
+  static PyMethodDef quick[] = {{"is_ordinary", tfops::is_ordinary, METH_O}, {}};
+  PyModule_AddFunctions(module.ptr(), quick);
 }

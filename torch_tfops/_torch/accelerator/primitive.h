@@ -7,6 +7,7 @@
 #include <torch/csrc/utils/object_ptr.h>
 
 #include <string>
+#include <variant>
 #include <vector>
 
 namespace tfops {
@@ -29,6 +30,10 @@ struct Parameter {
   bool is_optional;
 };
 
+struct Gradient {};
+// The gradient, the index of a field, or a constant.
+using Operand = std::variant<Gradient, size_t, IValue>;
+
 // These last as long as the process, and so do the Python objects in them. Null stands for None.
 struct Primitive {
   c10::OperatorHandle op;
@@ -40,9 +45,8 @@ struct Primitive {
   PyObject* rules;      // the class with `vjp`, unless the results are constants
   PyObject* unused;
   bool has_cuda_kernels;
-  // A linear primitive's transpose, and which fields follow the gradient among its arguments.
   const Primitive* transpose = nullptr;
-  std::vector<size_t> transpose_fields;
+  std::vector<Operand> operands;  // of the transpose
 };
 
 // Takes a new reference, or throws the error that Python has set.

@@ -61,14 +61,14 @@ class Add(_Reduction, Linear):
     """Sums each segment's rows, and divides as `reduction` does."""
 
     schema = f"_segment_add({_ROWS}, str reduction) -> Tensor"
-    transpose = Transpose("_segment_spread", ("segment_ids", "reduction"))
+    transpose = Transpose("_segment_spread", (..., "segment_ids", "reduction"))
 
 
 class Spread(Linear):
     """Gives each row its segment's value, divided as `reduction` divides. Dropped rows get 0."""
 
     schema = "_segment_spread(Tensor values, Tensor segment_ids, str reduction) -> Tensor"
-    transpose = Transpose("_segment_add", ("segment_ids", "values_rows", "reduction"))
+    transpose = Transpose("_segment_add", (..., "segment_ids", "values_rows", "reduction"))
     portable = staticmethod(_portable.spread)
     sharding = staticmethod(by_letters("si", "r", leader=1))
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tfops._core.primitive import Grads, Needs, Primitive
+from torch_tfops._core.primitive import Grads, Needs, Primitive, Transpose, Transposed
 from torch_tfops._dtensor.rules import Shards
 from torch_tfops.segment._checks import op_name
 from torch_tfops.segment._rows import _portable
@@ -40,17 +40,15 @@ class _Exponential(Primitive, is_base=True):
         return batch.unfold(out, count if reduces else member_size(args[0], in_dims[0]))
 
 
-class Softmax(_Exponential):
+class Softmax(_Exponential, Transposed):
     schema = f"_segment_softmax(Tensor data, {_IDS}) -> Tensor softmax"
+    transpose = Transpose("_segment_softmax_vjp", (..., "softmax", "segment_ids", "num_segments"))
     portable = staticmethod(_portable.softmax)
     sharding = staticmethod(by_letters("ri", "r"))
     softmax: Tensor
 
-    def vjp(self, needs: Needs, grad: Tensor) -> Grads:
-        return (self.jvp(grad),)  # the Jacobian is symmetric
-
     def jvp(self, tangent: Tensor, *_: None) -> Tensor:
-        return SoftmaxVjp.op(tangent, self.softmax, *self.segments)
+        return SoftmaxVjp.op(tangent, self.softmax, *self.segments)  # the Jacobian is symmetric
 
     @staticmethod
     def combine(shards: Shards, data: Tensor, ids: Tensor, count: int) -> Tensor:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from torch_tfops._core import dtypes
 from torch_tfops._core.arguments import TensorLike, as_tensor, as_tensor_like
@@ -17,12 +16,9 @@ from torch_tfops._torch.tracing import holds, is_compiling
 from torch_tfops.batch_norm._primitives import ready_to_broadcast
 
 Compute = Callable[..., Tensor]
-Attempt = Callable[..., Tensor | None] | None
 
 
-def unary(
-    op: str, name: str, kind: frozenset[torch.dtype], compute: Compute, attempt: Attempt = None
-) -> Compute:
+def unary(op: str, name: str, kind: frozenset[torch.dtype], compute: Compute) -> Compute:
     """Registers the op, and returns a function that takes any form of its argument."""
 
     def kernel(x: Tensor) -> Tensor:
@@ -30,12 +26,7 @@ def unary(
         return dtypes.cast(compute(x), x.dtype)  # autocast widens some of torch's functions
 
     call = composite(f"{op}(Tensor {name}) -> Tensor", kernel)
-
-    def function(x: TensorLike) -> Tensor:
-        out = attempt(x) if attempt and not is_dynamo_compiling() else None
-        return call(as_tensor(op, name, x)) if out is None else out
-
-    return function
+    return lambda x: call(as_tensor(op, name, x))
 
 
 def binary(
@@ -46,7 +37,6 @@ def binary(
     *,
     broadcasts: bool,
     options: str = "",
-    attempt: Attempt = None,
 ) -> Compute:
     """As `unary`. `options` is the schema of any arguments that follow the two operands."""
     both = f"{op}: {names[0]} and {names[1]} must"
@@ -69,12 +59,7 @@ def binary(
 
     arguments = f"Tensor {names[0]}, Tensor {names[1]}{options and ', '}{options}"
     call = composite(f"{op}({arguments}) -> Tensor", kernel)
-
-    def function(first: TensorLike, second: TensorLike, *rest: Any) -> Tensor:
-        out = attempt(first, second, *rest) if attempt and not is_dynamo_compiling() else None
-        return call(*_as_pair(op, names, first, second), *rest) if out is None else out
-
-    return function
+    return lambda first, second, *rest: call(*_as_pair(op, names, first, second), *rest)
 
 
 def _as_pair(

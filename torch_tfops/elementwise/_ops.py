@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torch_tfops._core import dtypes
 from torch_tfops._core.checks import check_tensor
@@ -53,10 +54,15 @@ def _square(x: Tensor) -> Tensor:
 def _with_gradient_op(
     op: str, name: str, kind: frozenset[torch.dtype], compute: Compute | None = None
 ) -> Compute:
-    floats = kind - dtypes.INTEGERS
     primitive = SlopedAtInput if op in ("relu6", "softplus", "softsign") else SlopedAtResult
-    of_any = compute or (lambda x: primitive.op(x, op))
-    return unary(op, name, kind, of_any, lambda x: primitive.attempt(floats, x, op))
+    checked = unary(op, name, kind, compute or (lambda x: primitive.op(x, op)))
+    attempt, inexact = primitive.attempt, kind - INTEGERS
+
+    def function(x: Any) -> Tensor:
+        out = None if is_dynamo_compiling() else attempt(inexact, x, op)
+        return checked(x) if out is None else out
+
+    return function
 
 
 def _right_shift(x: Tensor, y: Tensor) -> Tensor:
@@ -94,12 +100,12 @@ def _output_first(formula: str) -> Compute:
     def compute(y: Tensor, dy: Tensor) -> Tensor:
         return Gradient.op(y, dy, formula, 0.0)
 
-    def attempt(y: Any, dy: Any) -> Tensor | None:
-        return Gradient.attempt(INEXACT, y, dy, formula, 0.0)
+    def function(y: Any, dy: Any) -> Tensor:
+        out = None if is_dynamo_compiling() else Gradient.attempt(INEXACT, y, dy, formula, 0.0)
+        return checked(y, dy) if out is None else out
 
-    return binary(
-        f"{formula}_grad", ("y", "dy"), INEXACT, compute, broadcasts=False, attempt=attempt
-    )
+    checked = binary(f"{formula}_grad", ("y", "dy"), INEXACT, compute, broadcasts=False)
+    return function
 
 
 def _gradients_first(
@@ -108,11 +114,16 @@ def _gradients_first(
     def compute(gradients: Tensor, point: Tensor, alpha: float = ALPHA) -> Tensor:
         return Gradient.op(point, gradients, formula, alpha)
 
-    def attempt(gradients: Any, point: Any, alpha: float = ALPHA) -> Tensor | None:
-        return Gradient.attempt(kind, point, gradients, formula, alpha)
+    def function(gradients: Any, point: Any, *rest: float) -> Tensor:
+        if not is_dynamo_compiling():
+            out = Gradient.attempt(kind, point, gradients, formula, rest[0] if rest else ALPHA)
+            if out is not None:
+                return out
+        return checked(gradients, point, *rest)
 
-    op, names = f"{formula}_grad", ("gradients", point_name)
-    return binary(op, names, kind, compute, broadcasts=False, options=options, attempt=attempt)
+    names = "gradients", point_name
+    checked = binary(f"{formula}_grad", names, kind, compute, broadcasts=False, options=options)
+    return function
 
 
 REAL = composite("real(Tensor input) -> Tensor", _real)

@@ -5,7 +5,7 @@ import inspect
 import operator
 import warnings
 from collections.abc import Callable, Collection
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -169,6 +169,8 @@ def _register(cls: Any) -> None:
     LIBRARY.impl(op, cls.portable, "CompositeExplicitAutograd")
     if cls.has_native_kernels and "cuda" not in native.DEVICES:
         LIBRARY.impl(op, functools.partial(_portable_on_cuda, cls.portable), "CUDA")
+    for key in "SparseCPU", "SparseCUDA", "SparseCsrCPU", "SparseCsrCUDA":
+        LIBRARY.impl(op, functools.partial(_refuse_sparse, op), key)
     LIBRARY.impl(op, derivatives.kernel, "Autograd", with_keyset=True)
     torch.library.register_fake(op, cls.fake, lib=LIBRARY)
     torch.library.register_vmap(op, cls.vmap, lib=LIBRARY)
@@ -216,6 +218,10 @@ def _source(cls: type, field: str, names: list[str]) -> Source:
 
 def _dispatch(op: Op, *args: Any) -> Any:
     return op(*(detection.dispatch().with_rule_placements(op, args) if has_dtensor(args) else args))
+
+
+def _refuse_sparse(op: Op, *args: Any) -> NoReturn:
+    raise NotImplementedError(f"{op.name()}: Sparse tensors are not supported")
 
 
 def _portable_on_cuda(portable: Callable[..., Any], *args: Any) -> Any:

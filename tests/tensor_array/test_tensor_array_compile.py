@@ -1,6 +1,7 @@
 """Arrays and loops under torch.compile and torch.export, against the same code run eagerly."""
 
 import io
+import re
 
 import pytest
 import torch
@@ -361,6 +362,7 @@ def test_a_body_may_be_random_if_no_gradient_depends_on_it():
         (lambda x, z: repeat(lambda a: a, TensorArray(F32, 2)), "Pass element_shape"),
         (lambda x, z: repeat(lambda x: x.repeat(2), x), r"from torch.float32 \[2\] to .* \[4\]"),
         (lambda x, z: repeat(torch.Tensor.double, x), "to torch.float64"),
+        (lambda x, z: tfops.foldl(lambda a, _: a.double(), x), "to torch.float64"),
         (lambda x, z: repeat(dropout, x), "draws random numbers"),
         (lambda x, z: repeat(lambda x: (x * z).real, x), "closes over a complex tensor"),
         (lambda x, z: vmap(lambda x: repeat(torch.sin, x))(x), "Run the transform eagerly"),
@@ -368,8 +370,10 @@ def test_a_body_may_be_random_if_no_gradient_depends_on_it():
     ],
 )
 def test_what_cannot_compile_says_why(function, message):
-    with pytest.raises(Exception, match=message):
+    with pytest.raises((RuntimeError, IndexError)) as raised:
         compiled(function, "eager")(*requiring_grad([torch.ones(2), T(1j)]))
+    # Dynamo goes on to quote the line above, which holds the message too.
+    assert re.search(message, str(raised.value).partition("from user code")[0])
 
 
 @slow

@@ -20,6 +20,7 @@ NAMES = {
     "Source": "torch._guards:Source",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "TracingContext": "torch._guards:TracingContext",
+    "Unsupported": "torch._dynamo.exc:Unsupported",
     "aot_config": "torch._functorch.config:",
     "call_in_dynamo": "torch._higher_order_ops.utils:_maybe_compile_and_run_fn",
     "dynamo_state": "torch._dynamo.symbolic_convert:tls",

@@ -1,6 +1,7 @@
 """Ways around the faults of torch's loop operators. Each acts only on a graph with our loops."""
 
 import functools
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +16,7 @@ _LIBRARY = torch.library.Library("tfops", "FRAGMENT")
 
 # Earlier, scan lost the gradient of state that starts without one, or failed on aliases.
 SCAN_DIFFERENTIATES = torch.__version__ >= "2.13"
+REPORTS_ERROR_TEXT = torch.__version__ >= "2.13"
 
 
 def may_differentiate() -> bool:
@@ -104,6 +106,28 @@ def show_mode_changes() -> None:
     effects, key = dynamo_output().side_effects, lazy.ModeStack.stack_value_singleton
     del effects.id_to_variable[id(key)]
     effects.keepalive[:] = [item for item in effects.keepalive if item is not key]
+
+
+def keeping_error_text(body: Callable[..., Any]) -> Callable[..., Any]:
+    """An earlier Dynamo reports only the type of an error that leaves a loop body."""
+
+    def call(*args: Any) -> Any:
+        try:
+            return body(*args)
+        except Exception:
+            _report_traced_error()
+            raise
+
+    return body if REPORTS_ERROR_TEXT else call
+
+
+@run_while_tracing
+def _report_traced_error() -> None:
+    if (output := dynamo_output()) is not None:
+        error = output.current_tx.exn_vt_stack[-1]
+        parts = [x.as_python_constant() if x.is_python_constant() else x for x in error.args]
+        text = f"{error.python_type_name()}: {', '.join(map(str, parts))}"
+        raise lazy.Unsupported(text, real_stack=error.python_stack)
 
 
 @run_while_tracing

@@ -63,7 +63,9 @@ def run_while(
 
 def _while(body: Callable[..., Tensors], first: Tensors) -> Tensors:
     """Returns the last state, without its leading condition and count."""
-    return torch.while_loop(lambda goes, *_: goes.clone(), body, first)[2:]
+    return torch.while_loop(lambda goes, *_: goes.clone(), loops.keeping_error_text(body), first)[
+        2:
+    ]
 
 
 def _differentiable_while(body: Callable[..., Tensors], first: Tensors) -> list[Tensor]:
@@ -118,7 +120,7 @@ def _scan(body: Callable[..., Any], first: list[Tensor], xs: Slices) -> Any:
     # Export traces this apart from its caller, and forgets there what it knew of the length.
     for x in xs:
         holds(x.shape[0] > 0)
-    return lazy.scan(body, first, xs)
+    return lazy.scan(loops.keeping_error_text(body), first, xs)
 
 
 def _scan_by_while(op: str, step: Step, state: State, xs: Slices) -> Stepped:

@@ -103,7 +103,7 @@ tfops.unsorted_segment_sum(tfops.relu(x), [0, 0, 1], 2).sum().backward()
 print(*(y.tolist() for y in (x.grad, tfops.scan(torch.add, x), tfops.vectorized_map(torch.neg, x))))
 for function in tfops.relu, lambda x: tfops.scan(torch.add, x):
     try:
-        torch.compile(function, backend="eager")(x)
+        print(torch.compile(function, backend="eager")(x).tolist())
     except Exception as error:
         print(" ".join(str(error).split()))
 """
@@ -111,7 +111,8 @@ for function in tfops.relu, lambda x: tfops.scan(torch.add, x):
 
 def test_eager_ops_outlive_the_names_that_compilation_needs():
     command = [sys.executable, "-c", WITHOUT_THE_NAMES]
-    values, *errors = subprocess.check_output(command, text=True).splitlines()
+    values, relu, scan = subprocess.check_output(command, text=True).splitlines()
     assert values == "[1.0, 0.0, 1.0] [1.0, -1.0, 3.0] [-1.0, 2.0, -4.0]"
-    assert len(errors) == 2
-    assert all(re.search(r"cannot compile .* which has no torch\._", error) for error in errors)
+    error = re.compile(r"cannot compile .* which has no torch\._")
+    assert error.search(scan)
+    assert error.search(relu) or relu == "[1.0, 0.0, 4.0]"  # torch 2.11 traces it with none of them

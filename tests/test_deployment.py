@@ -15,7 +15,6 @@ import torch_tfops as tfops
 from torch_tfops._core import native
 
 WIDTH, WORDS, STEPS = 4, 20, 8
-FAILED_CALL = "API call failed"  # a package prints the op's own message, and raises this
 
 
 class Model(torch.nn.Module):
@@ -132,7 +131,8 @@ def test_the_saved_program_and_its_package(model, loaded, package):
                 (targets + 9, steps, "ids must be less than num_segments"),
                 (targets, steps + STEPS, "index 8 is out of range for an array of size 8"),
             ]:
-                with pytest.raises(error, match=message if error is IndexError else FAILED_CALL):
+                is_told = error is IndexError or torch.__version__ >= "2.13"
+                with pytest.raises(error, match=message if is_told else "API call failed"):
                     program(*others, *bad)
 
 

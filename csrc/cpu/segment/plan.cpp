@@ -129,7 +129,7 @@ bool scatters_gather(const SegmentCall& call, int64_t element_bytes) {
   if (call.grouping.ends && !call.grouping.order) return false;
   if (has_long_runs(call) && looks_sorted(call.ids)) return false;
   // Following an order costs a load at random for each index and weight.
-  if (call.grouping.ends) return row_bytes <= (gather.weights ? 64 : 32);
+  if (call.grouping.ends) return row_bytes <= kCacheLine / 2;
   // Wide rows that are gathered from the cache add up faster in registers.
   if (row_bytes >= kWideRowBytes && call.ids.rows >= 2 * call.ids.num_segments) return false;
   return !repays_sorting(call.ids, row_bytes);

@@ -285,7 +285,8 @@ def _product_vjp(
     gather: Gather, table: Tensor, weights: Tensor | None, result: Tensor, grad: Tensor
 ) -> Grads:
     if not may_be_differentiated(table, weights):
-        return vjp_by_tables(gather, table, weights, grad)
+        back = gather.transposed(table.shape[0]).reduce
+        return vjp_by_tables(gather.reduce, back, gather.edges.ids, table, weights, grad)
     ids, sources = gather.edges.ids, gather.edges.transposed().ids
     by_message = ReduceVjp.op(grad, messages(gather, table, weights), result.detach(), ids, "prod")
     by_table = Add.op(scaled(by_message, weights), sources, table.shape[0], "sum")

@@ -7,7 +7,7 @@ apart, so that the whole may have any size. The derivative of this gradient is w
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +18,7 @@ from torch_tfops.segment._edges._portable import by_head, scaled
 from torch_tfops.segment._rows._primitives import Add, Spread
 from torch_tfops.segment._rows._products import split_exponents, times_power_of_two
 
-if TYPE_CHECKING:
-    from torch_tfops.segment._edges._primitives import Gather
+Reduction = Callable[..., Tensor]
 
 
 class _Factors(NamedTuple):
@@ -33,10 +32,13 @@ class _Factors(NamedTuple):
         return cls(is_zero, *split_exponents(values.masked_fill(is_zero, 1)))
 
 
-def vjp_by_tables(gather: "Gather", table: Tensor, weights: Tensor | None, grad: Tensor) -> Grads:
+def vjp_by_tables(
+    reduce: Reduction, back: Reduction, ids: Tensor, table: Tensor, weights: Any, grad: Tensor
+) -> Grads:
+    """`reduce` is the gather's, and `back` that of its transposed edges."""
     elements = _Factors.of(table.to(dtypes.accumulator(table.dtype)))
     scales = None if weights is None else _Factors.of(weights)
-    zeros, mantissas, exponents = _products(gather, elements, scales)
+    zeros, mantissas, exponents = _products(reduce, ids, elements, scales)
     whole, at_zero = (torch.where(zeros == count, grad * mantissas.conj(), 0) for count in (0, 1))
     at_zero = times_power_of_two(at_zero, exponents)
     # A product that matters is within twice the dtype's range, which three bands of sizes cover.
@@ -55,27 +57,27 @@ def vjp_by_tables(gather: "Gather", table: Tensor, weights: Tensor | None, grad:
             factors.is_zero, add_up(at_zero), of_band(-band) + of_band(0) + of_band(band)
         )
 
-    by_table = gradient(elements, gather.transposed(table.shape[0]).reduce).to(grad.dtype)
+    by_table = gradient(elements, back).to(grad.dtype)
     if scales is None:
         return (by_table,)
-    ids, heads = gather.edges.ids, scales.is_zero.shape[1]
+    heads = scales.is_zero.shape[1]
     return by_table, gradient(scales, lambda x: Spread.op(by_head(x, heads).sum(2), ids, "sum"))
 
 
 def _products(
-    gather: "Gather", elements: _Factors, scales: _Factors | None
+    reduce: Reduction, ids: Tensor, elements: _Factors, scales: _Factors | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each segment's number of zeros, and its other factors' product as mantissa and exponent."""
 
     def total(term: Callable[[_Factors], Tensor]) -> Tensor:
-        totals = gather.reduce(term(elements))
+        totals = reduce(term(elements))
         if scales is None:
             return totals
-        of_heads = Add.op(term(scales), gather.edges.ids, gather.num_segments, "sum")
+        of_heads = Add.op(term(scales), ids, totals.shape[0], "sum")
         return totals + scaled(torch.ones_like(totals), of_heads)
 
     def product(term: Callable[[_Factors], Tensor]) -> Tensor:
-        return gather.reduce(term(elements), None if scales is None else term(scales), "prod")
+        return reduce(term(elements), None if scales is None else term(scales), "prod")
 
     # Even mantissas leave the range in a long segment. Their logarithms do not, but round more.
     exact = product(lambda x: x.mantissas)

@@ -1,5 +1,7 @@
 """Every op takes its tensors as lists of tensors and as arrays, and gives the same gradients."""
 
+import collections
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -71,14 +73,23 @@ def test_a_nested_list_of_tensors_and_numbers(wrap):
     assert torch.autograd.grad(out.sum(), w)[0] == 3 + 6
 
 
+@pytest.mark.parametrize("kind", [collections.deque, torch.nn.ParameterList])
+def test_other_sequences_keep_their_gradients(kind):
+    w = torch.nn.Parameter(torch.tensor(3.0))
+    assert torch.autograd.grad(tfops.square(kind([w, w])).sum(), w)[0] == 12
+
+
 def test_a_list_of_tensors_under_transforms():
     found = torch.vmap(torch.func.jacfwd(total))(torch.tensor([1.0, 4.0]))
     assert found.tolist() == [[3, 2], [3, 8]]
 
 
-def test_a_list_takes_the_highest_kind_among_its_items():
+def test_a_list_takes_a_dtype_that_holds_all_its_items():
     assert tfops.square([torch.tensor(2), 0.5]).tolist() == [4, 0.25]
-    assert tfops.square([np.array([2], np.int8), [3]]).dtype == torch.int8
+    assert tfops.relu([np.array([1, 2], np.uint8), [300, -1]]).tolist() == [[1, 2], [300, 0]]
+    assert tfops.relu([torch.ones(1).half(), 1e5]).tolist() == [1, 1e5]
+    assert tfops.relu([*np.array([1, -2], ml_dtypes.bfloat16)]).tolist() == [1, 0]
+    assert tfops.unsorted_segment_sum([1, 2], [*torch.tensor([[1], [0]])], 2).tolist() == [2, 1]
     with pytest.raises(ValueError, match=r"y must fit in torch\.int8"):
         tfops.right_shift(torch.ones(1, dtype=torch.int8), [torch.tensor(300)])
     with pytest.raises(TypeError, match="x must be a tensor, array or list"):

@@ -7,6 +7,7 @@ import functools
 import numbers
 import operator
 import reprlib
+from collections import UserList, deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torch_tfops._core.dtypes import INTEGERS, LIMITS
-from torch_tfops._torch.tracing import assert_on_device, holds, is_compiling, pytree, values_of
+from torch_tfops._torch.tracing import assert_on_device, holds, is_compiling, values_of
 
 TensorLike = Tensor | npt.ArrayLike
 Size = int | torch.SymInt | np.integer[Any] | Tensor
@@ -29,8 +30,8 @@ INT64_MAX = 2**63 - 1
 # Tuples, because Dynamo cannot trace a union of these types.
 _NUMPY_VALUES = (np.ndarray, np.generic)
 _ARRAYS = (np.ndarray, Tensor)
-_LISTS = (list, tuple)
-_SEQUENCES = (*_LISTS, range)
+_LISTS = (list, tuple, deque, UserList, torch.nn.ParameterList)
+_SEQUENCES = (list, tuple, range)
 _SYMBOLS = (torch.SymInt, torch.SymFloat)
 _FRACTIONS = (float, torch.SymFloat)
 _REAL_NUMBERS = (int, float, *_SYMBOLS)
@@ -82,10 +83,12 @@ def as_tensor_like(
 
 
 def as_indices(op: str, name: str, value: TensorLike, device: torch.device | None = None) -> Tensor:
-    """As `as_tensor`, except that an empty list counts as integers."""
+    """As `as_tensor`, but an empty list counts as integers, and a tensor of one as a number."""
     if isinstance(value, Tensor):
         return value
     tensor = as_tensor(op, name, value, device)
+    if isinstance(value, _LISTS) and all(isinstance(x, Tensor) and x.numel() == 1 for x in value):
+        tensor = tensor.flatten()
     return tensor.long() if tensor.numel() == 0 else tensor
 
 
@@ -167,9 +170,12 @@ def _convert(value: Any, dtype: torch.dtype | None, device: torch.device | None)
         return torch.as_tensor(value, dtype=dtype, device=device)
     if not _holds_arrays(value):
         return torch.tensor(value, dtype=dtype, device=device)
-    leaves = [_convert(x, None, None) for x in pytree.tree_leaves(value) if isinstance(x, _ARRAYS)]
-    dtype = dtype or _dtype_of_list(value, leaves)
-    items = [_convert(item, dtype, device or leaves[0].device) for item in value]
+    if dtype is None:
+        dtype = functools.reduce(torch.promote_types, [_dtype_of(x) for x in _leaves(value)])
+    device = device or next((x.device for x in _leaves(value) if isinstance(x, Tensor)), None)
+    items = [_convert(item, dtype, device) for item in value]
+    if any(item.ndim == 0 for item in items):  # beside a number, one element passes for one
+        items = [item.reshape(()) for item in items]
     return torch.stack(items)
 
 
@@ -182,19 +188,22 @@ def _copy_of_array(value: Any) -> Tensor:
 
 
 def _holds_arrays(value: Any) -> bool:
+    """Whether `torch.tensor` would detach or refuse something in this list."""
     if not isinstance(value, _LISTS):
         return False
     return any(
-        isinstance(x, _ARRAYS) or (isinstance(x, _LISTS) and _holds_arrays(x)) for x in value
+        isinstance(x, _ARRAYS) or type(x).__name__ == "bfloat16" or _holds_arrays(x)
+        for x in value
+        if type(x) is not float and type(x) is not int
     )
 
 
-def _dtype_of_list(value: Any, tensors: list[Tensor]) -> torch.dtype:
-    """As in torch's arithmetic, a number counts only if it is of a higher kind."""
-    dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
-    plain = [x for x in pytree.tree_leaves(value) if not isinstance(x, _ARRAYS)]
-    other = torch.tensor(plain).dtype if plain else dtype
-    return torch.promote_types(dtype, other) if _kind(other) > _kind(dtype) else dtype
+def _leaves(value: Any) -> list[Any]:
+    return [x for item in value for x in _leaves(item)] if isinstance(value, _LISTS) else [value]
+
+
+def _dtype_of(leaf: Any) -> torch.dtype:
+    return _convert(leaf, None, None).dtype
 
 
 def _as_scalar(number: Any, dtype: torch.dtype, device: torch.device | None) -> Tensor:

@@ -194,3 +194,10 @@ def test_statistics_are_recomputed_for_our_layers_and_torchs():
     found = [float(value) for value in model.buffers()]
     assert found == pytest.approx([4, 8 / 3, 0, 1, 4, 16 / 3, 3])
     assert (ours.momentum, model[2].momentum, ours.training) == (0.99, 0.1, False)
+
+
+def test_recomputed_statistics_skip_empty_batches_and_do_not_stall():
+    layer = BatchNormalization(dtype=torch.bfloat16)
+    batches = torch.linspace(0, 10, 600)[:, None, None].expand(600, 2, 1)
+    update_statistics([torch.empty(0, 1), *batches, torch.empty(0, 1)], layer)
+    assert (layer.moving_mean.item(), layer.moving_variance.item()) == (5, 0)

@@ -1,7 +1,7 @@
 """The batch normalisation layer."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ from torch_tfops.batch_norm._synchronized import (
     sum_of_all_ranks,
 )
 
-__all__ = ["BatchNormalization", "update_statistics"]
+__all__ = ["BatchNormalization"]
 
 _NAME = "BatchNormalization"
 # In the order of Keras's weights.
@@ -197,12 +197,6 @@ class BatchNormalization(LazyModuleMixin, Module):
             if not is_lazy(weight):
                 torch.nn.init.constant_(weight, _INITIAL_VALUES[name])
 
-    def reset_running_stats(self) -> None:
-        """Sets the moving mean to 0 and the moving variance to 1."""
-        for name in "moving_mean", "moving_variance":
-            if not is_lazy(weight := getattr(self, name)):
-                weight.fill_(_INITIAL_VALUES[name])
-
     def initialize_parameters(self, inputs: TensorLike, *_: Any, **__: Any) -> None:
         if self.has_uninitialized_params():
             x = as_tensor(_NAME, "inputs", inputs)
@@ -237,40 +231,6 @@ class BatchNormalization(LazyModuleMixin, Module):
                 f"{self.axis}; the number of channels is the keyword num_features"
             )
         return self.axis % x.ndim
-
-
-def update_statistics(
-    batches: Iterable[Any], model: Module, device: torch.device | str | None = None
-) -> None:
-    """Sets the statistics of `model`'s batch norm layers to their averages over `batches`.
-
-    It is `torch.optim.swa_utils.update_bn` for our layers and torch's alike. A batch is the model's
-    input, or a list or tuple that starts with it. A layer that is not trainable stays as it is.
-
-    Example:
-        >>> layer = tfops.nn.BatchNormalization()
-        >>> tfops.nn.update_statistics(torch.tensor([[[1.0], [5.0]], [[7.0], [7.0]]]), layer)
-        >>> layer.moving_mean, layer.moving_variance
-        (tensor([5.]), tensor([2.]))
-    """
-    modes = {module: module.training for module in model.modules()}
-    layers: list[Any] = [module for module in modes if hasattr(module, "reset_running_stats")]
-    momenta = {layer: layer.momentum for layer in layers if getattr(layer, "trainable", True)}
-    try:
-        model.train()
-        for step, batch in enumerate(batches):
-            for layer in momenta:
-                layer.momentum = (step if isinstance(layer, BatchNormalization) else 1) / (step + 1)
-                if step == 0:  # or an old NaN would stay, even with a weight of 0
-                    layer.reset_running_stats()
-            inputs = batch[0] if isinstance(batch, (list, tuple)) else batch
-            with torch.no_grad():
-                model(inputs if device is None else inputs.to(device))
-    finally:
-        for layer, momentum in momenta.items():
-            layer.momentum = momentum
-        for module, mode in modes.items():
-            module.training = mode
 
 
 def _new_weight(name: str, channels: Any, options: dict[str, Any]) -> Any:

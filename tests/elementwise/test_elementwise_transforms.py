@@ -193,3 +193,13 @@ def test_a_second_derivative_of_a_complex_reciprocal_under_vmap(transform):
 def test_the_result_of_relu6_may_change_in_place():
     x = torch.tensor([-1.0, 1.0, 7.0], requires_grad=True)
     assert torch.autograd.grad(tfops.relu6(x).add_(1).sum(), x)[0].tolist() == [0, 1, 0]
+
+
+def test_a_learned_scalar_beside_a_large_tensor():
+    large, two = torch.rand(40_000, dtype=torch.float64) + 0.5, torch.tensor(2.0).double()
+    assert torch.equal(tfops.pow(large, two.clone().requires_grad_()), large * large)
+    options = {"vectorize": True, "outer_jacobian_strategy": "forward-mode"}
+    found = torch.autograd.functional.hessian(
+        lambda y: tfops.realdiv(large, y).sum(), two, **options
+    )
+    assert_close(found, large.sum() / 4)

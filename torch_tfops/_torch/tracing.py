@@ -35,7 +35,11 @@ def is_compiling() -> bool:
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward AD is at work."""
-    return is_in_func_transform() or forward_ad._current_level >= 0
+    return is_in_func_transform() or has_dual_level()
+
+
+def has_dual_level() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def may_be_differentiated(*tensors: Tensor | None) -> bool:

@@ -53,7 +53,8 @@ def _fused(
     if is_training:
         y, batch_mean, batch_variance = NormalizeBatch.op(x, scale, offset, epsilon, [axis])
         old = (old_mean, old_variance) if reads_statistics else (None, None)
-        count = per_channel(x, [axis])
+        if isinstance(count := per_channel(x, [axis]), Tensor):  # which a trace would fix
+            raise NotImplementedError(f"{_FUSED}: use torch.export, and not torch.jit.trace")
         new_mean, new_variance = Running.op(batch_mean, batch_variance, *old, factor, count)
     else:
         new_mean, new_variance = old_mean.clone(), old_variance.clone()

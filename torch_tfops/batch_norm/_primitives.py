@@ -16,7 +16,7 @@ from torch_tfops._core.primitive import Grads, Linear, Needs, Primitive, Transpo
 from torch_tfops._core.rules import all_batch_first, or_zeros
 from torch_tfops._dtensor.detection import is_dtensor
 from torch_tfops._dtensor.rules import Layout, Names, Shards, replicated
-from torch_tfops._torch.tracing import is_compiling
+from torch_tfops._torch.tracing import has_dual_level, is_compiling
 from torch_tfops.batch_norm import _portable
 from torch_tfops.batch_norm._channels import (
     Axes,
@@ -252,6 +252,8 @@ class Repeat(Linear):
 def ready_to_broadcast(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """Expands `tensor` already if torch would sum its gradient in an order that threads change."""
     if not (tensor.requires_grad and tensor.is_cpu) or is_dtensor(tensor) or is_compiling():
+        return tensor
+    if has_dual_level():  # torch cannot give a tangent to a result whose elements overlap
         return tensor
     count = math.prod(shape)
     if type(count) is not int or count < _THREADED_SUM or tensor.numel() == count:

@@ -43,6 +43,8 @@ def unary(x: Tensor, formula: str) -> Tensor:
 def power(x: Tensor, y: Tensor) -> Tensor:
     if y.dtype in dtypes.INTEGERS and y.numel() > 0:
         _check_exponent(y.min())
+    if all(type(step) is int and step == 0 for step in y.stride()) and y.ndim and y.numel():
+        x, y = torch.broadcast_tensors(x, y)[0], y[(0,) * y.ndim]  # one number, repeated
     exponent = _known(y) if y.ndim == 0 and y.is_floating_point() else None
     if exponent in _SIMPLE_EXPONENTS:
         return dtypes.cast(torch.pow(dtypes.widened(x), exponent), x.dtype)

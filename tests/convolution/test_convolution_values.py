@@ -66,6 +66,66 @@ def test_the_gradient_of_one_output_channel(data_format):
     assert_close(filters.grad, torch.ones_like(filters))
 
 
+def test_the_filter_gradient_of_a_transposed_batch_of_one():
+    x, filters = torch.arange(8.0).view(2, 1, 4).transpose(0, 1), torch.ones(1, 2, 2)
+    tfops.conv1d(x, filters.requires_grad_(), 1, "VALID").sum().backward()
+    assert filters.grad.flatten().tolist() == [4, 8, 6, 10]
+
+
+def with_odd_strides(tensor, stride):
+    """Nothing uses the stride of a dimension of size 1, except torch's guess at the layout."""
+    tensor = tensor.detach().contiguous()
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    strides = [stride if size == 1 else old for size, old in pairs]
+    return tensor.as_strided(tensor.shape, strides).requires_grad_()
+
+
+@pytest.mark.parametrize(
+    ("data_format", "dtype"),
+    [
+        ("channels_last", torch.float64),
+        pytest.param("channels_last", torch.float32, marks=pytest.mark.exhaustive),
+        pytest.param("channels_first", torch.float64, marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("in_dims", [None, (0, None), (None, 0), (0, 0)], ids=str)
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 3), (1, 2, 3), (2, 1, 3), (2, 3, 1), (1, 1, 1), (1, 2, 2, 3), (2, 2, 1, 3)],
+    ids=str,
+)
+def test_odd_strides_in_dimensions_of_size_one(shape, groups, in_dims, data_format, dtype, device):
+    """`shape` leaves out the channels, which lie last in memory. A vmap has one member."""
+    dims = len(shape) - 1
+    place = -1 if data_format == "channels_last" else 1
+
+    def ours(x, filters):
+        return CONVS[dims](x.movedim(-1, place), filters, 1, "VALID", data_format).movedim(
+            place, -1
+        )
+
+    def defined(x, filters):
+        return convolve(x, filters, [1] * dims, [[0, 0]] * dims, [1] * dims)
+
+    def derivatives(function, x, filters, upstream, stride):
+        x, filters, upstream = (with_odd_strides(t, stride) for t in (x, filters, upstream))
+        out = function(x, filters)
+        grads = torch.autograd.grad(out, (x, filters), upstream, create_graph=True)
+        return out, grads, torch.autograd.grad(grads, (x, filters, upstream), (x, filters))
+
+    shapes = [(*shape, 2 * groups), (*[min(size, 2) for size in shape[1:]], 2, groups)]
+    if in_dims is not None:
+        ours, defined = torch.vmap(ours, in_dims), torch.vmap(defined, in_dims)
+        shapes = [s if dim is None else (1, *s) for s, dim in zip(shapes, in_dims, strict=True)]
+    args = [small_integers(*s, device=device).to(dtype) for s in shapes]
+    args.append(small_integers(*defined(*args).shape, device=device).to(dtype))
+    expected = derivatives(defined, *args, 1)
+    for stride in 0, 1, 2 * groups, 1000:
+        assert_close(derivatives(ours, *args, stride), expected)
+
+
 def test_depthwise_is_a_convolution_of_each_channel():
     x, filter = torch.randn(2, 3, 7, 6), torch.randn(3, 2, 3, 2)
     options = (2, 1), "SAME", "NCHW"

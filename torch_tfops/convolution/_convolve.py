@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from torch_tfops._core.windows import same_pad_before
 from torch_tfops._dtensor.detection import has_dtensor, is_dtensor
-from torch_tfops._torch.tracing import is_compiling, is_exporting, is_static
+from torch_tfops._torch.tracing import is_compiling, is_exporting, is_in_func_transform, is_static
 from torch_tfops.convolution._arguments import Geometry
 
 # Its Inductor raises ValueRangeError when it orders strides that multiply two derived sizes.
@@ -44,7 +44,10 @@ def convolve(op: str, input: Tensor, filters: Tensor, geometry: Geometry, groups
         for size in (*input.shape[len(batch_shape) :], *filters.shape):
             operator.index(size)  # adds a guard
     x = input.movedim(geometry.channel_dim, len(batch_shape)).flatten(0, len(batch_shape) - 1)
-    weight = _as_weight(filters, geometry.channel_dim)
+    # With groups, which vmap also makes, torch's filter gradient is silently wrong if the weight is
+    # channels-last and the input only nearly so, as with an odd stride for a batch of one.
+    may_have_groups = groups > 1 or is_in_func_transform()
+    weight = _as_weight(filters, 1 if may_have_groups else geometry.channel_dim)
 
     pads = [
         _padding(op, axis, x.shape[2 + axis], operator.index(filters.shape[axis]), geometry)
@@ -82,10 +85,10 @@ def _needs_fixed_sizes(input: Tensor, filters: Tensor) -> bool:
 
 
 def _as_weight(filters: Tensor, channel_dim: int) -> Tensor:
-    """Torch's `[out, in, *window]`, with the channels where the input has them in memory.
+    """Torch's `[out, in, *window]`, with the channels at `channel_dim` in memory.
 
-    Torch would make this copy itself, once for each pass. But it misreads the strides of a view
-    with one output channel, and its backward pass then fails.
+    Torch would copy it to the input's order itself, once for each pass. But it misreads the strides
+    of a view with one output channel, and its backward pass then fails.
     """
     ordered = filters.movedim((-1, -2), (0, channel_dim))
     return ordered.flatten().view(ordered.shape).movedim(channel_dim, 1)

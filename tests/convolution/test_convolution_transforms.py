@@ -7,6 +7,7 @@ from torch.func import grad, vmap
 from torch.testing import assert_close
 
 import torch_tfops as tfops
+from torch_tfops._torch import strides
 
 from op_table import requiring_grad
 
@@ -82,21 +83,42 @@ def test_inference_at_several_sizes(case, backend):
         for batch, size in (7, 10), (8, 11), (6, 12):
             args = resized(x, batch, size), filters
             assert_close(compiled(*args), function(*args))
-    is_fixed = torch.__version__.startswith("2.13.") and filters.ndim > 3
-    assert counter.frame_count == (3 if is_fixed else 1)
+    assert counter.frame_count == 1
 
 
-@pytest.mark.exhaustive
-def test_inductor_takes_a_strided_network_at_a_second_size():
+@pytest.mark.parametrize(
+    "backend", ["eager", pytest.param("inductor", marks=pytest.mark.exhaustive)]
+)
+def test_one_graph_serves_a_strided_network_at_twelve_sizes(backend):
     def network(x, filters):
         x = tfops.conv2d(tfops.conv2d(x, filters, 2, "SAME").relu(), filters, 1, "SAME").relu()
         return tfops.depthwise_conv2d(tfops.max_pool2d(x, 3, 2, "SAME"), filters, 2, "SAME")
 
     torch.compiler.reset()
-    compiled, filters = torch.compile(network, fullgraph=True), torch.randn(3, 3, 3, 3) / 4
-    for height, width in (40, 35), (43, 38):
-        x = torch.randn(2, height, width, 3)
+    counter, filters = CompileCounterWithBackend(backend), torch.randn(3, 3, 3, 3) / 4
+    compiled = torch.compile(network, backend=counter, fullgraph=True, dynamic=True)
+    for height in range(20, 32):
+        x = torch.randn(2, height, 70 - height, 3)
         assert_close(compiled(x, filters), network(x, filters))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not strides.FAILS_ON_STRIDE_PRODUCTS, reason="this torch is not patched")
+def test_inductor_still_fails_on_the_strides_of_torchs_own_convolutions():
+    def ours(x):
+        return tfops.conv2d(x, weight, 1, "VALID")
+
+    def theirs(x):
+        for stride in 2, 1:
+            x = torch.conv2d(x.movedim(3, 1), weight, None, stride, 1).movedim(1, 3).relu()
+        return x
+
+    torch.compiler.reset()
+    x, weight = torch.randn(2, 20, 25, 3), torch.randn(3, 3, 3, 3)
+    torch.compile(ours, backend="eager", dynamic=True)(x)  # which installs the patch
+    with pytest.raises(RuntimeError, match="ValueRangeError"):
+        torch.compile(theirs, dynamic=True)(x)
 
 
 @each_backend
@@ -108,6 +130,14 @@ def test_a_training_graph_serves_every_batch_of_one_size(case, backend):
         args = resized(x, batch, size), filters
         assert_close(with_gradients(compiled, *args), with_gradients(function, *args))
         assert counter.frame_count == graphs
+
+
+@pytest.mark.exhaustive
+def test_inductor_differentiates_groups_with_a_transposed_batch_of_one():
+    torch.compiler.reset()
+    x, filters = torch.arange(8.0).view(2, 1, 4).transpose(0, 1), torch.ones(1, 2, 2)
+    torch.compile(tfops.conv1d)(x, filters.requires_grad_(), 1, "VALID").sum().backward()
+    assert filters.grad.flatten().tolist() == [4, 8, 6, 10]
 
 
 def test_export_with_dynamic_sizes(case):

@@ -32,6 +32,7 @@ NAMES = {
     # Inductor's
     "CallFunctionVarArgs": "torch._inductor.pattern_matcher:CallFunctionVarArgs",
     "ExternKernel": "torch._inductor.ir:ExternKernel",
+    "Layout": "torch._inductor.ir:Layout",
     "TensorBox": "torch._inductor.ir:TensorBox",
     "V": "torch._inductor.virtualized:V",
     "lowerings": "torch._inductor.lowering:lowerings",

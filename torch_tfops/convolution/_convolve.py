@@ -13,11 +13,9 @@ from torch.nn import functional
 
 from torch_tfops._core.windows import same_pad_before
 from torch_tfops._dtensor.detection import has_dtensor, is_dtensor
+from torch_tfops._torch import strides
 from torch_tfops._torch.tracing import is_compiling, is_exporting, is_in_func_transform, is_static
 from torch_tfops.convolution._arguments import Geometry
-
-# Its Inductor raises ValueRangeError when it orders strides that multiply two derived sizes.
-_FAILS_ON_STRIDE_PRODUCTS = torch.__version__.startswith("2.13.")
 
 
 class _Padding(NamedTuple):
@@ -40,9 +38,8 @@ def convolve(op: str, input: Tensor, filters: Tensor, geometry: Geometry, groups
         return by_batch(convolve, op, input, filters, geometry, groups)
     spatial_dims = filters.ndim - 2
     batch_shape = input.shape[: -spatial_dims - 1]
-    if _needs_fixed_sizes(input, filters):
-        for size in (*input.shape[len(batch_shape) :], *filters.shape):
-            operator.index(size)  # adds a guard
+    if is_compiling() and not is_exporting():
+        _prepare_for_inductor(input, filters)
     x = input.movedim(geometry.channel_dim, len(batch_shape)).flatten(0, len(batch_shape) - 1)
     # With groups, which vmap also makes, torch's filter gradient is silently wrong if the weight is
     # channels-last and the input only nearly so, as with an odd stride for a batch of one.
@@ -73,15 +70,17 @@ def convolve(op: str, input: Tensor, filters: Tensor, geometry: Geometry, groups
     return out if len(batch_shape) == 1 else out.unflatten(0, batch_shape)
 
 
-def _needs_fixed_sizes(input: Tensor, filters: Tensor) -> bool:
-    """Whether Inductor could fail on the symbolic strides of a channels-last view.
+def _prepare_for_inductor(input: Tensor, filters: Tensor) -> None:
+    """Inductor can fail on the symbolic strides of a channels-last view.
 
-    It does in a backward pass, where it would go on to fix the sizes anyway, for any convolution.
+    For a backward pass it would go on to fix the sizes anyway, as it does for any convolution.
     """
-    if not is_compiling() or is_exporting():
-        return False
-    has_backward = torch.is_grad_enabled() and (input.requires_grad or filters.requires_grad)
-    return has_backward or (_FAILS_ON_STRIDE_PRODUCTS and filters.ndim > 3)
+    sizes = *input.shape[1 - filters.ndim :], *filters.shape
+    if torch.is_grad_enabled() and (input.requires_grad or filters.requires_grad):
+        for size in sizes:
+            operator.index(size)  # adds a guard
+    elif not all(is_static(size) for size in sizes):
+        strides.mend_traced_graph()
 
 
 def _as_weight(filters: Tensor, channel_dim: int) -> Tensor:

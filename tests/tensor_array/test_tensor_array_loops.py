@@ -26,7 +26,7 @@ def test_the_gradient_reaches_a_closed_over_weight():
     assert hessian(power)(T(2.0), 3) == 12
 
 
-@pytest.mark.parametrize("limit", [2, np.int64(2), T(2)])
+@pytest.mark.parametrize("limit", [2, np.int64(2), T(2), T(2, dtype=torch.uint16)])
 def test_maximum_iterations(limit):
     assert power(T(2.0), 5, maximum_iterations=limit) == 4
     assert power(T(2.0), 1, maximum_iterations=limit) == 2

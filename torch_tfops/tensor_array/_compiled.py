@@ -105,12 +105,14 @@ def run_scan(op: str, step: Step, state: State, xs: Slices) -> Stepped:
         # A body can return only tensors, so their dtypes go out as part of the structure.
         names = [{str(row.dtype).removeprefix("torch."): ()} for row in rows]
         encoded = _nest.rebuild(emitted, [as_floats(row) for row in rows])
-        return [floats[0].clone(), *map(as_floats, carry.pack(new))], (encoded, names)
+        # Torch's backward scan needs something to run over, which a linear fold does not save.
+        filler = [] if rows else [floats[0].clone()]
+        return [floats[0].clone(), *map(as_floats, carry.pack(new))], (encoded, names, filler)
 
     # Torch's scan needs some state, even for a map.
     spare = _ENTER(torch.zeros((), device=xs[0].device), False)
     first = [spare, *map(as_floats, start)]
-    end, (stacked, names) = lazy.call_in_dynamo(_scan, body, first, [dense_copy(x) for x in xs])
+    end, (stacked, names, _) = lazy.call_in_dynamo(_scan, body, first, [dense_copy(x) for x in xs])
     pairs = zip(_nest.leaves(stacked), names, strict=True)
     columns = [from_floats(column, getattr(torch, next(iter(name)))) for column, name in pairs]
     return decode(end, False), _nest.rebuild(stacked, columns)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_tfops._torch import tracing
 from torch_tfops.tensor_array._array import TensorArray, as_slots, make_array
+from torch_tfops.tensor_array._copies import copies
 from torch_tfops.tensor_array._indexing import indexing_by_tensor
 from torch_tfops.tensor_array._nest import Leaf, State
 from torch_tfops.tensor_array._primitives import ChosenMember
@@ -52,7 +53,8 @@ def run_while(
                 results = _select(running, state, results)
             running, running_share = goes, share
             state = _select(goes, state, _stand_ins(state, inputs, goes))
-        inputs, state, steps = state, step(state), steps + 1
+        # Members may yet repeat this step, so the body must not change `inputs`.
+        inputs, state, steps = state, step(copies(state) if known[1] else state), steps + 1
     return state if running is None or results is None else _select(running, state, results)
 
 

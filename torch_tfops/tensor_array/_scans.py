@@ -11,6 +11,7 @@ from torch_tfops._torch import tracing
 from torch_tfops._torch.tracing import holds
 from torch_tfops.tensor_array import _compiled, _nest
 from torch_tfops.tensor_array._compiled import Slices, Step, Stepped
+from torch_tfops.tensor_array._copies import copies, take_step
 from torch_tfops.tensor_array._nest import State
 from torch_tfops.tensor_array._ops import join
 
@@ -28,8 +29,8 @@ def map_fn(
     """Calls `fn` on each slice of `elems` in turn, and stacks the results.
 
     Args:
-        fn: Takes a slice, with the structure of `elems`, and returns any nest of tensors. If
-            there are no slices, it is called once on zeros, to find the shape of the result.
+        fn: Takes a copy of a slice, with the structure of `elems`, and returns any nest of
+            tensors. With no slices, it is called once on zeros, to find the shape of the result.
         elems: A tensor, or a nest of tensors whose first dimensions are equal.
         fn_output_signature: A dtype or a nest of dtypes, which the results must then have.
             `dtype` is its older name.
@@ -47,7 +48,7 @@ def map_fn(
     elems, xs = _as_elements(op, elems)
 
     def step(state: State, slices: Slices) -> Stepped:
-        result = fn(_nest.rebuild(elems, slices))
+        result = fn(_nest.rebuild(elems, copies(slices)))
         template = result if signature is None else signature
         values = _nest.as_leaves(
             op, "fn's result", _nest.match(op, "fn's result", template, result), xs
@@ -149,14 +150,17 @@ def _accumulate(
     template = elems if initializer is None else initializer
 
     def step(state: State, slices: Slices) -> Stepped:
-        result = fn(_nest.rebuild(template, state), _nest.rebuild(elems, slices))
-        new = _nest.next_state(op, "fn's result", template, state, result)
+        def call_fn(old: State) -> State:
+            result = fn(_nest.rebuild(template, old), _nest.rebuild(elems, copies(slices)))
+            return _nest.next_state(op, "fn's result", template, old, result)
+
+        new = take_step(call_fn, state)
         return new, new if emits else []
 
     state: State
     if initializer is not None:
         values = _nest.leaves(initializer)
-        state = [_nest.number_like(op, "initializer", value, xs[0]) for value in values]
+        state = copies([_nest.number_like(op, "initializer", value, xs[0]) for value in values])
     elif holds(xs[0].shape[0] > 0):
         state = [x[-1 if reverse else 0].clone() for x in xs]
         xs = [x[:-1] if reverse else x[1:] for x in xs]

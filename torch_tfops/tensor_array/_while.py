@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_tfops._core.arguments import Size, as_size
 from torch_tfops._torch import tracing
 from torch_tfops.tensor_array import _compiled, _eager, _nest
+from torch_tfops.tensor_array._copies import copies, take_step
 from torch_tfops.tensor_array._nest import State
 from torch_tfops.tensor_array._ops import check_integers
 
@@ -28,7 +29,8 @@ def while_loop(
     """Repeats `loop_vars = body(*loop_vars)` while `cond(*loop_vars)` is true.
 
     Under vmap, each member stops at its own step. Under `torch.compile` and `torch.export`, the
-    loop is one node of the graph, and its variables must keep their dtypes and shapes.
+    loop is one node of the graph, and its variables must keep their dtypes and shapes. The body
+    gets copies of the variables, so it may change them in place, as with `i += 1`.
 
     Args:
         cond: Returns a bool, or a bool tensor with one element.
@@ -65,15 +67,18 @@ def while_loop(
     def going(state: State) -> Tensor:
         return _as_predicate(cond(*_nest.rebuild(loop_vars, state)))
 
-    def step(state: State) -> State:
+    def call_body(state: State) -> State:
         result = body(*_nest.rebuild(loop_vars, state))
         if len(loop_vars) == 1 and not _nest.is_like(loop_vars, result):
             result = (result,)
         return _nest.next_state(_OP, "body's result", loop_vars, state, result)
 
+    def step(state: State) -> State:
+        return take_step(call_body, state)
+
     def run() -> State:
         if not tracing.is_compiling():
-            return _eager.run_while(going, step, start, limit)
+            return _eager.run_while(going, step, copies(start), limit)
         if tracing.is_transformed():
             raise NotImplementedError(
                 f"{_OP}: torch cannot compile a loop inside vmap, grad or jvp. Run the transform "
@@ -88,7 +93,7 @@ def _as_limit(limit: Size | None) -> Any:
     name = "maximum_iterations"
     if isinstance(limit, Tensor):
         check_integers(_OP, name, limit, 0)
-        return limit
+        return limit.long()
     count = None if limit is None else as_size(_OP, name, limit)
     if count is not None and not tracing.holds(count >= 0):
         raise ValueError(f"{_OP}: {name} must not be negative, got {count}")

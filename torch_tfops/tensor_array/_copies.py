@@ -1,0 +1,42 @@
+"""Gives a loop's body tensors of its own, so that `x += 1` there means what it does in TensorFlow.
+
+Otherwise it could change the caller's data, another variable, or a value that autograd has saved.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tfops._torch.tracing import changes_in_place, is_compiling, may_be_differentiated
+from torch_tfops.tensor_array._nest import State
+
+
+def copies(leaves: Sequence[Any]) -> list[Any]:
+    return [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+
+def take_step(step: Callable[[State], State], state: State) -> State:
+    """Runs `step`, on state that started as `copies`.
+
+    Any new tensor may be shared, so it is copied. One that the step hands back is ours already,
+    and copying a large one at every step would make the loop quadratic.
+    """
+    if is_compiling():  # a traced body must not change its inputs
+        return step(copies(state))
+    before = [changes_in_place(leaf) if isinstance(leaf, Tensor) else 0 for leaf in state]
+    new = step(state)
+    return [
+        leaf.clone()
+        if isinstance(leaf, Tensor)
+        and (leaf is not old or (changes_in_place(leaf) != changes and _may_be_saved(new)))
+        else leaf
+        for leaf, old, changes in zip(new, state, before, strict=True)
+    ]
+
+
+def _may_be_saved(state: State) -> bool:
+    return torch.is_grad_enabled() and any(
+        not isinstance(leaf, Tensor) or may_be_differentiated(leaf) for leaf in state
+    )

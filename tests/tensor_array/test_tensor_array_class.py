@@ -1,7 +1,9 @@
 """TensorArray, used eagerly."""
 
 import copy
+import cProfile
 import pickle
+import pstats
 import warnings
 
 import numpy as np
@@ -95,6 +97,78 @@ def test_elements_may_differ_in_rows():
     assert [array.read(i).shape[0] for i in range(4)] == [2, 0, 3, 0]
     assert_close(array.concat(), value)
     assert_close(array.write(1, value[:1]).concat(), value[[0, 1, 0, 2, 3, 4]])
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("lengths", [[2], [1, 1], [2, 0], torch.tensor([1, 1])], ids=str)
+def test_a_short_split_gains_no_rows(lengths, is_compiled):
+    def rejoined(value):
+        array = TensorArray(F32, 3, infer_shape=False).split(value, lengths)
+        return array.concat(), array.write(2, value[:1]).concat()
+
+    torch.compiler.reset()
+    run = torch.compile(rejoined, backend="eager", fullgraph=True) if is_compiled else rejoined
+    assert [rows.tolist() for rows in run(torch.tensor([1.0, 2.0]))] == [[1, 2], [1, 2, 1]]
+
+
+def test_unwritten_elements_follow_the_shapes_that_remain():
+    array = TensorArray(F32, 3, clear_after_read=True, infer_shape=False)
+    for index, rows, expected in (0, 2, 2), (1, 3, 0), (0, 3, 3), (0, 1, 0):
+        array = array.write(index, torch.ones(rows, 4))
+        assert array.gather([2]).shape == (1, expected, 4)
+    array.read(1)
+    assert array.gather([2]).shape == (1, 1, 4)
+
+
+def test_reading_unwritten_elements_is_linear():
+    def calls(steps):
+        array, profile = TensorArray(F32, steps + 1, infer_shape=False), cProfile.Profile()
+        with profile:
+            for index in range(steps):
+                array = array.write(index, torch.ones(1 + index % 2))
+                array.read(index + 1)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(400) < 4.4 * calls(100)
+
+
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_the_largest_index_of_a_narrow_dtype_grows_an_array(dtype):
+    def sizes(index):
+        empty = TensorArray(F32, dynamic_size=True)
+        arrays = empty.write(index, 1.0), empty.scatter(index.unsqueeze(0), [1.0])
+        return [(array.size(), array.read(index)) for array in arrays]
+
+    last = 127 if dtype == torch.int8 else 255
+    indices = torch.tensor([last, 3], dtype=dtype)
+    expected = torch.tensor([last + 1, 4], dtype=torch.int32), torch.ones(2)
+    assert_close(vmap(sizes)(indices), [expected] * 2)
+    torch.compiler.reset()
+    compiled = torch.compile(sizes, backend="eager", fullgraph=True)
+    assert_close(compiled(indices[0]), [(expected[0][0], expected[1][0])] * 2)
+
+
+def test_a_size_beyond_int32_is_refused():
+    with pytest.raises(ValueError, match="2147483648 does not fit in int32"):
+        grown = vmap(lambda index: TensorArray(F32, dynamic_size=True).write(index, 1.0).size())
+        grown(torch.tensor([2**31 - 1], dtype=torch.int32))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_lists_of_index_tensors(is_compiled):
+    def run(values):
+        array = TensorArray(F32, 2).unstack(values)
+
+        def loop_fn(i):
+            swapped = array.scatter((1 - i, i.to(torch.uint8)), values).stack()
+            return array.gather([i]), array.gather([1, i]), swapped
+
+        return tfops.pfor(loop_fn, 2, False)
+
+    torch.compiler.reset()
+    run = torch.compile(run, backend="eager", fullgraph=True) if is_compiled else run
+    found = [result.tolist() for result in run(torch.tensor([5.0, 6.0]))]
+    assert found == [[[5], [6]], [[6, 5], [6, 6]], [[6, 5], [5, 6]]]
 
 
 def test_empty_results():

@@ -18,13 +18,13 @@ def as_value(op: str, spec: Spec, value: TensorLike) -> Tensor:
 
 
 def as_index(op: str, index: Any) -> int | Tensor:
-    """An int if the index has one known value, and otherwise a tensor."""
+    """An int if the index has one known value, and otherwise int64, in which no sum wraps."""
     if not isinstance(index, Tensor):
         index = as_size(op, "index", index)
         return index if is_static(index) else torch.full((), index, dtype=torch.int64)
     check_integers(op, "index", index, 0)
     known = values_of(index)
-    return index if known is None or known[1] else known[0][0]
+    return index.long() if known is None or known[1] else known[0][0]
 
 
 def as_integers(op: str, name: str, integers: Any) -> list[int] | Tensor:
@@ -36,7 +36,7 @@ def as_integers(op: str, name: str, integers: Any) -> list[int] | Tensor:
     tensor = as_indices(op, name, integers, _CPU)
     check_integers(op, name, tensor, 1)
     known = values_of(tensor)
-    return tensor if known is None or known[1] else known[0]
+    return tensor.long() if known is None or known[1] else known[0]
 
 
 def is_traced(indices: int | list[int] | Tensor) -> bool:

@@ -177,7 +177,10 @@ class TensorArray:
         return self._written(spec, store.assign(op, spec, value.clone().unbind()))
 
     def split(self, value: TensorLike, lengths: TensorLike) -> "TensorArray":
-        """As `unstack`, but element `k` is the next `lengths[k]` rows of `value`."""
+        """As `unstack`, but element `k` is the next `lengths[k]` rows of `value`.
+
+        If elements may differ in their rows, the unwritten ones after these have none.
+        """
         op = "TensorArray.split"
         value = self._rows(op, value)
         counts, spec = as_integers(op, "lengths", lengths), self._spec
@@ -196,7 +199,10 @@ class TensorArray:
         store = self._storage_to_write(op, spec, isinstance(counts, Tensor), (0, *shape[1:]))
         if isinstance(store, Slots):
             pieces = value.clone().split(counts) if counts else ()
-            return self._written(spec, store.assign(op, spec, pieces))
+            store = store.assign(op, spec, pieces)
+            if not (spec.has_full_shape or spec.accumulate):
+                store = store.filled(len(pieces), value.new_zeros((0, *value.shape[1:])))
+            return self._written(spec, store)
         sizes = as_indices(op, "lengths", counts).to(value.device, torch.int64, copy=True)
         if rows is not None:
             pieces = value.unflatten(0, (len(counts), rows))

@@ -209,7 +209,7 @@ def _existing(op: str, array: Tensor, size: Tensor | None) -> Tensor:
 
 def _make_room(op: str, array: Tensor, indices: Tensor, grow: bool) -> tuple[Tensor, Tensor]:
     if grow:
-        needed = pad(indices.long() + 1, 0, indices.shape[0] + 1).max().clamp(min=array.shape[0])
+        needed = pad(indices + 1, 0, indices.shape[0] + 1).max().clamp(min=array.shape[0])
         array = pad(array, 0, _range(op, "an index with dynamic_size", needed).shape[0])
     return array, CheckedIndices.op(indices, None, array.shape[0], op, False)
 
@@ -240,7 +240,7 @@ def check_integers(op: str, name: str, tensor: Tensor, ndim: int) -> None:
 
 def _integers(op: str, name: str, tensor: Tensor, ndim: int, array: Tensor) -> Tensor:
     check_integers(op, name, tensor, ndim)
-    return tensor.to(array.device)
+    return tensor.to(array.device, torch.int64)
 
 
 def _check_rank(op: str, name: str, tensor: Tensor, least: int) -> None:

@@ -3,8 +3,13 @@
 Every tensor is copied on its way in and out, so nothing outside can change one in place.
 """
 
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torch_tfops._torch.tracing import holds, is_static, larger, values_of
 from torch_tfops.tensor_array import _ops, _trie
@@ -21,6 +26,9 @@ class Slots:
     Indices are ints, or tensors that vmap has batched. When vmap members have grown to different
     sizes, `sizes` has them, and `size` is at least the largest.
     """
+
+    # How many elements have each shape. Once something has asked, writes keep this up to date.
+    _shape_counts: dict[Shape, int] | None = None
 
     def __init__(self, trie: _trie.Trie, size: int, sizes: Tensor | None = None) -> None:
         self.trie, self.size, self.sizes = trie, size, sizes
@@ -49,6 +57,8 @@ class Slots:
 
     def count(self, spec: Spec) -> Tensor:
         if self.sizes is not None:
+            if self.size >= 2**31:
+                raise ValueError(f"TensorArray.size: a size of {self.size} does not fit in int32")
             return self.sizes.to(torch.int32, copy=True)
         return torch.full((), self.size, dtype=torch.int32, device=spec.device)
 
@@ -74,7 +84,12 @@ class Slots:
         return Slots(trie, self.size, self.sizes)
 
     def cleared(self, index: int) -> "Slots":
-        return Slots(_trie.put(self.trie, index, CLEARED), self.size, self.sizes)
+        return self._with([(index, CLEARED)], self.size, self.sizes)
+
+    def filled(self, start: int, element: Tensor) -> "Slots":
+        """With `element` in each unwritten slot from `start` on."""
+        unwritten = [i for i in range(start, self.size) if _trie.get(self.trie, i) is None]
+        return self._with([(index, element) for index in unwritten], self.size, self.sizes)
 
     def read(self, op: str, spec: Spec, index: int | Tensor) -> Tensor:
         if isinstance(index, Tensor):
@@ -125,13 +140,13 @@ class Slots:
             if isinstance(item, Tensor) and item.shape != zeros.shape:
                 raise _mismatch(op, index, item, index, zeros)
         old = _ops.join(torch.stack, [t if isinstance(t, Tensor) else zeros for t in found])
-        trie, sizes = self.trie, self.sizes
+        sizes = self.sizes
         new = _ops.scatter(old, places, value, False, spec.accumulate)
-        for index, element in zip(used, new.unbind(), strict=True):
-            trie = _trie.put(trie, index, element.clone())  # a view would keep all of `new` alive
+        elements = [element.clone() for element in new.unbind()]  # a view would keep `new` alive
         if spec.dynamic_size:
             sizes = torch.maximum(self.count(spec), indices.max() + 1)
-        return Slots(trie, max(self.size, used[-1] + 1), sizes)
+        items = list(zip(used, elements, strict=True))
+        return self._with(items, max(self.size, used[-1] + 1), sizes)
 
     def assign(self, op: str, spec: Spec, elements: tuple[Tensor, ...]) -> "Slots":
         """Keeps `elements` from index 0 on. An array that can grow takes their number as size."""
@@ -149,17 +164,17 @@ class Slots:
 
     def where(self, op: str, spec: Spec, mask: Tensor, other: "Slots") -> "Slots":
         """These slots for the vmap members in `mask`, and `other` for the rest."""
-        trie = self.trie
+        items = []
         for index, ours, theirs in _trie.differences(self.trie, other.trie):
             ours = torch.zeros_like(theirs) if ours is None else ours
             theirs = torch.zeros_like(ours) if theirs is None else theirs
             if ours.shape != theirs.shape:
                 raise _mismatch(op, index, ours, index, theirs)
-            trie = _trie.put(trie, index, torch.where(mask, ours, theirs))
+            items.append((index, torch.where(mask, ours, theirs)))
         if self.size == other.size and self.sizes is other.sizes:
-            return Slots(trie, self.size, self.sizes)
+            return self._with(items, self.size, self.sizes)
         sizes = torch.where(mask, self.count(spec), other.count(spec))
-        return Slots(trie, max(self.size, other.size), sizes)
+        return self._with(items, max(self.size, other.size), sizes)
 
     def _keep(self, op: str, spec: Spec, index: int, element: Tensor) -> "Slots":
         size, sizes = self.size, self.sizes
@@ -175,7 +190,27 @@ class Slots:
                     f"of shape {list(old.shape)}"
                 )
             element = old + element
-        return Slots(_trie.put(self.trie, index, element), size, sizes)
+        return self._with([(index, element)], size, sizes)
+
+    def _with(self, items: Sequence[tuple[int, Any]], size: int, sizes: Tensor | None) -> "Slots":
+        """With each item at its index. No index may repeat."""
+        slots = Slots(self.trie, size, sizes)
+        for index, item in items:
+            slots.trie = _trie.put(slots.trie, index, item)
+        if not is_dynamo_compiling() and self._shape_counts is not None:
+            gone = _shapes_of([_trie.get(self.trie, index) for index, _ in items])
+            if _are_static(new := _shapes_of([item for _, item in items])):
+                slots._shape_counts = Counter(self._shape_counts) + Counter(new) - Counter(gone)
+        return slots
+
+    def _shapes(self) -> Collection[Shape]:
+        """Those of the elements. Listing them at every read would make a loop quadratic."""
+        if is_dynamo_compiling() or self._shape_counts is None:
+            shapes = _shapes_of([element for _, element in self.written()])
+            if is_dynamo_compiling() or not _are_static(shapes):
+                return shapes
+            self._shape_counts = Counter(shapes)
+        return self._shape_counts
 
     def _check(self, op: str, index: int) -> None:
         size = self.size if self.sizes is None else min(self._member_sizes())
@@ -211,7 +246,7 @@ class Slots:
         if self.sizes is not None and not may_grow:
             CheckedIndices.op(indices, self.sizes.expand(indices.shape), self.size, op, False)
         table = torch.tensor(used, dtype=torch.int64, device=indices.device)
-        return used, torch.bucketize(indices.long().contiguous(), table)
+        return used, torch.bucketize(indices.contiguous(), table)
 
     def _stack(self, op: str, spec: Spec, indices: list[int]) -> Tensor:
         elements = self._elements(op, spec, indices)
@@ -251,7 +286,7 @@ class Slots:
         """The shape that the elements share. If their rows differ, an unwritten one has none."""
         if spec.shape is not None and spec.has_full_shape:
             return spec.shape
-        shapes = [element.shape for _, element in self.written()]
+        shapes = list(self._shapes())
         if not shapes:
             if spec.shape and all(extent is not None for extent in spec.shape[1:]):
                 return (0, *spec.shape[1:])
@@ -266,6 +301,14 @@ class Slots:
     @staticmethod
     def _zeros(spec: Spec, shape: Shape) -> Tensor:
         return torch.zeros(shape, dtype=spec.dtype, device=spec.device)
+
+
+def _shapes_of(items: list[Any]) -> list[Shape]:
+    return [tuple(item.shape) for item in items if isinstance(item, Tensor)]
+
+
+def _are_static(shapes: list[Shape]) -> bool:
+    return all(is_static(extent) for shape in shapes for extent in shape)
 
 
 def _mismatch(op: str, first: int, one: Tensor, second: int, other: Tensor) -> ValueError:

@@ -1,5 +1,7 @@
 """jacobian and batch_jacobian."""
 
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -163,3 +165,24 @@ def test_a_path_inside_a_compiled_graph_is_not_taken_for_none():
     for output in cubed, cubed + hidden:
         with pytest.raises(RuntimeError, match="inputs comes from a compiled graph"):
             tfops.jacobian(output, hidden)
+
+
+PEAK_GROWTH = """
+import re, torch, torch_tfops as tfops
+from pathlib import Path
+
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) >> 10
+
+x, w = torch.randn(2, requires_grad=True), torch.randn(10_000, 2)
+tfops.jacobian((w[:4] * x).sum(1).sin(), x, parallel_iterations=2).sum().backward()
+before = peak()
+found = tfops.jacobian((w * x).sum(1).sin(), x, parallel_iterations=64)
+print(peak() - before)
+torch.testing.assert_close(found, (w @ x).cos().unsqueeze(1) * w)
+"""
+
+
+def test_the_heap_does_not_grow_with_the_chunks():
+    """In a process of its own, whose peak no other test has raised. All chunks take 1,200 MB."""
+    assert int(subprocess.check_output([sys.executable, "-c", PEAK_GROWTH])) < 100

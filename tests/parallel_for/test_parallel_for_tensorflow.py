@@ -45,6 +45,15 @@ def chunked_pfor(ops, x, y):
     return ops.pfor(loop_fn, 4, parallel_iterations=3)
 
 
+def reducing_pfor(ops, x, y):
+    def loop_fn(i, pfor_config):
+        pair = pfor_config.reduce(lambda xs, ys: (xs[0] * ys[1], xs[3]), x[i], y[i])
+        centred = x[i] - pfor_config.reduce_mean(x[i])
+        return centred, pfor_config.reduce_sum(y[0]), pfor_config.reduce_concat(y[i]), pair
+
+    return ops.pfor(loop_fn, 4)
+
+
 def jacobians(ops, x, y):
     output = ops.max_pool1d(ops.sigmoid(x), 2, 2, "SAME")
     return ops.jacobian(output, {"x": x}, parallel_iterations=5), ops.jacobian(output, [x, y])
@@ -56,7 +65,7 @@ def hessian(ops, x, y):
 
 @pytest.mark.parametrize(
     "program",
-    [nested_map, map_without_a_converter, chunked_pfor, jacobians, hessian],
+    [nested_map, map_without_a_converter, chunked_pfor, reducing_pfor, jacobians, hessian],
 )
 def test_results_match(program):
     args = [(torch.rand(4, 3, 2) + 0.5).requires_grad_() for _ in range(2)]

@@ -17,8 +17,13 @@ from torch_tfops._torch.tracing import (
     pytree,
     traced_whole_or_not_at_all,
 )
+from torch_tfops.parallel_for._heap import trimming
 
 Body = Callable[..., Any]
+
+
+class NeedsAllIterations(ValueError):
+    """The body reduces across iterations, but runs on only some of them."""
 
 
 @dataclass(frozen=True)
@@ -52,13 +57,18 @@ class Iterations:
                 f"again after vmap's refusal: {refusal}"
             )
         # Only running the body without vmap tells whether the error is its own.
+        try:
+            result = self.looped() if may_loop else self.body(*(stack[0] for stack in self.stacks))
+        except NeedsAllIterations:
+            raise ValueError(
+                f"{self.op}: this function fails under vmap, and a loop cannot run its reductions: "
+                f"{refusal}"
+            ) from None
         if not may_loop:
-            self.body(*(stack[0] for stack in self.stacks))
             raise ValueError(
                 f"{self.op}: vmap cannot take this function, and fallback_to_while_loop is False: "
                 f"{refusal}"
             )
-        result = self.looped()
         if warn:
             message = f"{self.op} used a loop, because vmap cannot take this function: {refusal}"
             warnings.warn(message, stacklevel=stacklevel)
@@ -66,7 +76,8 @@ class Iterations:
 
     def looped(self) -> Any:
         rows = zip(*(stack.unbind() for stack in self.stacks), strict=True)
-        parts = [self._flattened(self.body(*row)) for row in rows]
+        body = trimming(self.body)
+        parts = [self._flattened(body(*row)) for row in rows]
 
         def outline(leaves: list[Any], structure: Any) -> Any:
             return pytree.tree_unflatten([getattr(x, "shape", None) for x in leaves], structure)
@@ -86,10 +97,9 @@ class Iterations:
             leaves, structure = self._all_at_once(*self.stacks)
             return pytree.tree_unflatten(leaves, structure)
         chunks = zip(*(stack.split(chunk_size) for stack in self.stacks), strict=True)
+        run = trimming(self._all_at_once)
         parts = [
-            checkpoint(self._all_at_once, *chunk, use_reentrant=False)
-            if self.recomputes
-            else self._all_at_once(*chunk)
+            checkpoint(run, *chunk, use_reentrant=False) if self.recomputes else run(*chunk)
             for chunk in chunks
         ]
         return _joined([leaves for leaves, _ in parts], parts[0][1], torch.cat)

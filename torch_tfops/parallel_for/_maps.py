@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_tfops._core.arguments import Size, as_flag, as_size, as_tensor
 from torch_tfops._torch.tracing import pytree
+from torch_tfops.parallel_for._config import with_config
 from torch_tfops.parallel_for._iterations import Iterations, as_chunk_size
 
 
@@ -63,7 +64,7 @@ def vectorized_map(
 
 
 def pfor(
-    loop_fn: Callable[[Tensor], Any],
+    loop_fn: Callable[..., Any],
     iters: Size,
     fallback_to_while_loop: bool = True,
     parallel_iterations: Size | None = None,
@@ -76,10 +77,15 @@ def pfor(
     `i` is a 0-d int64 tensor on `device`, which can index a tensor. The other arguments are as for
     `vectorized_map`, but `warn` is off by default, as in TensorFlow.
 
+    If `loop_fn` has a parameter `pfor_config`, that gets an object whose `reduce_sum(x)`,
+    `reduce_mean(x)`, `reduce_concat(x)` and `reduce(fn, *args)` reduce across all iterations.
+
     Example:
         >>> x = torch.tensor([[1, 2], [3, 4]])
         >>> tfops.pfor(lambda i: {"diagonal": x[i, i], "column": x[:, i].sum()}, 2)
         {'diagonal': tensor([1, 4]), 'column': tensor([4, 6])}
+        >>> tfops.pfor(lambda i, pfor_config: x[i, 0] - pfor_config.reduce_mean(x[i, 0]), 2)
+        tensor([-1,  1])
     """
     options = _options(
         "pfor", "loop_fn", loop_fn, parallel_iterations, fallback_to_while_loop, warn
@@ -87,7 +93,8 @@ def pfor(
     count: Any = as_size("pfor", "iters", iters)
     if count < 0:
         raise ValueError(f"pfor: iters must not be negative, got {count}")
-    return Iterations("pfor", loop_fn, [torch.arange(count, device=device)]).run(*options)
+    body = with_config(loop_fn, count)
+    return Iterations("pfor", body, [torch.arange(count, device=device)]).run(*options)
 
 
 def _options(

@@ -18,6 +18,7 @@ from torch_tfops._dtensor.detection import has_dtensor
 from torch_tfops._dtensor.rules import RULES, Rule
 from torch_tfops._torch import accelerator
 from torch_tfops._torch.autograd import Derivatives, Op, node_name, schema_of
+from torch_tfops._torch.rewriting import noticing_compilers
 from torch_tfops._torch.tracing import decompose_when_compiled, traced_whole_or_not_at_all
 
 PRIMITIVES: dict[str, type["Primitive"]] = {}
@@ -75,6 +76,7 @@ class Primitive:
     # Dynamo cannot trace it, so ask `is_dynamo_compiling` or `is_ordinary` first.
     attempt: ClassVar[Callable[..., Any]]
     sources: ClassVar[list[Source]]
+    overload: ClassVar[Op]  # as graphs name it
     # False for an op that is written in Python alone, whose portable form serves every device.
     has_native_kernels: ClassVar[bool] = True
     # True for an op that a compiler should fuse with its neighbours: it sees the portable form.
@@ -157,7 +159,7 @@ def _register(cls: Any) -> None:
     rules = "schema", "fake", "portable", "vmap", "sharding", backward, "jvp"
     if missing := [name for name in rules if not hasattr(cls, name)]:
         raise TypeError(f"primitive {cls.__name__} has no {', '.join(missing)}")
-    op = define(cls.schema)
+    op = cls.overload = define(cls.schema)
     arguments = [argument.name for argument in schema_of(op).arguments]
     names = arguments + [result.name for result in schema_of(op).returns]
     cls.sources = [_source(cls, field, names) for field in cls._fields(arguments)]
@@ -172,7 +174,7 @@ def _register(cls: Any) -> None:
     for key in "SparseCPU", "SparseCUDA", "SparseCsrCPU", "SparseCsrCUDA":
         LIBRARY.impl(op, functools.partial(_refuse_sparse, op), key)
     LIBRARY.impl(op, derivatives.kernel, "Autograd", with_keyset=True)
-    torch.library.register_fake(op, cls.fake, lib=LIBRARY)
+    torch.library.register_fake(op, noticing_compilers(cls.fake), lib=LIBRARY)
     torch.library.register_vmap(op, cls.vmap, lib=LIBRARY)
     if cls.decomposes:
         decompose_when_compiled(op, cls.portable, LIBRARY)

@@ -30,11 +30,13 @@ NAMES = {
     "scan": "torch._higher_order_ops.scan:scan",
     "set_frame_strategy": "torch._C._dynamo.eval_frame:set_code_exec_strategy",
     # Inductor's
+    "AOTCacheDetails": "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCacheDetails",
     "CallFunctionVarArgs": "torch._inductor.pattern_matcher:CallFunctionVarArgs",
     "ExternKernel": "torch._inductor.ir:ExternKernel",
     "Layout": "torch._inductor.ir:Layout",
     "TensorBox": "torch._inductor.ir:TensorBox",
     "V": "torch._inductor.virtualized:V",
+    "joint_passes": "torch._inductor.fx_passes.joint_graph:pass_patterns",
     "lowerings": "torch._inductor.lowering:lowerings",
     "post_grad_passes": "torch._inductor.fx_passes.post_grad:pass_patterns",
     "register_graph_pattern": "torch._inductor.pattern_matcher:register_graph_pattern",

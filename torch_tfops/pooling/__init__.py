@@ -1,5 +1,6 @@
 """Max and average pooling with TensorFlow's padding."""
 
+from torch_tfops.pooling import _rewrites  # noqa: F401
 from torch_tfops.pooling._functions import (
     avg_pool,
     avg_pool1d,

@@ -1,0 +1,177 @@
+"""Lets the families rewrite Inductor's graphs, and keeps its cache from outliving our rules.
+
+Rewrites act on the joint graph of forward and backward. It is free of mutation, its derivatives
+are already traced, and nothing has yet been saved for backward. So each rewrite is an identity
+between values that holds by itself, and what it leaves unused is never computed.
+"""
+
+import functools
+import hashlib
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from torch_tfops._torch import lazy
+from torch_tfops._torch.tracing import pytree
+
+
+class Replacement(NamedTuple):
+    """`function(*args)`, given the values of the nodes among `args`, computes a node anew."""
+
+    function: Callable[..., Any]
+    args: Sequence[Any]
+
+
+Rewrite = Callable[[Node], Replacement | None]
+
+_REWRITES: list[tuple[Any, Rewrite]] = []
+
+
+def rewrites(*ops: Any) -> Callable[[Rewrite], Rewrite]:
+    """Offers each call of these ops to a function, in graphs that hold one of ours."""
+
+    def register(rewrite: Rewrite) -> Rewrite:
+        _REWRITES.extend((op, rewrite) for op in ops)
+        return rewrite
+
+    return register
+
+
+def is_call(node: Any, *ops: Any) -> bool:
+    return isinstance(node, Node) and node.op == "call_function" and node.target in ops
+
+
+def value(node: Any) -> Any:
+    """A fake of what the node computes."""
+    return node.meta["val"] if isinstance(node, Node) else node
+
+
+def are_equal(sizes: Sequence[Any], others: Sequence[Any]) -> bool:
+    """Whether they are for every input that the graph takes. This adds no guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+    return statically_known_true(sym_eq(tuple(sizes), tuple(others)))
+
+
+def never_save_if_mask(node: Node) -> None:
+    """Has backward compute a mask itself, since Inductor's CPU code stores bools very slowly."""
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    mask = node.meta.get("val")
+    is_mask = isinstance(mask, Tensor) and mask.is_cpu and mask.dtype == torch.bool
+    if is_mask and "recompute" not in node.meta:
+        node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=-1)
+
+
+def noticing_compilers(fake: Callable[..., Any]) -> Callable[..., Any]:
+    """A compiler calls an op's fake kernel before it looks in its cache, and again as it traces."""
+
+    def kernel(*args: Any) -> Any:
+        # Torch 2.11 does not say that it is compiling here. Eager meta tensors come here too.
+        if "torch._dynamo" in sys.modules and not getattr(args[0], "is_meta", False):
+            _key_the_cache()
+            if "torch._inductor.compile_fx" in sys.modules:
+                _add_pass()
+        return fake(*args)
+
+    return kernel
+
+
+def _holds_our_ops(graph: Graph) -> bool:
+    return any(str(node.target).startswith("tfops.") for node in graph.nodes)
+
+
+@functools.cache
+def _key_the_cache() -> None:
+    """AOTAutograd's key names our public ops, but not the rules by which it traced them."""
+    describe = lazy.AOTCacheDetails.__init__
+
+    def describe_rules_too(details: Any, root: GraphModule, *args: Any, **kwargs: Any) -> None:
+        describe(details, root, *args, **kwargs)
+        if any(isinstance(m, GraphModule) and _holds_our_ops(m.graph) for m in root.modules()):
+            details.torch_tfops = digest_of_rules()
+
+    lazy.AOTCacheDetails.__init__ = describe_rules_too
+
+
+@functools.cache
+def digest_of_rules() -> str:
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+@functools.cache
+def _add_pass() -> None:
+    lazy.joint_passes.append(_Pass)
+
+
+class _Pass:
+    @staticmethod
+    def apply(graph: Graph) -> int:
+        if not _holds_our_ops(graph):
+            return 0
+        count, old = 0, set(graph.nodes)
+        for op, rewrite in _REWRITES:
+            nodes = graph.find_nodes(op="call_function", target=op)
+            if replaced := sum(_replace(node, rewrite(node)) for node in nodes):
+                graph.eliminate_dead_code()
+                count += replaced
+        for node in set(graph.nodes) - old:
+            never_save_if_mask(node)
+        return count
+
+
+def _replace(node: Node, replacement: Replacement | None) -> bool:
+    if replacement is None:
+        return False
+    function, args = replacement
+    # With the graph's symbols at hand, the tracer can compute any size that `function` closes over.
+    inputs = node.graph.find_nodes(op="placeholder")
+    symbols = [x for x in inputs if isinstance(x.meta.get("val"), torch.SymInt)]
+    operands = list(dict.fromkeys(x for x in pytree.tree_leaves(args) if isinstance(x, Node)))
+    if any(map(_is_changed_input, operands)):
+        return False
+
+    def traced(*values: Any) -> Any:
+        given = dict(zip(operands, values, strict=False))
+        return function(*map_arg(tuple(args), given.__getitem__))
+
+    with lazy.V.fake_mode:
+        if not _is_alike(traced(*map(value, operands)), value(node)):
+            return False
+    match = lazy.CallFunctionVarArgs(node.target).match(node)
+    match.replace_by_example(traced, operands + symbols)
+    return True
+
+
+def _is_changed_input(node: Any) -> bool:
+    """If backward came to need such an input, torch would save it, and not its old value."""
+    while getattr(node.target, "is_view", False) or node.target is operator.getitem:
+        node = node.args[0]
+    if node.op != "placeholder":
+        return False
+    # A change is either made in the graph, or returned for the caller to make.
+    returned = pytree.tree_leaves(node.graph.output_node().meta.get("desc", []))
+    changed = [result.mutated_input for result in returned if hasattr(result, "mutated_input")]
+    writers = (user for user in node.users if user.op == "call_function" and user.is_impure())
+    return node.meta.get("desc") in changed or any(user.args[0] is node for user in writers)
+
+
+def _is_alike(new: Any, old: Any) -> bool:
+    """Later nodes, and the caller, were promised these strides."""
+    if not isinstance(old, Tensor):
+        return all(map(_is_alike, new, old))
+    strides = zip(old.shape, map(_example, new.stride()), map(_example, old.stride()), strict=True)
+    return all(are_equal([size], [1]) or are_equal([a], [b]) for size, a, b in strides)
+
+
+def _example(size: Any) -> Any:
+    """Its value in the call being compiled, since one stride can be written in many ways."""
+    return size.node.hint if isinstance(size, torch.SymInt) and size.node.has_hint() else size

@@ -79,6 +79,11 @@ def test_other_sequences_keep_their_gradients(kind):
     assert torch.autograd.grad(tfops.square(kind([w, w])).sum(), w)[0] == 12
 
 
+def test_a_list_of_the_other_half_type_under_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert tfops.relu([*torch.ones(2).half()]).dtype == torch.float16
+
+
 def test_a_list_of_tensors_under_transforms():
     found = torch.vmap(torch.func.jacfwd(total))(torch.tensor([1.0, 4.0]))
     assert found.tolist() == [[3, 2], [3, 8]]

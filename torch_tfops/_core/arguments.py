@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torch_tfops._core.dtypes import INTEGERS, LIMITS
+from torch_tfops._core.dtypes import INTEGERS, LIMITS, join
 from torch_tfops._torch.tracing import assert_on_device, holds, is_compiling, values_of
 
 TensorLike = Tensor | npt.ArrayLike
@@ -176,7 +176,7 @@ def _convert(value: Any, dtype: torch.dtype | None, device: torch.device | None)
     items = [_convert(item, dtype, device) for item in value]
     if any(item.ndim == 0 for item in items):  # beside a number, one element passes for one
         items = [item.reshape(()) for item in items]
-    return torch.stack(items)
+    return join(torch.stack, items)
 
 
 def _copy_of_array(value: Any) -> Tensor:

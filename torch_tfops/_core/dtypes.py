@@ -1,5 +1,7 @@
 """The dtype rules of csrc/common/dtypes.h, for fake kernels and portable forms."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
@@ -44,3 +46,11 @@ def quotient(dtype: torch.dtype) -> torch.dtype:
     if dtype not in INTEGERS:
         return dtype
     return torch.float32 if dtype.itemsize <= 2 else torch.float64
+
+
+def join(how: Callable[..., torch.Tensor], tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Calls `torch.stack` or `torch.cat`, which under CPU autocast refuse the other half dtype."""
+    if not torch.is_autocast_enabled("cpu"):
+        return how(tensors)
+    with torch.autocast("cpu", enabled=False):
+        return how(tensors)

@@ -176,14 +176,6 @@ def pad(tensor: Tensor, dim: int, extent: int) -> Tensor:
     return moved.new_zeros((extent, *moved.shape[1:])).index_put((kept,), moved).movedim(0, dim)
 
 
-def join(how: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
-    """Calls `torch.stack` or `torch.cat`, which under CPU autocast refuse the other half dtype."""
-    if not torch.is_autocast_enabled("cpu"):
-        return how(tensors)
-    with torch.autocast("cpu", enabled=False):
-        return how(tensors)
-
-
 def _take(
     op: str, array: Tensor, indices: Tensor, size: Tensor | None, lengths: Tensor | None
 ) -> Tensor:

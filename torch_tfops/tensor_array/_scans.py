@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.arguments import as_tensor
+from torch_tfops._core.dtypes import join
 from torch_tfops._torch import tracing
 from torch_tfops._torch.tracing import holds
 from torch_tfops.tensor_array import _compiled, _nest
 from torch_tfops.tensor_array._compiled import Slices, Step, Stepped
 from torch_tfops.tensor_array._copies import copies, take_step
 from torch_tfops.tensor_array._nest import State
-from torch_tfops.tensor_array._ops import join
 
 
 def map_fn(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from torch_tfops._core.dtypes import join
 from torch_tfops._torch.tracing import holds, is_static, larger, values_of
 from torch_tfops.tensor_array import _ops, _trie
 from torch_tfops.tensor_array._buffer import Buffer
@@ -48,7 +49,7 @@ class Slots:
             return Buffer.zeros(spec, self.size, new_shape)
         buffer = Buffer.zeros(spec, self.size, self._blank_shape(op, spec, "its elements"))
         if written and spec.has_full_shape:
-            values = _ops.join(torch.stack, [element for _, element in written])
+            values = join(torch.stack, [element for _, element in written])
             indices = torch.tensor([index for index, _ in written], device=values.device)
             return Buffer(_ops.scatter(buffer.values, indices, values), buffer.size)
         for index, element in written:
@@ -118,7 +119,7 @@ class Slots:
                 raise ValueError(f"{op}: element {index} is a scalar; use stack")
             if not spec.has_full_shape and not is_compatible(first[1:], element.shape[1:]):
                 raise _mismatch(op, 0, elements[0], index, element)
-        return _ops.join(torch.cat, elements)
+        return join(torch.cat, elements)
 
     def write(self, op: str, spec: Spec, index: int | Tensor, value: Tensor) -> "Slots":
         if isinstance(index, Tensor):
@@ -139,7 +140,7 @@ class Slots:
         for index, item in zip(used, found, strict=True):
             if isinstance(item, Tensor) and item.shape != zeros.shape:
                 raise _mismatch(op, index, item, index, zeros)
-        old = _ops.join(torch.stack, [t if isinstance(t, Tensor) else zeros for t in found])
+        old = join(torch.stack, [t if isinstance(t, Tensor) else zeros for t in found])
         sizes = self.sizes
         new = _ops.scatter(old, places, value, False, spec.accumulate)
         elements = [element.clone() for element in new.unbind()]  # a view would keep `new` alive
@@ -258,7 +259,7 @@ class Slots:
             for index, element in zip(indices, elements, strict=True):
                 if not is_compatible(elements[0].shape, element.shape):
                     raise _mismatch(op, indices[0], elements[0], index, element)
-        return _ops.join(torch.stack, elements)
+        return join(torch.stack, elements)
 
     def _elements(self, op: str, spec: Spec, indices: list[int]) -> list[Tensor]:
         elements, blank = [], None

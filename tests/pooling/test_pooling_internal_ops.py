@@ -127,9 +127,9 @@ def test_huge_shapes_give_a_result_or_an_error():
     one, tap = torch.ones(1, 1, 1), torch.zeros(1, 1, 1, dtype=torch.uint8)
     assert OPS._pool_locate(tap + 2, [2**52, 1, 3, 1, 1, 0], 1).item() == 2
     assert OPS._pool_spread(one[:0], [2**58, 1, 3, 1, 1, 0], 1).shape == (0, 2**58, 1)
-    with pytest.raises(ValueError, match="is too large"):
+    with pytest.raises(RuntimeError, match="out of memory for shape"):
         OPS._pool_locate(tap, [2**58, 1, 3, 1, 1, 0], 1)
-    with pytest.raises(ValueError, match="is too large"):
+    with pytest.raises(RuntimeError, match="out of memory for shape"):
         OPS._pool_spread(one, [2**32, 1, 1, 1, 1, 0] * 2, 0)
     for input, axes in [
         (one, [1, 2**58, 2**58, 1, 1, 2**58 - 1]),

@@ -60,7 +60,9 @@ class PoolingBindings {
                  source);
       double elements = 1;
       for (const int64_t size : input_shape) elements *= size;
-      if (elements > kMaxElements) fail(op, ": shape ", shape_text(input_shape), " is too large");
+      if (elements > kMaxElements) {
+        fail<std::runtime_error>(op, ": out of memory for shape ", shape_text(input_shape));
+      }
       call.source = read(source);
     }
 

@@ -19,7 +19,9 @@ const Primitive& primitive_in(PyObject* capsule) {
 // Replaces the arguments on `stack` by the results.
 void run(const Primitive& primitive, Stack& stack, Objects objects) {
   // The dispatcher would only come back to Python, but a profiler must see it pass.
-  if (primitive.portable && !at::hasCallbacks()) {
+  const auto is_meta = [](const IValue& x) { return x.isTensor() && x.toTensor().is_meta(); };
+  if (primitive.portable && !at::hasCallbacks() &&
+      std::none_of(stack.begin(), stack.end(), is_meta)) {
     at::AutoDispatchBelowAutograd below_autograd;
     const auto results = tensors_from(
         owned(PyObject_Vectorcall(primitive.portable, objects.data(), objects.size(), nullptr)));

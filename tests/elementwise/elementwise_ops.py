@@ -132,7 +132,7 @@ OPS = [
     _of_torch("sigmoid", INEXACT, "sigmoid", _below_a_half),
     _of_torch("sign", (*INEXACT, *SIGNED), "sign", _away_from_zero, **_WHOLE),
     _of_torch("sin", INEXACT, "sin", random_tensor),
-    _of_torch("softplus", FLOATS, "nn.softplus", random_tensor),
+    _record("softplus", FLOATS, "nn.softplus", random_tensor),
     _record("softsign", FLOATS, "nn.softsign", _away_from_zero),
     _record("sqrt", INEXACT, "sqrt", _positive),
     _of_torch("square", NUMBERS, "square", random_tensor),

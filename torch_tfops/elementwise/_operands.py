@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch_tfops._core import dtypes
 from torch_tfops._core.arguments import TensorLike, as_tensor, as_tensor_like
 from torch_tfops._core.checks import check_tensor
 from torch_tfops._core.composite import composite
-from torch_tfops._torch.tracing import holds, is_compiling
+from torch_tfops._torch.tracing import holds
 from torch_tfops.batch_norm._primitives import ready_to_broadcast
 
 Compute = Callable[..., Tensor]
@@ -52,9 +53,8 @@ def binary(
             raise ValueError(f"{both} have one device, got {first.device} and {second.device}")
         if not fit(first.shape, second.shape):
             raise ValueError(f"{both} {rule} {list(first.shape)} and {list(second.shape)}")
-        if broadcasts and (first.requires_grad or second.requires_grad) and not is_compiling():
-            shape = torch.broadcast_tensors(first.detach(), second.detach())[0].shape
-            first, second = ready_to_broadcast(first, shape), ready_to_broadcast(second, shape)
+        if broadcasts and (first.requires_grad or second.requires_grad):
+            first, second = _ready_to_broadcast(first, second)
         return compute(first, second, *rest)
 
     arguments = f"Tensor {names[0]}, Tensor {names[1]}{options and ', '}{options}"
@@ -80,6 +80,14 @@ def _as_first_of_two_values(op: str, names: tuple[str, str], first: Any, second:
     other = as_tensor(op, names[1], second).dtype
     dtype = other if isinstance(second, np.ndarray) else torch.promote_types(found.dtype, other)
     return as_tensor_like(op, names[0], first, dtype, None)
+
+
+def _ready_to_broadcast(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    if not all(type(size) is int for size in (*first.shape, *second.shape)):
+        return first, second
+    pairs = zip_longest(reversed(first.shape), reversed(second.shape), fillvalue=1)
+    shape = [one if other == 1 else other for one, other in pairs][::-1]
+    return ready_to_broadcast(first, shape), ready_to_broadcast(second, shape)
 
 
 def _are_equal(one: torch.Size, other: torch.Size) -> bool:

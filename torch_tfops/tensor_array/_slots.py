@@ -3,7 +3,6 @@
 Every tensor is copied on its way in and out, so nothing outside can change one in place.
 """
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from torch_tfops.tensor_array import _ops, _trie
 from torch_tfops.tensor_array._buffer import Buffer
 from torch_tfops.tensor_array._primitives import CheckedIndices, different_sizes, out_of_range
 from torch_tfops.tensor_array._spec import Shape, Spec, is_compatible, unknown_shape
+from torch_tfops.tensor_array._tally import Tally, common_shapes, tally
 
 CLEARED = "cleared"
 
@@ -28,8 +28,8 @@ class Slots:
     sizes, `sizes` has them, and `size` is at least the largest.
     """
 
-    # How many elements have each shape. Once something has asked, writes keep this up to date.
-    _shape_counts: dict[Shape, int] | None = None
+    # Once something has asked for the elements' shapes, writes keep this up to date.
+    _tally: Tally | None = None
 
     def __init__(self, trie: _trie.Trie, size: int, sizes: Tensor | None = None) -> None:
         self.trie, self.size, self.sizes = trie, size, sizes
@@ -198,20 +198,20 @@ class Slots:
         slots = Slots(self.trie, size, sizes)
         for index, item in items:
             slots.trie = _trie.put(slots.trie, index, item)
-        if not is_dynamo_compiling() and self._shape_counts is not None:
+        if not is_dynamo_compiling() and self._tally is not None:
             gone = _shapes_of([_trie.get(self.trie, index) for index, _ in items])
             if _are_static(new := _shapes_of([item for _, item in items])):
-                slots._shape_counts = Counter(self._shape_counts) + Counter(new) - Counter(gone)
+                slots._tally = self._tally + tally(new) - tally(gone)
         return slots
 
     def _shapes(self) -> Collection[Shape]:
         """Those of the elements. Listing them at every read would make a loop quadratic."""
-        if is_dynamo_compiling() or self._shape_counts is None:
+        if is_dynamo_compiling() or self._tally is None:
             shapes = _shapes_of([element for _, element in self.written()])
             if is_dynamo_compiling() or not _are_static(shapes):
                 return shapes
-            self._shape_counts = Counter(shapes)
-        return self._shape_counts
+            self._tally = tally(shapes)
+        return common_shapes(self._tally)
 
     def _check(self, op: str, index: int) -> None:
         size = self.size if self.sizes is None else min(self._member_sizes())

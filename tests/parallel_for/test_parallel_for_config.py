@@ -136,3 +136,12 @@ def test_exported(strict):
     program = torch.export.export(Model(), (torch.ones(2),), strict=strict)
     assert "tfops._" not in str(program)
     assert program.module()(T([1.0, 2.0])).tolist() == [[3, 6]] * 3
+
+
+def test_a_module_or_a_decorated_function_gets_the_config():
+    class Body(torch.nn.Module):
+        def forward(self, i, pfor_config=None):
+            return i + pfor_config.reduce_sum(i)
+
+    for body in Body(), torch.no_grad()(Body().forward):
+        assert tfops.pfor(body, 3).tolist() == [3, 4, 5]

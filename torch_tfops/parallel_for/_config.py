@@ -67,6 +67,10 @@ def _takes_config(function: Any) -> bool:
     """Dynamo cannot trace `inspect.signature` of an inner function."""
     if isinstance(function, functools.partial):
         return "pfor_config" not in function.keywords and _takes_config(function.func)
+    if isinstance(function, torch.nn.Module):
+        return _takes_config(function.forward)
+    if hasattr(function, "__wrapped__"):
+        return _takes_config(function.__wrapped__)
     if not isinstance(function, (FunctionType, MethodType)):
         return isinstance(function.__call__, MethodType) and _takes_config(function.__call__)
     code = function.__code__

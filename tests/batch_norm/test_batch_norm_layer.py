@@ -201,3 +201,18 @@ def test_recomputed_statistics_skip_empty_batches_and_do_not_stall():
     batches = torch.linspace(0, 10, 600)[:, None, None].expand(600, 2, 1)
     update_statistics([torch.empty(0, 1), *batches, torch.empty(0, 1)], layer)
     assert (layer.moving_mean.item(), layer.moving_variance.item()) == (5, 0)
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager_decomp_partition"])
+def test_one_graph_may_infer_before_and_after_it_trains(backend):
+    layer = BatchNormalization(momentum=0, epsilon=0, num_features=1)
+
+    def step(x):
+        return torch.cat([layer(x, training=mode)[1] for mode in (False, True, False)])
+
+    torch.compiler.reset()
+    run = torch.compile(step, backend=backend, fullgraph=True) if backend else step
+    out = run(torch.tensor([[1.0], [5.0]]))  # the statistics move from 0 and 1 to 3 and 4
+    assert out.tolist() == [5, 1, 1]
+    out.backward(torch.tensor([1.0, 10.0, 100.0]))
+    assert layer.gamma.grad == 115

@@ -245,7 +245,6 @@ class Running(NoDerivative):
         "_channel_running(Tensor mean, Tensor variance, Tensor? old_mean, Tensor? old_variance, "
         "float factor, SymInt count) -> (Tensor, Tensor)"
     )
-    decomposes = True
     portable = staticmethod(_portable.running)
 
     @staticmethod

@@ -13,6 +13,7 @@ from torch_tfops._core.composite import composite
 from torch_tfops._core.dtypes import cast, widened
 from torch_tfops._core.windows import channel_dim
 from torch_tfops._torch.autograd import is_ordinary
+from torch_tfops._torch.tracing import may_be_differentiated
 from torch_tfops.batch_norm import _checks
 from torch_tfops.batch_norm._channels import Axes, other_axes, per_channel, spread, total
 from torch_tfops.batch_norm._normalizing_primitives import (
@@ -258,6 +259,14 @@ def _of_integers(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     return mean, average((x - spread(mean, x, axes)).square())
 
 
+def _infer(x: Tensor, mean: Tensor, variance: Tensor, *args: Any) -> Tensor:
+    # Training may move the statistics before backward runs. A compiler would undo a plain clone.
+    is_learning = any(isinstance(arg, Tensor) and arg.requires_grad for arg in (x, *args))
+    if is_learning and torch.is_grad_enabled() and not may_be_differentiated(mean, variance):
+        mean, variance = Running.op(mean, variance, None, None, 1.0, 1)
+    return Normalize.op(x, mean, variance, *args)
+
+
 def _train(x: Tensor, gamma: Any, beta: Any, mask: Tensor | None, *options: Any) -> Any:
     if mask is None:
         return NormalizeBatch.op(x, gamma, beta, *options)
@@ -299,5 +308,5 @@ LAYER_TRAINING = composite(
 LAYER_INFERENCE = composite(
     "batch_norm_layer_inference(Tensor x, Tensor mean, Tensor variance, Tensor? gamma, "
     "Tensor? beta, float epsilon, int[] axes) -> Tensor",
-    Normalize.op,
+    _infer,
 )

@@ -86,8 +86,14 @@ def attempt_fused(x: Any, scale: Any, offset: Any, *args: Any) -> Triple | None:
     if (out := NormalizeBatch.attempt(dtypes.FLOATS, x, scale, offset, epsilon, axes)) is None:
         return None
     y, *batch = out
+    if not x.is_cpu and not all(old is None or _is_like(old, scale) for old in (mean, variance)):
+        return None  # only the CPU has a kernel to check them
     moved = Running.attempt(dtypes.FLOATS, *batch, mean, variance, factor, size // scale.numel())
     return moved and (y, *moved)
+
+
+def _is_like(value: Any, tensor: Tensor) -> bool:
+    return isinstance(value, Tensor) and (value.shape, value.dtype) == (tensor.shape, tensor.dtype)
 
 
 def _channel_axis(x: Tensor, data_format: str) -> int:

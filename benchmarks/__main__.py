@@ -7,6 +7,8 @@ import time
 import warnings
 from pathlib import Path
 
+import torch
+
 from benchmarks import figures
 from benchmarks.figures import Figure, Key
 from benchmarks.harness import Options, Table
@@ -69,12 +71,20 @@ def _amount(value: float, unit: str) -> str:
     return f"{value * 1e3:.4g} µs" if unit == "ms" and value < 1 else f"{value:.4g} {unit}"
 
 
+def warm_up() -> None:
+    """New threads share one core until the system has seen them busy, which slows a first case."""
+    numbers, end = torch.ones(2**22), time.perf_counter() + 1.5
+    while time.perf_counter() < end:
+        numbers.sum()
+
+
 def main() -> None:
     arguments = parse_arguments()
     options = Options(arguments.k, arguments.rounds, not arguments.no_jax)
     # TensorFlow reads these when it is imported.
     os.environ.update(TF_ENABLE_ONEDNN_OPTS="1", TF_CPP_MIN_LOG_LEVEL="2")
     warnings.filterwarnings("ignore", "index_reduce|Sparse")
+    warm_up()
     for family in arguments.family:
         start = time.perf_counter()
         measured = {

@@ -20,7 +20,11 @@ from torch.nn import Parameter
 from torch.overrides import has_torch_function
 
 from torch_tfops._torch import accelerator
-from torch_tfops._torch.tracing import count_dispatch_modes, is_in_func_transform
+from torch_tfops._torch.tracing import (
+    call_outside_the_graph,
+    count_dispatch_modes,
+    is_in_func_transform,
+)
 
 Op = torch._ops.OpOverload
 
@@ -104,10 +108,17 @@ class Derivatives:
             raise TypeError(f"{op}: a Function does not differentiate lists of tensors")
         self._plain_tensors = functools.cache(functools.partial(_plain_tensors, kinds))
         self._raw = op._op
+
+        def backward(*args: Any) -> Any:
+            if is_dynamo_compiling():  # as compiled autograd is
+                return call_outside_the_graph("torch_tfops: an eager op's rule", self._vjp, *args)
+            return self._vjp(*args)
+
         methods: dict[str, Any] = {
             "forward": self._forward,
-            "backward": self._vjp,
+            "backward": backward,
             "jvp": self._jvp,
+            "_compiled_autograd_key": lambda ctx: (ctx._autograd_function_id,),
         }
         self._function: Any = type(
             node_name(op),

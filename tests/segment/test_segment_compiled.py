@@ -161,7 +161,7 @@ LOOKALIKES = {
     "columns": lambda x, w, s, t: add(x[:, s], t[:NODES], SEGMENTS),
     "2-D sources": lambda x, w, s, t: add(x[s[:20].view(4, 5)], t[:20].view(4, 5), SEGMENTS),
     "rows regrouped": lambda x, w, s, t: add(x[s[:6]].view(12, 6), t[:12], SEGMENTS),
-    "rounded": lambda x, w, s, t: add((x / 3)[s].half().float() * w.detach(), t, 9).detach() * w[0],
+    "rounded": lambda x, w, s, t: add((x / 3)[s].half() * w.detach(), t, 9).detach() * w[0],
     "max": lambda x, w, s, t: tfops.unsorted_segment_max(x[s] * w, t, 9, empty_value=0),
     "vmap": lambda x, w, s, t: torch.vmap(lambda x: plain(x, w, s, t))(torch.stack([x, -x])),
 }

@@ -9,6 +9,9 @@ DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 # An op with no vmap rule must fail, and not pass by looping.
 torch._C._functorch._set_vmap_fallback_enabled(False)
+# In a CUDA build of torch 2.14, a fake mode pretends to have a GPU. If the first backward pass came
+# after one, autograd would start a thread for it, and then refuse to run in a forked worker.
+torch.ones((), requires_grad=True).backward()
 
 
 def pytest_addoption(parser):

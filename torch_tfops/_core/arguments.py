@@ -168,7 +168,7 @@ def _convert(value: Any, dtype: torch.dtype | None, device: torch.device | None)
         return torch.as_tensor(_copy_of_array(value), dtype=dtype, device=device)
     if isinstance(value, _NUMPY_VALUES):
         return torch.as_tensor(value, dtype=dtype, device=device)
-    if not _holds_arrays(value):
+    if not _holds_arrays(value):  # `as_tensor` would cut a symbolic int in a list to 32 bits
         return torch.tensor(value, dtype=dtype, device=device)
     if dtype is None:
         dtype = functools.reduce(torch.promote_types, [_dtype_of(x) for x in _leaves(value)])

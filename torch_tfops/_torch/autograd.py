@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _functorch
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.overrides import has_torch_function
@@ -23,6 +22,7 @@ from torch_tfops._torch import accelerator
 from torch_tfops._torch.tracing import (
     call_outside_the_graph,
     count_dispatch_modes,
+    has_dual_level,
     is_in_func_transform,
 )
 
@@ -134,7 +134,7 @@ class Derivatives:
     def attempt(self, on_cuda: bool, dtypes: Collection[torch.dtype], *args: Any) -> Any:
         """Returns None unless the call is plain, and reaches a kernel that takes it."""
         # No compiled graph comes this way, so `forward_ad` knows of any dual level.
-        if forward_ad._current_level >= 0 or has_torch_function(args):
+        if has_dual_level() or has_torch_function(args):
             return None
         records = self._records(args, may_be_dual=False, on_cuda=on_cuda)
         if records is None or args[0].dtype not in dtypes:

@@ -31,7 +31,11 @@ def total(array: Tensor, axes: Axes) -> Tensor:
 
 def spread(vector: Tensor, x: Tensor, axes: Axes) -> Tensor:
     """A view of `vector` that broadcasts against `x`."""
-    return vector.reshape([size if axis in axes else 1 for axis, size in enumerate(x.shape)])
+    return spread_over(vector, x.shape, axes)
+
+
+def spread_over(vector: Tensor, shape: Sequence[int], axes: Axes) -> Tensor:
+    return vector.reshape([size if axis in axes else 1 for axis, size in enumerate(shape)])
 
 
 def new_vector(x: Tensor, axes: Axes) -> Tensor:

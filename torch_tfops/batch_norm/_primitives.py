@@ -24,6 +24,7 @@ from torch_tfops.batch_norm._channels import (
     other_axes,
     per_channel,
     spread,
+    spread_over,
     total,
 )
 
@@ -217,8 +218,7 @@ class Total(OverChannels):
         return total(widened(x), axes)
 
     def vjp(self, needs: Needs, grad: Tensor) -> Grads:
-        sizes = [size if axis in self.axes else 1 for axis, size in enumerate(self.x_shape)]
-        return (grad.to(self.x_dtype).reshape(sizes).expand(self.x_shape),)
+        return (spread_over(grad.to(self.x_dtype), self.x_shape, self.axes).expand(self.x_shape),)
 
     def jvp(self, d_x: Tensor, _: None) -> Tensor:
         return Total.op(d_x, self.axes)
@@ -239,8 +239,7 @@ class Repeat(Linear):
 
     @staticmethod
     def portable(vector: Tensor, shape: list[int], axes: Axes) -> Tensor:
-        sizes = [size if axis in axes else 1 for axis, size in enumerate(shape)]
-        return vector.reshape(sizes).clone().expand(shape).detach()
+        return spread_over(vector, shape, axes).clone().expand(shape).detach()
 
     fake = portable
 

@@ -30,7 +30,7 @@ FAMILIES = {
     "segment": [],
     "tensor_array": ["segment"],
 }
-ON_THE_FAMILIES = ["nn", "pyg", "distributed", "__main__"]
+ON_THE_FAMILIES = ["nn", "pyg", "scatter", "export", "convert", "distributed", "__main__"]
 
 
 def nodes(module):

@@ -3,11 +3,14 @@
 Importing this skips a module when neither is possible.
 """
 
+import contextlib
 import ctypes
+import dataclasses
 import os
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from torch_tfops._core import native
@@ -54,6 +57,47 @@ def run_cuda(op, *args):
             raise
     out = op(*tree_map_only(torch.Tensor, to_gpu, args))
     return tree_map_only(torch.Tensor, torch.Tensor.cpu, out)
+
+
+@dataclasses.dataclass
+class Work:
+    launches: int = 0  # of our kernels, of CUB's, and memsets
+    allocations: int = 0  # of our results and scratch
+    bytes_moved: int = 0  # by those launches, as emulator/traffic.cpp models it
+    # Torch's ops beside those, but for views. Each is at least one launch more.
+    torch_ops: list[str] = dataclasses.field(default_factory=list)
+
+
+class _OnEmulator(TorchDispatchMode):
+    def __init__(self, work):
+        super().__init__()
+        self.work = work
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "tfops":
+            with self:  # a binding or a portable form may call torch
+                return run_cuda(op, *args)
+        if "empty" in op.name():
+            control("allocations").value += 1
+        elif not op.is_view:
+            self.work.torch_ops.append(op.name().removeprefix("aten::"))
+        return op(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def counting():
+    """Sends our ops on CPU tensors to the emulator, backward too, and yields the Work they do."""
+    work, names = Work(), ("launches", "allocations", "bytes_moved")
+    for name in names:
+        control(name).value = 0
+    control("counts_bytes").value = 1
+    try:
+        with _OnEmulator(work):
+            yield work
+    finally:
+        control("counts_bytes").value = 0
+    for name in names:
+        setattr(work, name, control(name).value)
 
 
 def to_gpu(tensor):

@@ -14,8 +14,10 @@ HERE = Path(__file__).parent
 # One of each kind of kernel. All fourteen take four times as long to build.
 COMMON_DTYPES = "float32 bfloat16 int32"
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# Each check becomes a call, which traffic.cpp hears first.
+CHECKS = [f"__asan_{kind}{size}" for kind in ("load", "store") for size in (1, 2, 4, 8, 16, "N")]
 # The emulator's stand-ins for torch's CUDA functions must win over real ones.
-LINK_FLAGS = [*SANITIZERS, "-Wl,-Bsymbolic"]
+LINK_FLAGS = [*SANITIZERS, "-Wl,-Bsymbolic", *(f"-Wl,--wrap={name}" for name in CHECKS)]
 
 
 class Emulator:
@@ -29,6 +31,7 @@ class Emulator:
                 *self.compiler,
                 *("-std=c++20", "-Og", "-g1", "-fPIC", "-fvisibility=hidden", "-DUSE_CUDA"),
                 *("-fno-strict-aliasing", "-ffp-contract=off", *SANITIZERS),
+                "--param=asan-instrumentation-with-call-threshold=0",
                 *build_script.shared_flags(),
             ]
         ninja = build_script.NinjaFile()
@@ -37,6 +40,10 @@ class Emulator:
         sources = build_script.cuda_sources(family)
         for source in sources:
             ninja.compile(source, "host", self.command)
+        sources.append(HERE / "emulator/traffic.cpp")
+        plain = [*self.compiler, "-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden"]
+        with mock.patch.object(build_script, "SOURCES", HERE):
+            ninja.compile(sources[-1], "plain", plain)
         ninja.link(self.library.name, self.compiler, LINK_FLAGS)
         self.folder.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(self.folder / "lock"):  # pytest's workers share the build

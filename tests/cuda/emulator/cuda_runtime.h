@@ -18,6 +18,8 @@
 #include <utility>
 #include <vector>
 
+#include "traffic.h"
+
 #define __host__
 #define __device__
 #define __global__
@@ -54,6 +56,10 @@ extern "C" {
 [[gnu::used]] inline int64_t emulator_threads_to_fill_a_gpu = 1 << 18;
 [[gnu::used]] inline int64_t emulator_failed_assertions = 0;
 [[gnu::used]] inline int64_t emulator_calls_until_error = -1;
+[[gnu::used]] inline int64_t emulator_launches = 0;     // memsets too
+[[gnu::used]] inline int64_t emulator_allocations = 0;  // results and scratch
+[[gnu::used]] inline int64_t emulator_bytes_moved = 0;
+[[gnu::used]] inline int64_t emulator_counts_bytes = 0;  // of kernels, which is slow
 }
 #pragma GCC visibility pop
 
@@ -120,12 +126,20 @@ class Block {
   static void start_threads() {
     for (Block& block = *current; block.started_ < block.size_ && block.released_.empty();) {
       threadIdx = in_order(block.started_++, block.size_);
+      traffic::is_listening = emulator_counts_bytes;
       block.kernel_();
+      traffic::is_listening = false;
       ++block.finished_;
     }
   }
 
   void wait(Waiters& waiters, unsigned expected) {
+    traffic::is_listening = false;
+    yield(waiters, expected);
+    traffic::is_listening = emulator_counts_bytes;
+  }
+
+  void yield(Waiters& waiters, unsigned expected) {
     if (waiters.size() + 1 == expected) {
       released_.insert(released_.end(), waiters.begin(), waiters.end());
       return waiters.clear();
@@ -155,6 +169,7 @@ inline cudaError_t enqueue(cudaStream_t stream, const std::function<void()>& wor
   require(device_guards > 0, "the tensor's device is not current");
   require(stream == kTorchStream, "work is not on torch's current stream");
   if (emulator_calls_until_error-- == 0) return cudaErrorInvalidValue;
+  ++emulator_launches;
   work();
   return cudaSuccess;
 }
@@ -163,10 +178,12 @@ inline cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::functio
   const unsigned blocks = config.gridDim.x, threads = config.blockDim.x;
   if (blocks == 0 || threads == 0 || threads > kMaxThreads) return cudaErrorInvalidValue;
   return enqueue(config.stream, [&] {
+    traffic::start(static_cast<char*>(__builtin_frame_address(0)) - 2 * sizeof(Block));
     for (unsigned block = 0; block < blocks; ++block) {
       blockIdx = in_order(block, blocks);
       Block(threads, kernel).run();
     }
+    emulator_bytes_moved += traffic::finish();
   });
 }
 
@@ -202,6 +219,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 }
 
 inline cudaError_t cudaMemsetAsync(void* memory, int byte, size_t count, cudaStream_t stream) {
+  emulator_bytes_moved += count;
   return emulator::enqueue(stream, [&] { memset(memory, byte, count); });
 }
 
@@ -213,6 +231,9 @@ inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
 
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid argument"; }
+
+#define aoti_torch_empty_strided(...) \
+  (++emulator_allocations, aoti_torch_empty_strided(__VA_ARGS__))
 
 // The parts of torch that need a GPU. Nothing that waits for the device is declared in this file,
 // so code that did so would not compile.
@@ -234,6 +255,7 @@ inline AOTITorchError aoti_torch_get_current_cuda_stream(int32_t, void** stream)
 }
 
 inline AOTITorchError aoti_torch_cuda_caching_allocator_raw_alloc(uint64_t bytes, void** memory) {
+  ++emulator_allocations;
   *memory = malloc(bytes);
   return *memory ? AOTI_TORCH_SUCCESS : AOTI_TORCH_FAILURE;
 }

@@ -25,6 +25,15 @@ struct DeviceRadixSort {
       bytes = 1;
       return cudaSuccess;
     }
+    // As CUB 3 works from sm_70 on. One block sorts a tile. More takes two memsets, a histogram
+    // and a scan, and then a memset and a sweep for each 8 bits.
+    constexpr size_t kTile = 256 * 19 * 4 / sizeof(Key);
+    const int sweeps = count > kTile ? (end_bit - begin_bit + 7) / 8 : 1;
+    emulator_bytes_moved += sweeps * 2 * count * (sizeof(Key) + sizeof(Value));
+    if (count > kTile) {
+      emulator_launches += 4 + 2 * sweeps - 1;  // enqueue counts one
+      emulator_bytes_moved += count * sizeof(Key);
+    }
     return emulator::enqueue(stream, [&] {
       std::multimap<uint64_t, std::pair<Key, Value>> sorted;
       for (size_t index = 0; index < count; ++index) {

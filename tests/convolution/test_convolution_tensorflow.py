@@ -50,6 +50,22 @@ def test_values_and_gradients(case, dtype):
     assert_matches_tensorflow(call(tfops), call(tf.nn), args, has_gradient)
 
 
+@pytest.mark.parametrize(
+    "case",
+    [c for c in CASES if c[0] != "depthwise_conv2d" and len(c[1]) == len(c[2]) and c[-1]],
+    ids=str,
+)
+def test_transposed_values_and_gradients(case):
+    name, shape, filter_shape, strides, padding, _, _ = case
+    filters = torch.randn(filter_shape, dtype=torch.float64)
+    x = getattr(tfops, name)(torch.randn(shape, dtype=torch.float64), filters, strides, padding)
+
+    def call(module):
+        return lambda *args: getattr(module, f"{name}_transpose")(*args, shape, strides, padding)
+
+    assert_matches_tensorflow(call(tfops), call(tf.nn), [x, filters])
+
+
 def test_int32_wraps_alike():
     args = [torch.randint(2**20, shape).int() for shape in [(1, 4, 4, 2), (3, 3, 2, 2)]]
     assert_matches_tensorflow(

@@ -13,12 +13,19 @@ from op_table import requiring_grad
 
 PADS = [[0, 0], [0, 0], [2, 1], [1, 1]]
 
+
+def transposed(x, filters):
+    batch, height, width, _ = x.shape
+    return tfops.conv2d_transpose(x, filters, [batch, 2 * height, 2 * width - 1, 4], 2)
+
+
 # Each takes an input and filters of these shapes. Dimension 2 of the input is spatial.
 CALLS = {
     "conv1d": (lambda x, w: tfops.conv1d(x, w, 3, "SAME", "NCW", 2), (2, 4, 10), (3, 2, 2)),
     "conv2d": (lambda x, w: tfops.conv2d(x, w, 2, "SAME"), (2, 5, 10, 3), (3, 3, 3, 2)),
     "explicit": (lambda x, w: tfops.conv2d(x, w, 1, PADS, "NCHW"), (2, 3, 10, 4), (2, 3, 3, 2)),
     "conv3d": (lambda x, w: tfops.conv3d(x, w, 2, "SAME"), (2, 3, 10, 3, 2), (2, 1, 2, 2, 2)),
+    "transposed": (transposed, (2, 3, 10, 3), (3, 4, 4, 3)),
     "depthwise": (
         lambda x, w: tfops.depthwise_conv2d(x, w, 1, "SAME", dilations=2),
         (2, 4, 10, 3),

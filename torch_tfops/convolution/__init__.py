@@ -1,5 +1,21 @@
 """Convolutions with TensorFlow's filter layout and padding."""
 
-from torch_tfops.convolution._functions import conv1d, conv2d, conv3d, depthwise_conv2d
+from torch_tfops.convolution._functions import (
+    conv1d,
+    conv1d_transpose,
+    conv2d,
+    conv2d_transpose,
+    conv3d,
+    conv3d_transpose,
+    depthwise_conv2d,
+)
 
-__all__ = ["conv1d", "conv2d", "conv3d", "depthwise_conv2d"]
+__all__ = [
+    "conv1d",
+    "conv1d_transpose",
+    "conv2d",
+    "conv2d_transpose",
+    "conv3d",
+    "conv3d_transpose",
+    "depthwise_conv2d",
+]

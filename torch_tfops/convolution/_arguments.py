@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes, windows
-from torch_tfops._core.arguments import Sizes, TensorLike, as_tensor, as_tensor_like
+from torch_tfops._core.arguments import Sizes, TensorLike, as_sizes, as_tensor, as_tensor_like
 from torch_tfops._core.checks import check_beside, check_tensor
+from torch_tfops._torch.tracing import holds
 
 _DTYPES = dtypes.FLOATS | {torch.int32, torch.int64}
 _AUTOCAST_DTYPES = dtypes.FLOATS - {torch.float64}
 _LARGEST = 2**31 - 1  # as in TensorFlow; the libraries behind torch count in 32 bits too
+# TensorFlow's conv1d also takes the names of the 2-D formats.
+_FORMATS_1D = {"NHWC": "NWC", "NCHW": "NCW"}
 
 
 class Geometry(NamedTuple):
@@ -60,10 +63,13 @@ def as_geometry(
     data_format: str | None,
     dilations: Sizes | None,
 ) -> Geometry:
-    channels = windows.channel_dim(op, windows.as_format(op, data_format), rank)
+    name = windows.as_format(op, data_format)
+    if name is not None and rank == 3:
+        name = _FORMATS_1D.get(name.upper(), name)
+    channels = windows.channel_dim(op, name, rank)
     return Geometry(
         channels - rank,
-        _spatial_steps(op, "stride" if rank == 3 else "strides", strides, rank, channels),
+        _spatial_steps(op, "stride" if op == "conv1d" else "strides", strides, rank, channels),
         _spatial_steps(op, "dilations", dilations, rank, channels),
         _spatial_pads(op, padding, rank, channels),
     )
@@ -83,6 +89,38 @@ def count_groups(op: str, channels: int, filters: Tensor) -> int:
             f"got shape {list(filters.shape)} for an input of {channels} channels"
         )
     return groups
+
+
+def as_output_shape(
+    op: str, output_shape: Sizes, input: Tensor, filters: Tensor, geometry: Geometry
+) -> tuple[int, list[int]]:
+    """The channels and spatial sizes of a transposed convolution's result."""
+    shape = as_sizes(op, "output_shape", output_shape)
+    batch_dims = input.ndim - filters.ndim + 1
+    if len(shape) != input.ndim or not all(
+        holds(shape[dim] == input.shape[dim]) for dim in range(batch_dims)
+    ):
+        raise ValueError(
+            f"{op}: output_shape must have the rank and batch of the input, {list(input.shape)}, "
+            f"got {shape}"
+        )
+    outputs, inputs = filters.shape[-2:]
+    if input.shape[geometry.channel_dim] != inputs:
+        raise ValueError(
+            f"{op}: filters must end in [out_channels, in_channels], with the input's "
+            f"{input.shape[geometry.channel_dim]} channels last; got shape {list(filters.shape)}"
+        )
+    channels = shape.pop(geometry.channel_dim)
+    if not (
+        holds(channels > 0)
+        and holds(channels % outputs == 0)
+        and holds(inputs % (channels // outputs) == 0)
+    ):
+        raise ValueError(
+            f"{op}: output_shape must have the {outputs} out_channels of filters, times a number "
+            f"of groups that divides their {inputs} in_channels; got {channels} channels"
+        )
+    return channels, shape[batch_dims:]
 
 
 def _is_autocast(tensor: Tensor) -> bool:

@@ -3,12 +3,14 @@
 from torch import Tensor
 
 from torch_tfops._core.arguments import Sizes, TensorLike
-from torch_tfops._core.windows import Padding, as_format
-from torch_tfops.convolution._arguments import as_geometry, as_operands, count_groups
-from torch_tfops.convolution._convolve import convolve
-
-# TensorFlow's conv1d also takes the names of the 2-D formats.
-_FORMATS_1D = {"NHWC": "NWC", "NCHW": "NCW"}
+from torch_tfops._core.windows import Padding
+from torch_tfops.convolution._arguments import (
+    as_geometry,
+    as_operands,
+    as_output_shape,
+    count_groups,
+)
+from torch_tfops.convolution._convolve import convolve, convolve_transposed
 
 
 def conv1d(
@@ -28,8 +30,6 @@ def conv1d(
         >>> tfops.conv1d(input, torch.ones(3, 1, 1), stride=2, padding="SAME").flatten()
         tensor([6., 7.])
     """
-    if (name := as_format("conv1d", data_format)) is not None:
-        data_format = _FORMATS_1D.get(name.upper(), name)
     return _conv("conv1d", 3, input, filters, stride, padding, data_format, dilations)
 
 
@@ -123,6 +123,107 @@ def depthwise_conv2d(
     return convolve(op, input, filter.flatten(2).unsqueeze(2), geometry, channels)
 
 
+def conv1d_transpose(
+    input: TensorLike,
+    filters: TensorLike,
+    output_shape: Sizes,
+    strides: Sizes | None,
+    padding: Padding = "SAME",
+    data_format: str | None = "NWC",
+    dilations: Sizes | None = None,
+) -> Tensor:
+    """`conv2d_transpose` over one spatial dimension, with `data_format` "NWC" or "NCW".
+
+    `filters` is `[width, out_channels, in_channels]`.
+
+    Example:
+        >>> input = torch.tensor([1.0, 10.0]).reshape(1, 2, 1)
+        >>> tfops.conv1d_transpose(input, torch.ones(3, 1, 1), [1, 4, 1], 2).flatten()
+        tensor([ 1.,  1., 11., 10.])
+    """
+    return _conv_transpose(
+        "conv1d_transpose",
+        3,
+        input,
+        filters,
+        output_shape,
+        strides,
+        padding,
+        data_format,
+        dilations,
+    )
+
+
+def conv2d_transpose(
+    input: TensorLike,
+    filters: TensorLike,
+    output_shape: Sizes,
+    strides: Sizes | None,
+    padding: Padding = "SAME",
+    data_format: str | None = "NHWC",
+    dilations: Sizes | None = None,
+) -> Tensor:
+    """The gradient of `conv2d` in its input: each pixel adds a copy of `filters` to the result.
+
+    Elements that no window reaches are 0. See `conv2d` for the other arguments.
+
+    Args:
+        filters: `[height, width, out_channels, in_channels]`. If `output_shape` has a multiple of
+            `out_channels`, the convolution has that many groups.
+        output_shape: The result's whole shape. `conv2d` of that must have the shape of `input`.
+
+    Example:
+        >>> input, filters = torch.ones(1, 2, 2, 1), torch.ones(3, 3, 1, 1)
+        >>> tfops.conv2d_transpose(input, filters, [1, 4, 4, 1], strides=2).squeeze()
+        tensor([[1., 1., 2., 1.],
+                [1., 1., 2., 1.],
+                [2., 2., 4., 2.],
+                [1., 1., 2., 1.]])
+    """
+    return _conv_transpose(
+        "conv2d_transpose",
+        4,
+        input,
+        filters,
+        output_shape,
+        strides,
+        padding,
+        data_format,
+        dilations,
+    )
+
+
+def conv3d_transpose(
+    input: TensorLike,
+    filters: TensorLike,
+    output_shape: Sizes,
+    strides: Sizes | None,
+    padding: Padding = "SAME",
+    data_format: str | None = "NDHWC",
+    dilations: Sizes | None = None,
+) -> Tensor:
+    """`conv2d_transpose` over three spatial dimensions, with `data_format` "NDHWC" or "NCDHW".
+
+    `filters` is `[depth, height, width, out_channels, in_channels]`.
+
+    Example:
+        >>> input, filters = torch.zeros(8, 3, 3, 4, 16), torch.zeros(3, 3, 3, 2, 16)
+        >>> tfops.conv3d_transpose(input, filters, [8, 5, 6, 7, 2], 2).shape
+        torch.Size([8, 5, 6, 7, 2])
+    """
+    return _conv_transpose(
+        "conv3d_transpose",
+        5,
+        input,
+        filters,
+        output_shape,
+        strides,
+        padding,
+        data_format,
+        dilations,
+    )
+
+
 def _conv(
     op: str,
     rank: int,
@@ -137,3 +238,20 @@ def _conv(
     geometry = as_geometry(op, rank, strides, padding, data_format, dilations)
     groups = count_groups(op, input.shape[geometry.channel_dim], filters)
     return convolve(op, input, filters, geometry, groups)
+
+
+def _conv_transpose(
+    op: str,
+    rank: int,
+    input: TensorLike,
+    filters: TensorLike,
+    output_shape: Sizes,
+    strides: Sizes | None,
+    padding: Padding,
+    data_format: str | None,
+    dilations: Sizes | None,
+) -> Tensor:
+    input, filters = as_operands(op, rank, input, "filters", filters)
+    geometry = as_geometry(op, rank, strides, padding, data_format, dilations)
+    channels, sizes = as_output_shape(op, output_shape, input, filters, geometry)
+    return convolve_transposed(op, input, filters, geometry, channels // filters.shape[-2], sizes)

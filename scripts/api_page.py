@@ -26,6 +26,7 @@ SECTIONS = {
     "[Pooling](pooling.md)": tfops.pooling,
     "[Batch normalisation](batch_norm.md)": tfops.batch_norm,
     "[Convolution](convolution.md)": tfops.convolution,
+    "[Images](image.md)": tfops.image,
     "[Elementwise functions and gradient ops](elementwise.md)": tfops.elementwise,
     "[Parallel for](parallel_for.md)": tfops.parallel_for,
     "[TensorArray and loops](tensor_array.md)": tfops.tensor_array,
@@ -47,12 +48,13 @@ def row(name: str, value: Any, is_op: bool = False) -> str:
 
 
 def rows(module: ModuleType) -> Iterator[str]:
-    prefix = "nn." if module is tfops.nn else ""
     for name in module.__all__:
+        prefix = "" if name in tfops.__all__ else f"{module.__name__.removeprefix('torch_tfops.')}."
         value = getattr(module, name)
         yield row(prefix + name, value, hasattr(torch.ops.tfops, name))
         for member in vars(value) if inspect.isclass(value) else ():
-            is_documented = isinstance(vars(value)[member], property) or vars(value)[member].__doc__
+            item = vars(value)[member]
+            is_documented = isinstance(item, property) or (item.__doc__ and type(item) is not str)
             if is_documented and not member.startswith("_"):
                 yield row(f"{prefix}{name}.{member}", getattr(value, member))
 

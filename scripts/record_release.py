@@ -236,6 +236,7 @@ def programs() -> Cases:
 
 
 PICKLES = {
+    "image": lambda: {"methods": (tfops.image.ResizeMethod(), ["it.AREA"])},
     "nn": layers,
     "pyg": pyg_layers,
     "segments": segments,

@@ -24,7 +24,10 @@ def run_doctest(text, name):
     assert result.failed == 0
 
 
-PUBLIC_NAMES = {*tfops.__all__, *(f"nn.{name}" for name in tfops.nn.__all__)} - {"nn"}
+PUBLIC_NAMES = {
+    *tfops.__all__,
+    *(f"{part}.{name}" for part in ("image", "nn") for name in getattr(tfops, part).__all__),
+} - {"image", "nn"}
 
 
 @pytest.mark.parametrize("name", sorted(PUBLIC_NAMES))

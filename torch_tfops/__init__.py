@@ -4,6 +4,7 @@ from torch_tfops import (
     batch_norm,
     convolution,
     elementwise,
+    image,
     nn,
     parallel_for,
     pooling,
@@ -13,6 +14,7 @@ from torch_tfops import (
 from torch_tfops.batch_norm import *
 from torch_tfops.convolution import *
 from torch_tfops.elementwise import *
+from torch_tfops.image import depth_to_space, local_response_normalization, space_to_depth
 from torch_tfops.parallel_for import *
 from torch_tfops.pooling import *
 from torch_tfops.segment import *
@@ -20,7 +22,7 @@ from torch_tfops.tensor_array import *
 
 __version__ = "0.1.0"
 
-__all__ = ["nn"]
+__all__ = ["depth_to_space", "image", "local_response_normalization", "nn", "space_to_depth"]
 __all__ += batch_norm.__all__
 __all__ += convolution.__all__
 __all__ += elementwise.__all__

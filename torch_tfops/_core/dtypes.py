@@ -54,3 +54,11 @@ def join(how: Callable[..., torch.Tensor], tensors: Sequence[torch.Tensor]) -> t
         return how(tensors)
     with torch.autocast("cpu", enabled=False):
         return how(tensors)
+
+
+def put(array: torch.Tensor, indices: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """Calls `index_put`, which does the same under CUDA autocast. An op's kernel needs neither."""
+    if not torch.is_autocast_enabled("cuda"):
+        return array.index_put((indices,), rows)
+    with torch.autocast("cuda", enabled=False):
+        return array.index_put((indices,), rows)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tfops._core.dtypes import put
 from torch_tfops._torch import lazy, loops
 from torch_tfops._torch.tracing import holds
 from torch_tfops.tensor_array import _nest
@@ -137,7 +138,7 @@ def _scan_by_while(op: str, step: Step, state: State, xs: Slices) -> Stepped:
         index = old[0].unsqueeze(0)
         new, emitted = step(old[1 : 1 + count], [x.index_select(0, index)[0] for x in xs])
         pairs = zip(old[1 + count :], _nest.leaves(emitted), strict=True)
-        return [old[0] + 1, *new, *[to.index_put((index,), row.unsqueeze(0)) for to, row in pairs]]
+        return [old[0] + 1, *new, *[put(to, index, row.unsqueeze(0)) for to, row in pairs]]
 
     def going(old: Any) -> Tensor:
         return old[0] >= 0  # the limit ends the loop

@@ -173,7 +173,7 @@ def pad(tensor: Tensor, dim: int, extent: int) -> Tensor:
     """Pads `dim` with zeros. Unlike torch's `pad`, it compares no sizes, so they may be unknown."""
     moved = tensor.movedim(dim, 0)
     kept = torch.arange(moved.shape[0], device=tensor.device)
-    return moved.new_zeros((extent, *moved.shape[1:])).index_put((kept,), moved).movedim(0, dim)
+    return dtypes.put(moved.new_zeros((extent, *moved.shape[1:])), kept, moved).movedim(0, dim)
 
 
 def _take(

@@ -164,6 +164,11 @@ def _is_traced(number: Any) -> bool:
 def _convert(value: Any, dtype: torch.dtype | None, device: torch.device | None) -> Tensor:
     if isinstance(value, Tensor):
         return value.to(device, dtype)
+    if device is not None and device.type != "cpu" and not is_compiling() and _is_number(value):
+        # A copy would wait for the device, which a CUDA graph cannot. `full` alone refuses a float
+        # that rounds to infinity.
+        rounded = _convert(value, dtype, torch.device("cpu"))
+        return torch.full((), rounded.item(), dtype=rounded.dtype, device=device)
     if isinstance(value, _NUMPY_VALUES) and not is_compiling():
         return torch.as_tensor(_copy_of_array(value), dtype=dtype, device=device)
     if isinstance(value, _NUMPY_VALUES):
@@ -177,6 +182,12 @@ def _convert(value: Any, dtype: torch.dtype | None, device: torch.device | None)
     if any(item.ndim == 0 for item in items):  # beside a number, one element passes for one
         items = [item.reshape(()) for item in items]
     return join(torch.stack, items)
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, _NUMPY_VALUES):
+        return value.ndim == 0
+    return isinstance(value, numbers.Number)
 
 
 def _copy_of_array(value: Any) -> Tensor:

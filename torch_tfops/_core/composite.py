@@ -10,6 +10,7 @@ from torch.overrides import has_torch_function
 from torch_tfops._dtensor import detection
 from torch_tfops._dtensor.detection import has_dtensor
 from torch_tfops._dtensor.rules import COMPOSITES
+from torch_tfops._torch.autocast import without_autocast
 from torch_tfops._torch.autograd import Op
 from torch_tfops._torch.tracing import traced_whole_or_not_at_all
 
@@ -20,7 +21,7 @@ def composite(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """Registers `function` as an op, and returns a function that calls the op.
 
     That skips the dispatcher, which would only hand the arguments back to `function`, unless
-    something wants to see the op by name.
+    something wants to see the op by name. Autocast is off inside it.
     """
     op = define(schema)
 
@@ -29,7 +30,7 @@ def composite(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if has_dtensor(args, kwargs):
             args, kwargs = detection.dispatch().with_dtensors_only(args, kwargs)
-        return function(*args, **kwargs)
+        return without_autocast(function, *args, **kwargs)
 
     COMPOSITES[op] = kernel
     LIBRARY.impl(op, kernel, "CompositeImplicitAutograd")
@@ -38,11 +39,13 @@ def composite(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_compiling() or has_torch_function(args):
             return op(*args, **kwargs)
-        return (kernel if has_dtensor(args, kwargs) else function)(*args, **kwargs)
+        if has_dtensor(args, kwargs):
+            return kernel(*args, **kwargs)
+        return without_autocast(function, *args, **kwargs)
 
     return call
 
 
-def define(schema: str) -> Op:
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+def define(schema: str, *tags: torch.Tag) -> Op:
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     return getattr(torch.ops.tfops, name).default

@@ -17,6 +17,7 @@ from torch_tfops._dtensor import detection
 from torch_tfops._dtensor.detection import has_dtensor
 from torch_tfops._dtensor.rules import RULES, Rule
 from torch_tfops._torch import accelerator
+from torch_tfops._torch.autocast import without_autocast
 from torch_tfops._torch.autograd import Derivatives, Op, node_name, schema_of
 from torch_tfops._torch.rewriting import noticing_compilers
 from torch_tfops._torch.tracing import decompose_when_compiled, traced_whole_or_not_at_all
@@ -81,6 +82,9 @@ class Primitive:
     has_native_kernels: ClassVar[bool] = True
     # True for an op that a compiler should fuse with its neighbours: it sees the portable form.
     decomposes: ClassVar[bool] = False
+    # True for an op that reads a CUDA tensor's values on the host, which keeps it out of CUDA
+    # graphs. One that is written in Python alone is taken to do so, unless it says False.
+    reads_on_host: ClassVar[bool]
 
     def __init__(self, **saved: Any) -> None:
         self.__dict__ = saved
@@ -159,7 +163,8 @@ def _register(cls: Any) -> None:
     rules = "schema", "fake", "portable", "vmap", "sharding", backward, "jvp"
     if missing := [name for name in rules if not hasattr(cls, name)]:
         raise TypeError(f"primitive {cls.__name__} has no {', '.join(missing)}")
-    op = cls.overload = define(cls.schema)
+    reads_on_host = getattr(cls, "reads_on_host", not cls.has_native_kernels)
+    op = cls.overload = define(cls.schema, *[torch.Tag.cudagraph_unsafe] * reads_on_host)
     arguments = [argument.name for argument in schema_of(op).arguments]
     names = arguments + [result.name for result in schema_of(op).returns]
     cls.sources = [_source(cls, field, names) for field in cls._fields(arguments)]
@@ -168,9 +173,10 @@ def _register(cls: Any) -> None:
     derivatives = Derivatives(op, cls._save, None if issubclass(cls, NoDerivative) else cls)
     PRIMITIVES[op.name().removeprefix("tfops::")] = cls
 
-    LIBRARY.impl(op, cls.portable, "CompositeExplicitAutograd")
+    portable = functools.partial(without_autocast, cls.portable)
+    LIBRARY.impl(op, portable, "CompositeExplicitAutograd")
     if cls.has_native_kernels and "cuda" not in native.DEVICES:
-        LIBRARY.impl(op, functools.partial(_portable_on_cuda, cls.portable), "CUDA")
+        LIBRARY.impl(op, functools.partial(_portable_on_cuda, portable), "CUDA")
     for key in "SparseCPU", "SparseCUDA", "SparseCsrCPU", "SparseCsrCUDA":
         LIBRARY.impl(op, functools.partial(_refuse_sparse, op), key)
     LIBRARY.impl(op, derivatives.kernel, "Autograd", with_keyset=True)
@@ -195,7 +201,7 @@ def _accelerate(cls: Any, op: Op, otherwise: Callable[..., Any], on_cuda: bool) 
         f"{node_name(op)}Backward",
         [(name, position, aspects.index(aspect)) for name, position, aspect in cls.sources],
         otherwise,
-        None if cls.has_native_kernels else cls.portable,
+        None if cls.has_native_kernels else functools.partial(without_autocast, cls.portable),
         None if issubclass(cls, NoDerivative) else cls,
         None if cls.unused is Primitive.unused else cls.unused,
         on_cuda,

@@ -200,7 +200,7 @@ class NormalizeMasked(_Normalizing):
         + _WITH_MOMENTS
     )
     letters = "avvm", "avv"
-    has_native_kernels = False
+    has_native_kernels = reads_on_host = False
     mask: Tensor
 
     @staticmethod

@@ -233,7 +233,7 @@ class Repeat(Linear):
 
     schema = "_channel_repeat(Tensor vector, SymInt[] shape, int[] axes) -> Tensor"
     transpose = Transpose("_channel_total", (..., "axes"))
-    has_native_kernels = False
+    has_native_kernels = reads_on_host = False
     decomposes = True
     sharding = staticmethod(replicated)
 

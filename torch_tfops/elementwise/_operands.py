@@ -24,7 +24,7 @@ def unary(op: str, name: str, kind: frozenset[torch.dtype], compute: Compute) ->
 
     def kernel(x: Tensor) -> Tensor:
         check_tensor(op, name, x, kind)
-        return dtypes.cast(compute(x), x.dtype)  # autocast widens some of torch's functions
+        return dtypes.cast(compute(x), x.dtype)
 
     call = composite(f"{op}(Tensor {name}) -> Tensor", kernel)
     return lambda x: call(as_tensor(op, name, x))

@@ -48,7 +48,8 @@ def _sign(x: Tensor) -> Tensor:
 
 
 def _square(x: Tensor) -> Tensor:
-    return (x.long() if x.dtype in dtypes.WIDE_UNSIGNED else x).square()
+    x = x.long() if x.dtype in dtypes.WIDE_UNSIGNED else x
+    return x * x  # CUDA's autocast would widen the derivative of torch's `square`
 
 
 def _with_gradient_op(

@@ -37,7 +37,7 @@ _SIMPLE_EXPONENTS = (-1, 0, 1, 2, 3)
 
 def unary(x: Tensor, formula: str) -> Tensor:
     out = _FUNCTIONS[formula](x)
-    return out if out.dtype is x.dtype else out.to(x.dtype)  # autocast widens some
+    return out if out.dtype is x.dtype else out.to(x.dtype)
 
 
 def power(x: Tensor, y: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def power(x: Tensor, y: Tensor) -> Tensor:
     exponent = _known(y) if y.ndim == 0 and y.is_floating_point() else None
     if exponent in _SIMPLE_EXPONENTS:
         return dtypes.cast(torch.pow(dtypes.widened(x), exponent), x.dtype)
-    return dtypes.cast(torch.pow(x, y), x.dtype)
+    return torch.pow(x, y)
 
 
 def gradient(point: Tensor, grad: Tensor, formula: str, alpha: float) -> Tensor:

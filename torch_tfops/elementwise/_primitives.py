@@ -15,6 +15,7 @@ from torch_tfops.elementwise._portable import POWERS, RAMPS
 
 class _Elementwise(Primitive, is_base=True):
     decomposes = True
+    reads_on_host = False
 
     @staticmethod
     def sharding(*args: Any) -> Layout:

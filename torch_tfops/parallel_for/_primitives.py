@@ -16,7 +16,7 @@ class AllIterations(Primitive):
     """
 
     schema = "_pfor_all_iterations(Tensor x, Tensor index) -> Tensor"
-    has_native_kernels = False
+    has_native_kernels = reads_on_host = False
     sharding = staticmethod(replicated)
     portable = fake = staticmethod(lambda x, index: x.unsqueeze(0).clone())
 

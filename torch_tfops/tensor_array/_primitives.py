@@ -61,6 +61,7 @@ class CheckedIndices(_InPython):
         "_tensor_array_checked_indices(Tensor indices, Tensor? sizes, SymInt capacity, str op, "
         "bool is_room) -> Tensor"
     )
+    reads_on_host = False
     fake = staticmethod(_like_int64)
 
     @staticmethod
@@ -146,6 +147,7 @@ class ChosenMember(_InPython):
     """The value of one vmap member for which `chosen` is true, given to them all. Detach first."""
 
     schema = "_tensor_array_chosen_member(Tensor value, Tensor chosen) -> Tensor"
+    reads_on_host = False
     portable = fake = staticmethod(lambda value, chosen: value.clone())
 
     @staticmethod

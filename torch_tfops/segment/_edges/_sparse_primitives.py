@@ -111,6 +111,7 @@ class Distinct(NoDerivative):
         "_segment_distinct(Tensor indices, SymInt rows, str caller) "
         "-> (Tensor, Tensor, Tensor, Tensor)"
     )
+    reads_on_host = True
     vmap = _FirstOrderOnly.vmap
     sharding = _FirstOrderOnly.sharding
     fake = SparseGradient.fake

@@ -34,7 +34,7 @@ class CheckedIds(_OfIds):
     """Returns ids as int64, once they are known to be below `num_segments`."""
 
     schema = "_segment_checked_ids(Tensor segment_ids, SymInt num_segments, str op) -> Tensor"
-    has_native_kernels = False
+    has_native_kernels = reads_on_host = False
     portable = staticmethod(_portable.checked_ids)
 
 
@@ -45,7 +45,7 @@ class CheckedIndices(_OfIds):
         "_segment_checked_indices(Tensor indices, Tensor segment_ids, SymInt rows, "
         "str op) -> Tensor"
     )
-    has_native_kernels = False
+    has_native_kernels = reads_on_host = False
     portable = staticmethod(_portable.checked_indices)
 
     @staticmethod

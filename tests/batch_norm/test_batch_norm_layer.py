@@ -216,3 +216,19 @@ def test_one_graph_may_infer_before_and_after_it_trains(backend):
     assert out.tolist() == [5, 1, 1]
     out.backward(torch.tensor([1.0, 10.0, 100.0]))
     assert layer.gamma.grad == 115
+
+
+def test_training_tells_autograd_that_the_statistics_changed():
+    layer, weight = BatchNormalization(num_features=2), torch.ones(2, requires_grad=True)
+    loss = (layer.moving_variance * weight).sum()
+    layer(torch.randn(4, 2))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_buffers_of_any_strides_move_once(step, device):
+    layer = BatchNormalization(momentum=0.5, num_features=2, device=device)
+    layer.moving_variance = torch.ones(2 * step, device=device)[::step]
+    layer(torch.tensor([[1.0, 0.0], [7.0, 4.0]], device=device))
+    assert (layer.moving_mean.tolist(), layer.moving_variance.tolist()) == ([2, 1], [5, 2.5])

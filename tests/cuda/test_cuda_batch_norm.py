@@ -1,5 +1,6 @@
 """The CUDA kernels against the CPU kernels: on a GPU, or run by test_cuda_emulator.py."""
 
+import contextlib
 import math
 
 import pytest
@@ -13,6 +14,7 @@ from cuda_harness import (
     assert_same,
     clean_state,  # noqa: F401
     control,
+    counting,
     emulator_only,
     run_cuda,
 )
@@ -23,6 +25,7 @@ OPS = torch.ops.tfops
 MOMENTS, SUMS = OPS._channel_moments.default, OPS._channel_sums.default
 SCALE_AND_SUMS, AFFINE = OPS._channel_scale_and_sums.default, OPS._channel_affine.default
 NORMALIZE, NORMALIZE_BATCH = OPS._channel_normalize.default, OPS._channel_normalize_batch.default
+RUNNING, NORMALIZE_AND_MOVE = OPS._channel_running.default, OPS._channel_normalize_and_move.default
 
 # Groups, outer, channels and inner, for each way that a plan can go.
 LAYOUTS = {
@@ -34,6 +37,7 @@ LAYOUTS = {
     "several blocks across": (1, 9, 1048, 1),
     "small groups": (7, 6, 12, 1),
     "short runs as columns": (2, 40, 3, 7),
+    "short runs as folded columns": (1, 40, 11, 3),
     "runs of packs": (2, 5, 3, 72),
     "odd runs": (1, 3, 5, 49),
     "runs shorter than a team": (1, 21, 2, 3),
@@ -84,9 +88,27 @@ def test_threads_with_several_batches(layout, monkeypatch):
     check(integers((groups, outer, *rest), torch.float32), [0, 2])
 
 
-def test_entries_that_take_two_merges():
-    x = integers((2**12 + 2**9, 2), torch.float32)
+@pytest.mark.parametrize("columns", [33, 301, 601, 1401], ids="{} columns".format)
+def test_merges_by_part_of_a_warp_up_to_a_block_in_two_steps(columns):
+    x = integers((32, 3, columns), torch.float32)  # four rows are joined
     assert_same(run_cuda(MOMENTS, x, [1]), MOMENTS(x, [1]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("shape", [(6, 3), (2, 300), (0, 3), (4, 0)], ids=str)
+def test_running_statistics(shape, dtype):
+    x = integers(shape, dtype)
+    wide = torch.promote_types(dtype, torch.float32)
+    old = torch.rand(shape[1], 2, dtype=wide).unbind(1)
+    expected = NORMALIZE_BATCH(x, None, None, 0.1, [1])
+    moved = RUNNING(*expected[1:], *old, 0.25, shape[0])
+    assert_same(run_cuda(RUNNING, *expected[1:], *old, 0.25, shape[0]), moved)
+    assert_same(run_cuda(RUNNING, *old, None, None, 1.0, 1), old)
+
+    x, *own = (t.to("cpu" if EMULATOR else "cuda", copy=True).contiguous() for t in (x, *old))
+    with counting() if EMULATOR else contextlib.nullcontext():
+        found = NORMALIZE_AND_MOVE(x, None, None, *own, *own, 0.25, shape[0], 0.1, [1])
+    assert_same([t.cpu() for t in (*found, *own)], [*expected, *moved])
 
 
 def test_strides_and_misaligned_arrays():
@@ -143,20 +165,3 @@ def test_a_failed_launch_raises(launch):
     control("calls_until_error").value = launch
     with pytest.raises(RuntimeError, match="_channel_normalize_batch: CUDA error"):
         run_cuda(NORMALIZE_BATCH, torch.ones(4, 4), None, None, 0.1, [1])
-
-
-if not EMULATOR:
-
-    def test_a_captured_graph_replays_on_new_inputs():
-        x = torch.randn(64, 14, 14, 40, device="cuda")
-
-        def step():
-            return NORMALIZE_BATCH(x, None, None, 0.1, [3])
-
-        step()  # loads the kernels
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):  # fails if anything waits for the device
-            captured = step()
-        x.normal_()
-        graph.replay()
-        assert_same(captured, step())

@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tfops._core.checks import check_one_device
-from torch_tfops._core.primitive import Grads, Needs, NoDerivative, Transpose, Transposed
-from torch_tfops._core.rules import all_batch_first, or_zeros
-from torch_tfops._dtensor.rules import Layout, Shards
+from torch_tfops._core.primitive import Grads, Needs, Transpose, Transposed
+from torch_tfops._core.rules import or_zeros
+from torch_tfops._dtensor.rules import Shards
 from torch_tfops.batch_norm import _portable
 from torch_tfops.batch_norm._channels import Axes, per_channel, spread, total
 from torch_tfops.batch_norm._primitives import (
@@ -233,32 +232,6 @@ class NormalizeMasked(_Normalizing):
             shards.stack, *_masked_moments(x, mask, axes), total(mask, axes)
         )
         return Normalize.op(x, mean, variance, scale, offset, epsilon, axes), mean, variance
-
-
-class Running(NoDerivative):
-    """Returns `(1 - factor) * old + factor * new` for a mean and a variance of `count` elements.
-
-    The new variance is made unbiased first. Without old statistics, the new ones are returned.
-    """
-
-    schema = (
-        "_channel_running(Tensor mean, Tensor variance, Tensor? old_mean, Tensor? old_variance, "
-        "float factor, SymInt count) -> (Tensor, Tensor)"
-    )
-    portable = staticmethod(_portable.running)
-
-    @staticmethod
-    def fake(mean: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-        check_one_device(mean, *args)
-        return mean.new_empty(mean.shape), mean.new_empty(mean.shape)
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, *args: Any) -> tuple[Any, int]:
-        return Running.op(*all_batch_first(args, in_dims, info.batch_size)), 0
-
-    @staticmethod
-    def sharding(mean: Tensor, *_: Any) -> Layout:
-        return Layout([range(mean.ndim)] * 4, [range(mean.ndim)] * 2)
 
 
 def _count(mask: Tensor, axes: Axes) -> Tensor:

@@ -20,10 +20,10 @@ from torch_tfops.batch_norm._normalizing_primitives import (
     Normalize,
     NormalizeBatch,
     NormalizeMasked,
-    Running,
     Triple,
 )
 from torch_tfops.batch_norm._primitives import Moments, ready_to_broadcast
+from torch_tfops.batch_norm._running_primitives import Running, attempt_training
 
 _FUSED = "fused_batch_norm"
 _AXES = {"NHWC": -1, "NDHWC": -1, "NCHW": 1, "NCDHW": 1}
@@ -52,11 +52,14 @@ def _fused(
     )
     # Backward keeps the statistics, so the caller gets copies that it may change in place.
     if is_training:
-        y, batch_mean, batch_variance = NormalizeBatch.op(x, scale, offset, epsilon, [axis])
         old = (old_mean, old_variance) if reads_statistics else (None, None)
         if isinstance(count := per_channel(x, [axis]), Tensor):  # which a trace would fix
             raise NotImplementedError(f"{_FUSED}: use torch.export, and not torch.jit.trace")
-        new_mean, new_variance = Running.op(batch_mean, batch_variance, *old, factor, count)
+        if found := attempt_training(x, scale, offset, *old, factor, count, epsilon, [axis]):
+            y, new_mean, new_variance = found
+        else:
+            y, *batch = NormalizeBatch.op(x, scale, offset, epsilon, [axis])
+            new_mean, new_variance = Running.op(*batch, *old, factor, count)
     else:
         new_mean, new_variance = old_mean.clone(), old_variance.clone()
         if (x.numel() == 0) is True:  # a symbolic size is not compared
@@ -74,26 +77,18 @@ def attempt_fused(x: Any, scale: Any, offset: Any, *args: Any) -> Triple | None:
     if axis is None or scale is None or offset is None or type(factor) is not float:
         return None
     axes = [axis % x.ndim]
-    if is_training is False:
-        if not isinstance(mean, Tensor) or not isinstance(variance, Tensor):
-            return None
+    if has_statistics := isinstance(mean, Tensor) and isinstance(variance, Tensor):
         if mean.requires_grad or variance.requires_grad:
             mean, variance = mean.detach(), variance.detach()
+    elif mean is not None or variance is not None:
+        return None
+    if is_training is False and has_statistics:
         y = Normalize.attempt(dtypes.FLOATS, x, mean, variance, scale, offset, epsilon, axes)
-        return None if y is None else (y, mean.clone(), variance.clone())
-    if is_training is not True or not (mean is None) == (variance is None) == (factor == 1):
+        return None if y is None else (y, *Running.op(mean, variance, None, None, 1.0, 1))
+    if is_training is not True or has_statistics == (factor == 1):
         return None
-    if (out := NormalizeBatch.attempt(dtypes.FLOATS, x, scale, offset, epsilon, axes)) is None:
-        return None
-    y, *batch = out
-    if not x.is_cpu and not all(old is None or _is_like(old, scale) for old in (mean, variance)):
-        return None  # only the CPU has a kernel to check them
-    moved = Running.attempt(dtypes.FLOATS, *batch, mean, variance, factor, size // scale.numel())
-    return moved and (y, *moved)
-
-
-def _is_like(value: Any, tensor: Tensor) -> bool:
-    return isinstance(value, Tensor) and (value.shape, value.dtype) == (tensor.shape, tensor.dtype)
+    count = size // x.shape[axis]
+    return attempt_training(x, scale, offset, mean, variance, factor, count, epsilon, axes)
 
 
 def _channel_axis(x: Tensor, data_format: str) -> int:

@@ -24,8 +24,10 @@ from torch_tfops._core.arguments import (
 from torch_tfops._core.checks import check_beside, check_tensor
 from torch_tfops._core.dtypes import widened
 from torch_tfops._dtensor.detection import alike, is_dtensor
+from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops.batch_norm import _checks, _ops
 from torch_tfops.batch_norm._channels import per_channel, total
+from torch_tfops.batch_norm._running_primitives import attempt_training_in_place
 from torch_tfops.batch_norm._synchronized import (
     has_other_ranks,
     moments_of_all_ranks,
@@ -145,6 +147,12 @@ class BatchNormalization(LazyModuleMixin, Module):
 
         group = self.process_group
         is_shared = self.synchronized and not is_dtensor(x) and has_other_ranks(group)
+        if is_ordinary(x) and mask is None and not is_shared and self._are_own(mean, variance):
+            elements = per_channel(x, [axis]) if self.unbiased_variance else 1
+            options = 1.0 - self.momentum, elements, self.epsilon, [axis]
+            out = attempt_training_in_place(x, gamma, beta, mean, variance, *options)
+            if out is not None:
+                return out
         count: Any = _count(x, mask, axis) if is_shared or self.unbiased_variance else None
         if is_shared:
             mean, variance = moments_of_all_ranks(x, mask, axis, count, group)
@@ -210,6 +218,10 @@ class BatchNormalization(LazyModuleMixin, Module):
         # The first release pickled none of these.
         added = {"unbiased_variance": False, "synchronized": False, "process_group": None}
         super().__setstate__(added | state)
+
+    def _are_own(self, mean: Tensor, variance: Tensor) -> bool:
+        """Whether these are the buffers themselves, and not copies in another dtype."""
+        return mean is self.moving_mean and variance is self.moving_variance
 
     def _weights(self) -> dict[str, Any]:
         weights = {name: getattr(self, name) for name in _INITIAL_VALUES}

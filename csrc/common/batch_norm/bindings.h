@@ -1,8 +1,9 @@
 // The batch norm primitives as torch sees them: checks, outputs and strides, for any device.
 // Anyone can call these ops, so nothing here relies on the checks in Python.
 //
-// A Device supplies the kernels `sums` and `map`, `can_read` to refuse an address, and `will_fill`
-// to prepare fresh memory.
+// A Device supplies the kernels `sums`, `map` and `move`, `can_read` to refuse an address,
+// `will_fill` to prepare fresh memory, and `kNeedsCenter` if its sums cannot take null for zeros.
+// Its `map` also does the work of a RunningCall, which saves a GPU a launch.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
@@ -11,6 +12,7 @@
 #include <tuple>
 
 #include "common/batch_norm/layout.h"
+#include "common/batch_norm/running_operands.h"
 
 namespace tfops {
 
@@ -125,6 +127,8 @@ class BatchNormBindings {
     library.impl("_channel_normalize", TORCH_BOX(&normalize));
     library.impl("_channel_normalize_batch", TORCH_BOX(&normalize_batch));
     library.impl("_channel_normalize_batch_grad", TORCH_BOX(&normalize_batch_grad));
+    library.impl("_channel_normalize_and_move", TORCH_BOX(&normalize_and_move));
+    library.impl("_channel_running", TORCH_BOX(&running));
   }
 
  private:
@@ -142,8 +146,13 @@ class BatchNormBindings {
   // The first of the sums, with x as its own gradient, so that memory is read once.
   static Tensor total(Tensor x, Axes axes) {
     Operands operands("_channel_total", x, axes);
-    const Tensor zeros = torch::stable::fill_(operands.new_vector(), 0);
-    return std::get<0>(run_sums(operands, {operands.call("center", zeros, {}), operands.call().x}));
+    ChannelSumsCall call{operands.call(), operands.call().x};
+    Optional zeros;
+    if (Device::kNeedsCenter || operands.is_empty()) {
+      zeros = torch::stable::fill_(operands.new_vector(), 0);
+    }
+    call.center = operands.vector("center", zeros);
+    return std::get<0>(run_sums(operands, call));
   }
 
   static Pair sums(Tensor x, Tensor grad, Tensor center, Axes axes) {
@@ -187,6 +196,30 @@ class BatchNormBindings {
     return {run_map(operands, call), mean, variance};
   }
 
+  // Every check comes before the last kernel, which alone changes the caller's tensors.
+  static Triple normalize_and_move(Tensor x, Optional scale, Optional offset, Optional old_mean,
+                                   Optional old_variance, Tensor moved_mean, Tensor moved_variance,
+                                   double factor, int64_t count, double epsilon, Axes axes) {
+    Operands operands("_channel_normalize_and_move", x, axes);
+    const auto [mean, variance] = run_sums(operands, {operands.call()});
+    const ChannelMapCall call{operands.call("mean", mean, scale, variance, epsilon),
+                              operands.vector("offset", offset)};
+    const RunningOperands running(call.op, {mean, old_mean, moved_mean},
+                                  {variance, old_variance, moved_variance}, factor, count);
+    if (operands.is_empty()) Device::move(running.call());
+    return {run_map(operands, call, running.call()), mean, variance};
+  }
+
+  static Pair running(Tensor mean, Tensor variance, Optional old_mean, Optional old_variance,
+                      double factor, int64_t count) {
+    const auto new_vector = [&] { return allocate(mean, mean.sizes(), mean.scalar_type()); };
+    const Tensor moved_mean = new_vector(), moved_variance = new_vector();
+    const RunningOperands operands("_channel_running", {mean, old_mean, moved_mean},
+                                   {variance, old_variance, moved_variance}, factor, count);
+    Device::move(operands.call());
+    return {moved_mean, moved_variance};
+  }
+
   static Triple normalize_batch_grad(Tensor x, Tensor grad, Tensor mean, Tensor variance,
                                      Optional scale, double epsilon, Axes axes) {
     Operands operands("_channel_normalize_batch_grad", x, axes);
@@ -210,10 +243,11 @@ class BatchNormBindings {
     return {first, second};
   }
 
-  static Tensor run_map(const Operands& operands, ChannelMapCall call) {
+  static Tensor run_map(const Operands& operands, ChannelMapCall call,
+                        const RunningCall& running = {}) {
     const Tensor target = operands.new_target();
     call.out = target.mutable_data_ptr();
-    if (!operands.is_empty()) operands.reporting_memory([&] { Device::map(call); });
+    if (!operands.is_empty()) operands.reporting_memory([&] { Device::map(call, running); });
     return operands.as_output(target);
   }
 };

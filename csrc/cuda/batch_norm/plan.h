@@ -31,7 +31,13 @@ struct Plan {
   int64_t run_packs, run_stride;  // a unit's packs lie in runs, which by columns have one each
   int64_t unit_blocks;            // blocks to cover one part of every unit
 
-  int64_t threads() const { return unit_blocks * parts * kBlockSize; }
+  TFOPS_SHARED int64_t threads() const { return unit_blocks * parts * kBlockSize; }
+
+  // Whether each block spans whole rows of a few channels, and adds up each channel's columns.
+  // One block merges a channel's sums, so narrow rows must not leave one for each column.
+  TFOPS_SHARED bool folds_columns() const {
+    return by_columns && unit_blocks == 1 && layout.groups == 1 && layout.channels <= 16;
+  }
 };
 
 inline int64_t element_bytes(const ChannelCall& call) {

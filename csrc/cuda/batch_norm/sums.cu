@@ -9,6 +9,8 @@
 namespace tfops::cuda {
 namespace {
 
+constexpr int kWarps = kBlockSize / kWarpSize;
+
 // Each channel's sums so far, side by side.
 struct Entries {
   Totals* data;
@@ -34,7 +36,7 @@ __device__ __forceinline__ Pack<Totals, kSize> sum_share(const ChannelSumsCall& 
 #pragma unroll
     for (int index = 0; index < kSize; ++index) {
       const int64_t channel = share.group * plan.layout.channels + channels[index];
-      center[index] = static_cast<const Value*>(call.center)[channel];
+      center[index] = element_or<Value>(call.center, channel, 0);
       scale[index] = element_or<Value>(call.scale, channel, 1);
     }
   }
@@ -70,7 +72,25 @@ __device__ __forceinline__ Pack<Totals, kSize> sum_share(const ChannelSumsCall& 
   });
 }
 
-// By columns, a channel has an entry for each part of each of its columns.
+// Each warp adds up the columns of some channels. The whole block must call this.
+template <int kSize>
+__device__ __forceinline__ void fold_columns(const Plan& plan, int64_t part,
+                                             const Totals (&of_unit)[kSize][kBlockSize],
+                                             Entries entries) {
+  const int channels = plan.layout.channels, inner = plan.layout.inner;
+  const int columns = int(plan.run_stride) / channels, lane = threadIdx.x % kWarpSize;
+  for (int channel = threadIdx.x / kWarpSize; channel < channels; channel += kWarps) {
+    Totals total{};
+    for (int nth = lane; nth < columns; nth += kWarpSize) {
+      const int column = (nth / inner * channels + channel) * inner + nth % inner;
+      total += of_unit[column % kSize][column / kSize];
+    }
+    total = add_across(kWarpSize, total);
+    if (lane == 0) entries.data[channel * entries.per_channel + part] = total;
+  }
+}
+
+// By columns, a channel has an entry for each part of each of its columns, unless they are folded.
 template <int kSize>
 __device__ __forceinline__ void write_columns(const Plan& plan, const Share<kSize>& share,
                                               const Pack<Totals, kSize>& totals, Entries entries) {
@@ -78,18 +98,24 @@ __device__ __forceinline__ void write_columns(const Plan& plan, const Share<kSiz
 #pragma unroll
   for (int index = 0; index < kSize; ++index) of_thread[index][threadIdx.x] = totals[index];
   __syncthreads();
-  if (!share.has_unit) return;
   const ChannelLayout& layout = plan.layout;
-  for (int index = share.member; index < kSize; index += plan.team) {
+  for (int index = share.member; share.has_unit && index < kSize; index += plan.team) {
     Totals total{};
     for (int member = 0; member < plan.team; ++member) {
       total += of_thread[index][member * plan.teams + share.slot];
+    }
+    if (plan.folds_columns()) {
+      of_thread[index][share.slot] = total;  // which this thread alone has read
+      continue;
     }
     const int64_t column = share.unit * kSize + index, run = column / layout.inner;
     const int64_t channel = share.group * layout.channels + run % layout.channels;
     const int64_t nth = run / layout.channels * layout.inner + column % layout.inner;
     entries.data[channel * entries.per_channel + nth * plan.parts + share.part] = total;
   }
+  if (!plan.folds_columns()) return;
+  __syncthreads();
+  fold_columns(plan, share.part, of_thread, entries);
 }
 
 template <class T, int kSize, bool kMoments>
@@ -108,46 +134,33 @@ __global__ void __launch_bounds__(kBlockSize, 2)
   }
 }
 
-constexpr int kEntriesPerThread = 16;
+// The entries that a thread loads before it adds any.
+constexpr int kEntriesPerStep = 16;
 
-// Each team adds some of a channel's entries into one of `next`, or finishes the channel.
+// A team of up to a block adds a channel's entries, and finishes the channel.
 template <class T>
-__global__ void merge_kernel(const ChannelSumsCall call, const Entries entries, const Entries next,
-                             int team) {
-  const int64_t index = thread_index() / team, channel = index / next.per_channel;
-  const int member = threadIdx.x % team;
+__global__ void merge_kernel(const ChannelSumsCall call, const Entries entries, int team) {
+  const int64_t channel = thread_index() / team, count = entries.per_channel;
+  const int member = threadIdx.x % team, warp = threadIdx.x / kWarpSize;
   const bool has_channel = channel < call.layout.all_channels();
-  const int64_t first = index % next.per_channel * team * kEntriesPerThread + member;
   Totals total{};
-  if (has_channel) {
-    const Totals* own = entries.data + channel * entries.per_channel;
+  for (int64_t first = member; has_channel && first < count; first += team * kEntriesPerStep) {
 #pragma unroll
-    for (int step = 0; step < kEntriesPerThread; ++step) {
+    for (int step = 0; step < kEntriesPerStep; ++step) {
       const int64_t nth = first + step * team;
-      const Totals entry = own[nth < entries.per_channel ? nth : 0];
-      total += nth < entries.per_channel ? entry : Totals{};
+      const Totals entry = entries.data[channel * count + (nth < count ? nth : 0)];
+      total += nth < count ? entry : Totals{};
     }
   }
-  total = add_across(team, total);
+  total = add_across(team < kWarpSize ? team : kWarpSize, total);
+  __shared__ Totals of_warp[kWarps];
+  if (team > kWarpSize) {
+    if (threadIdx.x % kWarpSize == 0) of_warp[warp] = total;
+    __syncthreads();
+  }
   if (!has_channel || member != 0) return;
-  if (next.data) {
-    next.data[index] = total;
-  } else {
-    write_totals<T>(call, channel / call.layout.channels, channel % call.layout.channels, total);
-  }
-}
-
-template <class T>
-void merge(Queue& queue, const ChannelSumsCall& call, Entries entries) {
-  const int64_t channels = call.layout.all_channels();
-  while (entries.data) {
-    const uint64_t threads = ceil_div(entries.per_channel, kEntriesPerThread);
-    const int team = std::min<uint64_t>(std::bit_ceil(threads), kWarpSize);
-    Entries next{nullptr, ceil_div(threads, team)};
-    if (next.per_channel > 1) next.data = queue.scratch<Totals>(channels * next.per_channel);
-    queue.launch(merge_kernel<T>, channels * next.per_channel * team, call, entries, next, team);
-    entries = next;
-  }
+  for (int other = 1; other < team / kWarpSize; ++other) total += of_warp[warp + other];
+  write_totals<T>(call, channel / call.layout.channels, channel % call.layout.channels, total);
 }
 
 }  // namespace
@@ -155,14 +168,16 @@ void merge(Queue& queue, const ChannelSumsCall& call, Entries entries) {
 void channel_sums(const ChannelSumsCall& call) {
   Queue queue(call.op, call.device_index);
   const Plan plan = make_plan(call);
-  const int64_t columns = plan.by_columns ? plan.run_stride / call.layout.channels : 1;
-  const int64_t per_channel = columns * plan.parts;
-  const Entries entries{queue.scratch<Totals>(call.layout.all_channels() * per_channel),
-                        per_channel};
+  const bool keeps_columns = plan.by_columns && !plan.folds_columns();
+  const int64_t columns = keeps_columns ? plan.run_stride / call.layout.channels : 1;
+  const int64_t channels = call.layout.all_channels(), per_channel = columns * plan.parts;
+  const Entries entries{queue.scratch<Totals>(channels * per_channel), per_channel};
+  const uint64_t threads = ceil_div(per_channel, kEntriesPerStep);
+  const int team = std::min<uint64_t>(std::bit_ceil(threads), kBlockSize);
   visit_plan(call, plan, [&]<class T, int kSize>() {
     queue.launch(call.grad ? sums_kernel<T, kSize, false> : sums_kernel<T, kSize, true>,
                  plan.threads(), call, plan, entries);
-    merge<T>(queue, call, entries);
+    queue.launch(merge_kernel<T>, channels * team, call, entries, team);
   });
 }
 

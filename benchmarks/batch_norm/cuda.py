@@ -12,20 +12,17 @@ from benchmarks.batch_norm.workloads import (
     named_inputs,
     torch_contenders,
 )
-from benchmarks.harness import Case
-from benchmarks.harness_cuda import check_against_torch, parse_options, report
+from benchmarks.harness_cuda import Trial, main
 
 
-def cases(dtype: torch.dtype, options: Namespace) -> Iterator[Case]:
+def trials(dtype: torch.dtype, options: Namespace) -> Iterator[Trial]:
     workloads = [
         Workload((max(1, round(shape[0] * options.scale)), *shape[1:]), data_format)
         for shape, data_format in (OTHER_SHAPES if options.other_shapes else CORE)
     ]
     for name, workload, inputs in named_inputs(workloads, options.k, dtype, options.device):
-        case = Case(name, inputs.bytes_moved, torch_contenders(workload, inputs))
-        check_against_torch(case)
-        yield case
+        yield Trial(name, inputs.bytes_moved, torch_contenders(workload, inputs))
 
 
 if __name__ == "__main__":
-    report(cases, parse_options(__doc__))
+    main("batch norm", trials)

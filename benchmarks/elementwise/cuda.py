@@ -6,15 +6,13 @@ from collections.abc import Iterator
 import torch
 
 from benchmarks.elementwise.workloads import ELEMENTS, torch_cases
-from benchmarks.harness import Case
-from benchmarks.harness_cuda import check_against_torch, parse_options, report
+from benchmarks.harness_cuda import Trial, main
 
 
-def cases(dtype: torch.dtype, options: Namespace) -> Iterator[Case]:
+def trials(dtype: torch.dtype, options: Namespace) -> Iterator[Trial]:
     for case, _ in torch_cases(int(ELEMENTS * options.scale), options.k, dtype, options.device):
-        check_against_torch(case)
-        yield case
+        yield Trial(case.name, case.bytes_moved, case.contenders)
 
 
 if __name__ == "__main__":
-    report(cases, parse_options(__doc__))
+    main("gradient ops", trials)

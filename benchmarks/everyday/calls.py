@@ -83,7 +83,7 @@ def batch_norm(shape: tuple[int, ...], training: bool, layout: str = "NHWC") -> 
             x, scale, offset, mean, variance, EPSILON, layout, training, 0.1
         )[0],
         "torch": lambda x, scale, offset: torch.batch_norm(
-            x, scale, offset, *running, training, 0.1, EPSILON, False
+            x, scale, offset, *running, training, 0.1, EPSILON, x.is_cuda
         ),
     }
     return Call((torch.randn(shape), scale, offset), spellings, layout == "NHWC")

@@ -55,7 +55,7 @@ def training(way: str, calls: list[Call], grads: list[Tensor]) -> Contender:
     return run
 
 
-def _case(name: str, calls: list[Call], backward: bool, with_jax: bool) -> Case:
+def as_case(name: str, calls: list[Call], backward: bool, with_jax: bool) -> Case:
     first = calls[0]
     if backward:
         grads = [torch.randn_like(call.spellings[OURS](*call.inputs)) for call in calls]
@@ -83,7 +83,7 @@ def measure_calls(
             torch.manual_seed(0)
             sizes = torch.randperm(CHANGING_SIZES).tolist()
             calls = [fixed[name]()] if name in fixed else [*map(changing[name], sizes)]
-            case = _case(name, calls, backward, options.with_jax)
+            case = as_case(name, calls, backward, options.with_jax)
             yield from harness.compare([case], options.rounds, SAMPLE_SECONDS)
 
 

@@ -25,6 +25,7 @@ FAMILIES = {
     "parallel_for": "parallel_for.cpu",
     "tensor_array": "tensor_array.cpu",
     "pyg": "pyg.cpu",
+    "scatter": "scatter.cpu",
 }
 
 

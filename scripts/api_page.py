@@ -15,7 +15,7 @@ INTRODUCTION = """\
 These are the public names of `import torch_tfops as tfops`; `help` on each gives its edge behaviour
 and an example. A name marked *op* is also `torch.ops.tfops.<name>`, which takes only tensors and
 plain values, and has the same derivatives and vmap rule. [`torch_tfops.pyg`](pyg.md) is a separate
-import.
+import, and [`tfops.scatter`](scatter.md) has torch_scatter's names.
 
 `python scripts/api_page.py > docs/api.md` writes this page."""
 

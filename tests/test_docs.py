@@ -26,7 +26,7 @@ def expand(pattern):
 
 
 def names_in_column(column):
-    table = read("docs/names.md").partition("## torch_scatter")[0]
+    table = read("docs/names.md")
     cells = [line.split("|")[column] for line in table.splitlines() if line.startswith("| `")]
     return {name for cell in cells for code in cell.split("`")[1::2] for name in expand(code)}
 

@@ -11,6 +11,7 @@ from torch_tfops import (
     segment,
     tensor_array,
 )
+from torch_tfops import scatter as scatter
 from torch_tfops.batch_norm import *
 from torch_tfops.convolution import *
 from torch_tfops.elementwise import *

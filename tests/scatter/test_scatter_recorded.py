@@ -1,0 +1,31 @@
+"""Our results are those recorded from the real torch_scatter, eagerly and under TorchScript."""
+
+import pytest
+import torch
+
+from torch_tfops import scatter
+
+import scatter_cases
+import scatter_record
+
+SIGNATURES, OUTCOMES = scatter_record.load()
+
+
+def test_signatures():
+    assert scatter_record.signatures(scatter) == SIGNATURES
+    assert set(scatter.__all__) == {"install", *scatter_cases.NAMES}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("name", scatter_cases.NAMES)
+def test_results(name, device):
+    function = getattr(scatter, name)
+    scripted, names = torch.jit.script(function), scatter_cases.NAMES
+    seeds = [seed for seed in OUTCOMES if names[seed % len(names)] == name]
+    assert len(seeds) > 30
+    for seed in seeds:
+        case = scatter_cases.make(seed).to(device)
+        for form in function, scripted:
+            with torch.jit.optimized_execution(False):  # which would fuse each new shape
+                found = [tensor.cpu() for tensor in case.outcome(form)]
+            scatter_record.check(seed, case, found, OUTCOMES[seed])

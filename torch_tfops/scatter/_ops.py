@@ -1,0 +1,179 @@
+"""The five ops that all the functions are built on. Exported programs name them, so they last.
+
+Each function here compiles to its portable form under TorchScript, and a trace records that form,
+so their files hold only torch's own ops. Any other call reaches the primitive.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from torch_tfops._core import dtypes
+from torch_tfops._core.arguments import as_size
+from torch_tfops._core.checks import check_beside, check_tensor
+from torch_tfops._core.composite import composite
+from torch_tfops._torch.tracing import is_in_func_transform
+from torch_tfops.scatter._checks import as_index, fitted
+from torch_tfops.segment._along import _portable
+from torch_tfops.segment._along._primitives import (
+    ALONG,
+    AddAlong,
+    ExtremumAlong,
+    RunIds,
+    TakeAlong,
+    as_rows,
+)
+from torch_tfops.segment._checks import integers
+from torch_tfops.segment._rows._primitives import Reduce
+
+
+def add(
+    op: str,
+    src: Tensor,
+    index: Tensor,
+    dim: int,
+    size: int | None,
+    is_mean: bool = False,
+    may_drop: bool = False,
+) -> Tensor:
+    if torch.jit.is_scripting():
+        return _portable.add(src, fitted(op, src, index, dim), dim, size, is_mean, may_drop, op)
+    return _ADD(src, index, dim, size, is_mean, may_drop, op)
+
+
+def take(op: str, src: Tensor, index: Tensor, dim: int, may_drop: bool = False) -> Tensor:
+    if torch.jit.is_scripting():
+        index = fitted(op, src, index, dim, True)
+        return _portable.take(src, index, dim, None, False, may_drop, op)
+    return _TAKE(src, index, dim, src.shape[dim], False, may_drop, op)
+
+
+def extremum(
+    op: str,
+    src: Tensor,
+    index: Tensor,
+    dim: int,
+    size: int | None,
+    largest: bool,
+    may_drop: bool = False,
+) -> tuple[Tensor, Tensor]:
+    if torch.jit.is_scripting():
+        index = fitted(op, src, index, dim)
+        return _portable.extremum(src, index, dim, size, largest, may_drop, op)
+    return _EXTREMUM(src, index, dim, size, largest, may_drop, op)
+
+
+def product(op: str, src: Tensor, index: Tensor, dim: int, size: int | None) -> Tensor:
+    if torch.jit.is_scripting():
+        return _portable.product(src, fitted(op, src, index, dim), dim, size, op)
+    return _PRODUCT(src, index, dim, size, op)
+
+
+def run_ids(op: str, src: Tensor, indptr: Tensor, length: int | None) -> Tensor:
+    if torch.jit.is_scripting():
+        return _portable.run_ids(indptr, length, op)
+    if not is_dynamo_compiling() and src.is_cpu:
+        ids = RunIds.attempt(dtypes.INTEGERS, indptr, length, op)
+        if ids is not None:
+            return ids
+    indptr = _integers(op, "indptr", indptr, src)
+    return (_portable.run_ids if torch.jit.is_tracing() else _RUN_IDS)(indptr, length, op)
+
+
+def _integers(op: str, name: str, ids: Tensor, src: Tensor) -> Tensor:
+    check_beside(op, name, ids, "src", src)
+    return integers(op, name, ids, src)
+
+
+def _extent(op: str, index: Tensor) -> int:
+    """Known before a primitive is traced, so that its derivatives share the symbol."""
+    try:
+        return _portable.extent(index)
+    except RuntimeError as error:
+        if type(error) is RuntimeError and (index.is_meta or is_in_func_transform()):
+            message = f"{op}: dim_size must be given if index is batched by vmap, or on meta"
+            raise ValueError(message) from error
+        raise
+
+
+def _define(
+    schema: str,
+    kinds: frozenset[torch.dtype],
+    compute: Callable[..., Any],
+    portable: Callable[..., Any],
+    attempt: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
+    allowed, takes = kinds - dtypes.WIDE_UNSIGNED, portable is _portable.take
+
+    def checked(op: str, src: Tensor, index: Tensor, dim: int) -> Tensor:
+        check_tensor(op, "src", src, kinds)
+        if src.dtype not in allowed:
+            raise ValueError(f"{op}: src must have a dtype that torch can scatter, got {src.dtype}")
+        return fitted(op, src, _integers(op, "index", index, src), dim, takes)
+
+    def kernel(src: Tensor, index: Tensor, dim: int, size: int | None, *rest: Any) -> Any:
+        op = rest[-1]
+        index = checked(op, src, index, dim)
+        if type(size) is int and size < 0:
+            raise ValueError(f"{op}: dim_size must not be negative, got {size}")
+        return compute(src, index, dim, _extent(op, index) if size is None else size, *rest)
+
+    public = composite(schema, kernel)
+
+    def call(*args: Any) -> Any:
+        if attempt is not None and not is_dynamo_compiling():
+            found = attempt(allowed, *args)
+            if found is not None:
+                return found
+        src, index, dim, size, *rest = args
+        op = rest[-1]
+        index, dim = as_index(op, "index", index, src), as_size(op, "dim", dim)
+        if torch.jit.is_tracing():
+            return portable(src, checked(op, src, index, dim), dim, size, *rest)
+        size = None if size is None else as_size(op, "dim_size", size)
+        return public(src, index, dim, size, *rest)
+
+    return call
+
+
+def _product(src: Tensor, index: Tensor, dim: int, size: int, op: str) -> Tensor:
+    rows, shape = as_rows(src, index, dim, size, False, op)
+    out = Reduce.op(*rows, "prod", None)
+    return out if out.ndim == len(shape) else out.view(shape)
+
+
+def _attempt_product(
+    allowed: frozenset[torch.dtype], src: Any, index: Any, dim: Any, size: Any, op: str
+) -> Tensor | None:
+    if type(dim) is not int or not isinstance(src, Tensor) or dim not in (0, -src.ndim):
+        return None
+    # `Reduce` would drop a negative id. This sum checks the ids, and finds the size.
+    sums = AddAlong.attempt(dtypes.INTEGERS, index, index, 0, size, False, False, op)
+    if sums is None:
+        return None
+    return Reduce.attempt(allowed, src, index, sums.shape[0], "prod", None)
+
+
+_LINEAR = f"({ALONG}, bool is_mean, bool may_drop, str caller) -> Tensor"
+_ADD = _define(f"add_along{_LINEAR}", dtypes.NUMBERS, AddAlong.op, _portable.add, AddAlong.attempt)
+_TAKE = _define(
+    f"take_along{_LINEAR}", dtypes.NUMBERS, TakeAlong.op, _portable.take, TakeAlong.attempt
+)
+_EXTREMUM = _define(
+    f"extremum_along({ALONG}, bool largest, bool may_drop, str caller) -> (Tensor, Tensor)",
+    dtypes.REALS,
+    ExtremumAlong.op,
+    _portable.extremum,
+    ExtremumAlong.attempt,
+)
+_PRODUCT = _define(
+    f"product_along({ALONG}, str caller) -> Tensor",
+    dtypes.NUMBERS,
+    _product,
+    _portable.product,
+    _attempt_product,
+)
+_RUN_IDS = composite("run_ids(Tensor indptr, SymInt? length, str caller) -> Tensor", RunIds.op)

@@ -31,6 +31,7 @@ SECTIONS = {
     "[Parallel for](parallel_for.md)": tfops.parallel_for,
     "[TensorArray and loops](tensor_array.md)": tfops.tensor_array,
     "Layers": tfops.nn,
+    "[Deployment](deployment.md)": tfops.export,
 }
 
 

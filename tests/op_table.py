@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 _TABLES = [
     importlib.import_module(f"{path.parent.name}.{path.stem}")
@@ -95,3 +97,29 @@ def variant(info, position, arg):
     if is_differentiable(arg):
         return torch.randn_like(arg)
     return arg.flatten()[torch.randperm(arg.numel())].reshape(arg.shape)
+
+
+class PrimitiveCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "tfops":
+            self.calls.append((op, tree_map_only(torch.Tensor, torch.Tensor.detach, args)))
+        return op(*args, **(kwargs or {}))
+
+
+def random_leaf(like):
+    return torch.randn_like(like, requires_grad=True)
+
+
+def primitive_calls(info, args):
+    """The calls that the op makes forward, backward, and for backward's transpose."""
+    args = requiring_grad(args)
+    with PrimitiveCalls() as recorder:
+        out = info.function(*args)
+        grads, upstream = gradients(out, args, random_leaf, create_graph=True)
+        gradients(grads, upstream, torch.randn_like)
+    assert bool(recorder.calls) == (getattr(args[0], "dtype", None) not in info.torch_only)
+    return recorder.calls

@@ -36,7 +36,7 @@ def test_the_api_page_is_current():
 
 
 def test_the_table_of_names_has_everything_from_tensorflow():
-    public = {*tfops.__all__, *(f"nn.{name}" for name in tfops.nn.__all__)} - {"nn"}
+    public = {*tfops.__all__, *(f"nn.{name}" for name in tfops.nn.__all__)} - {"export", "nn"}
     public = public - {"image"} | set(expand("image.{resize,ResizeMethod,extract_patches}"))
     added = expand("unsorted_segment_{softmax,logsumexp,argmax,argmin}")
     assert names_in_column(2) == public - {

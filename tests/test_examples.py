@@ -26,8 +26,12 @@ def run_doctest(text, name):
 
 PUBLIC_NAMES = {
     *tfops.__all__,
-    *(f"{part}.{name}" for part in ("image", "nn") for name in getattr(tfops, part).__all__),
-} - {"image", "nn"}
+    *(
+        f"{part}.{name}"
+        for part in ("export", "image", "nn")
+        for name in getattr(tfops, part).__all__
+    ),
+} - {"export", "image", "nn"}
 
 
 @pytest.mark.parametrize("name", sorted(PUBLIC_NAMES))

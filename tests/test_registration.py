@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import torch_tfops as tfops
@@ -16,37 +15,11 @@ from op_table import (
     bind_constants,
     each_op,
     each_op_and_dtype,
-    gradients,
     loss_of,
     outputs,
+    primitive_calls,
     requiring_grad,
 )
-
-
-class PrimitiveCalls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "tfops":
-            self.calls.append((op, tree_map_only(torch.Tensor, torch.Tensor.detach, args)))
-        return op(*args, **(kwargs or {}))
-
-
-def random_leaf(like):
-    return torch.randn_like(like, requires_grad=True)
-
-
-def primitive_calls(info, args):
-    """The calls that the op makes forward, backward, and for backward's transpose."""
-    args = requiring_grad(args)
-    with PrimitiveCalls() as recorder:
-        out = info.function(*args)
-        grads, upstream = gradients(out, args, random_leaf, create_graph=True)
-        gradients(grads, upstream, torch.randn_like)
-    assert bool(recorder.calls) == (getattr(args[0], "dtype", None) not in info.torch_only)
-    return recorder.calls
 
 
 def describe(result):

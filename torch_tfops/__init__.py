@@ -4,6 +4,7 @@ from torch_tfops import (
     batch_norm,
     convolution,
     elementwise,
+    export,
     image,
     nn,
     parallel_for,
@@ -24,6 +25,7 @@ from torch_tfops.tensor_array import *
 __version__ = "0.1.0"
 
 __all__ = ["depth_to_space", "image", "local_response_normalization", "nn", "space_to_depth"]
+__all__ += ["export"]
 __all__ += batch_norm.__all__
 __all__ += convolution.__all__
 __all__ += elementwise.__all__

@@ -19,8 +19,9 @@ from torch_tfops._dtensor.rules import RULES, Rule
 from torch_tfops._torch import accelerator
 from torch_tfops._torch.autocast import without_autocast
 from torch_tfops._torch.autograd import Derivatives, Op, node_name, schema_of
+from torch_tfops._torch.lowering import swap_in_graphs
 from torch_tfops._torch.rewriting import noticing_compilers
-from torch_tfops._torch.tracing import decompose_when_compiled, traced_whole_or_not_at_all
+from torch_tfops._torch.tracing import traced_whole_or_not_at_all
 
 PRIMITIVES: dict[str, type["Primitive"]] = {}
 
@@ -52,6 +53,9 @@ class Primitive:
         Returns empty outputs of the right shape, dtype and strides.
     portable(*args)
         Computes the op with plain torch ops, on devices that have no native kernel.
+    lowered(*args), which by default is `portable`
+        Stands for the op in a lowered program, so it must trace at any size, and torch's own
+        derivatives of it must be the op's. See `_core/traceable.py`.
     vmap(info, in_dims, *args)
         Returns the outputs and their batch dimensions, as for `torch.library.register_vmap`.
     sharding(*args), and optionally combine(shards, *args)
@@ -99,6 +103,10 @@ class Primitive:
         return ()
 
     @classmethod
+    def lower(cls: Any, *args: Any) -> Any:
+        return getattr(cls, "lowered", cls.portable)(*args)
+
+    @classmethod
     def _fields(cls, arguments: list[str]) -> list[str]:
         bases = cls.__mro__[: cls.__mro__.index(Primitive)]
         annotations = [pair for base in bases for pair in inspect.get_annotations(base).items()]
@@ -118,6 +126,10 @@ class NoDerivative(Primitive, is_base=True):
     """A primitive whose results are constants, such as positions."""
 
     vjp = jvp = None
+
+    @classmethod
+    def lower(cls, *args: Any) -> Any:
+        return super().lower(*(x.detach() if isinstance(x, Tensor) else x for x in args))
 
 
 class Transpose(NamedTuple):
@@ -182,8 +194,7 @@ def _register(cls: Any) -> None:
     LIBRARY.impl(op, derivatives.kernel, "Autograd", with_keyset=True)
     torch.library.register_fake(op, noticing_compilers(cls.fake), lib=LIBRARY)
     torch.library.register_vmap(op, cls.vmap, lib=LIBRARY)
-    if cls.decomposes:
-        decompose_when_compiled(op, cls.portable, LIBRARY)
+    swap_in_graphs(op, cls.lower, cls.portable if cls.decomposes else None, LIBRARY)
 
     on_cuda, otherwise = "cuda" in native.DEVICES, functools.partial(_dispatch, op)
     if accelerator.MODULE:

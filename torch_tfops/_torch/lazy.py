@@ -29,6 +29,7 @@ NAMES = {
     "is_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
     "scan": "torch._higher_order_ops.scan:scan",
     "set_frame_strategy": "torch._C._dynamo.eval_frame:set_code_exec_strategy",
+    "size_config": "torch.fx.experimental._config:",
     # Inductor's
     "AOTCacheDetails": "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCacheDetails",
     "CallFunctionVarArgs": "torch._inductor.pattern_matcher:CallFunctionVarArgs",

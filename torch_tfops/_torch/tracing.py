@@ -1,6 +1,5 @@
 """Questions to torch's tracers and transforms."""
 
-import contextlib
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -111,23 +110,6 @@ def values_of(tensor: Tensor) -> tuple[list[Any], bool] | None:
         return [tensor.item()], False
     with torch._C._DisableFuncTorch():
         return plain.flatten().tolist(), plain.ndim > tensor.ndim
-
-
-def decompose_when_compiled(
-    op: Any, function: Callable[..., Any], library: torch.library.Library
-) -> None:
-    """Replaces `op` by `function` in compiled graphs, after its derivatives have been traced."""
-
-    def decompose(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        # An exported program may yet be differentiated, which takes the op's own rules. A DTensor
-        # goes to its rule first, which calls the op again on its local part.
-        if torch.compiler.is_exporting() or any(map(lazy.is_wrapper_subclass, args)):
-            return mode.__torch_dispatch__(op, types, args, kwargs)
-        with mode:
-            return function(*args, **kwargs)
-
-    with contextlib.suppress(lazy.MissingNameError):  # the op is then right, though not fused
-        torch.library.register_torch_dispatch(op, lazy.FunctionalTensorMode, decompose, lib=library)
 
 
 def call_outside_the_graph(

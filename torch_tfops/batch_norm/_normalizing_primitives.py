@@ -248,7 +248,7 @@ def _masked_moments(x: Tensor, mask: Tensor, axes: Axes) -> tuple[Tensor, Tensor
     if mask.dtype != torch.bool:
         raise ValueError(f"mask must be boolean, got {mask.dtype}")
     count = _count(mask, axes)
-    padded_mean, padded_variance = Moments.op(torch.where(mask, x, 0), axes)
+    padded_mean, padded_variance = Moments.op(torch.where(mask, x.detach(), 0), axes)
     rough = (padded_mean / count * per_channel(x, axes)).nan_to_num(0, 0, 0)
     # In this unit, a power of two, neither the distances nor their squares overflow.
     largest = torch.finfo(rough.dtype).max ** 0.75
@@ -256,4 +256,4 @@ def _masked_moments(x: Tensor, mask: Tensor, axes: Axes) -> tuple[Tensor, Tensor
     distance = torch.addcmul(spread(-rough / unit, x, axes), x, spread(1 / unit, x, axes))
     kept = torch.where(mask, distance, 0)
     shift, square = (total / count for total in Sums.op(kept, kept, torch.zeros_like(rough), axes))
-    return rough + shift * unit, (square - shift.square()).clamp(min=0) * unit * unit
+    return rough + shift * unit, _portable.at_least_zero(square - shift.square()) * unit * unit

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.dtypes import widened
+from torch_tfops._core.traceable import is_empty
+from torch_tfops._torch.lowering import is_lowering
 from torch_tfops.batch_norm._channels import Axes, per_channel, spread, total
 
 
@@ -14,11 +16,16 @@ def moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     magnitude = total(x.detach().abs() * 2.0**-64, axes).nan_to_num(0, 0).clamp(min=2.0**-4)
     unit = (magnitude.log2().ceil() + 4).exp2()
     x = x / spread(unit, x, axes)
-    rough = (total(x, axes) / count).nan_to_num(0, 0, 0)
+    rough = (total(x.detach(), axes) / count).nan_to_num(0, 0, 0)
     distance = x - spread(rough, x, axes)
     shift = total(distance, axes) / count
-    variance = (total(distance.square(), axes) / count - shift.square()).clamp(min=0)
+    variance = at_least_zero(total(distance.square(), axes) / count - shift.square())
     return (rough + shift) * unit, variance * unit * unit
+
+
+def at_least_zero(variance: Tensor) -> Tensor:
+    """It is negative only by rounding, which must not stop a lowered program's gradient."""
+    return variance - variance.detach().clamp(max=0)
 
 
 def sums(x: Tensor, grad: Tensor, center: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
@@ -60,7 +67,15 @@ def normalize(
     axes: Axes,
 ) -> Tensor:
     inverse = (variance + epsilon).rsqrt()
-    return affine(x, mean, inverse if scale is None else inverse * scale, offset, None, None, axes)
+    slope = inverse if scale is None else inverse * scale
+    if not (is_lowering() and len(axes) == 1 and x.ndim > 1 and epsilon > 0) or is_empty(x):
+        return affine(x, mean, slope, offset, None, None, axes)
+    # Torch's op, which ONNX has too, would let a large mean cancel, and has no gradient in the
+    # variance. So it is given neither. ONNX Runtime folds this sum and it into a convolution.
+    centred = (widened(x) + spread(-mean, x, axes)).movedim(axes[0], 1)
+    statistics = torch.zeros_like(slope), torch.ones_like(slope)
+    out = torch.batch_norm(centred, slope, offset, *statistics, False, 0.0, 0.0, False)
+    return torch.empty_like(x).copy_(out.movedim(1, axes[0]))
 
 
 def normalize_batch(
@@ -80,7 +95,7 @@ def normalize_batch_grad(
     axes: Axes,
 ) -> tuple[Tensor, Tensor, Tensor]:
     by_offset, dot = sums(x, grad, mean, axes)
-    if x.numel() == 0:
+    if is_empty(x):
         return torch.empty_like(x), dot, by_offset
     inverse = (variance + epsilon).rsqrt()
     slope = inverse if scale is None else inverse * scale

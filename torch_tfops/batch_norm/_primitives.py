@@ -244,6 +244,10 @@ class Repeat(Linear):
     fake = portable
 
     @staticmethod
+    def lowered(vector: Tensor, shape: list[int], axes: Axes) -> Tensor:
+        return spread_over(vector, shape, axes).clone().expand(shape)
+
+    @staticmethod
     def vmap(info: Any, in_dims: Any, vector: Tensor, shape: list[int], axes: Axes) -> Any:
         more_axes = [0, *(axis + 1 for axis in axes)]
         return Repeat.op(vector.movedim(in_dims[0], 0), [info.batch_size, *shape], more_axes), 0

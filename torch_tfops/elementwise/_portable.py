@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
+from torch_tfops._core.traceable import checked, is_empty
+from torch_tfops._torch.lowering import is_lowering
 from torch_tfops._torch.tracing import assert_on_device, values_of
 
 SELU_SCALE = 1.0507009873554805
@@ -41,8 +43,10 @@ def unary(x: Tensor, formula: str) -> Tensor:
 
 
 def power(x: Tensor, y: Tensor) -> Tensor:
-    if y.dtype in dtypes.INTEGERS and y.numel() > 0:
-        _check_exponent(y.min())
+    if y.dtype in dtypes.INTEGERS and not is_empty(y):
+        y = _checked_exponent(y)
+    if is_lowering():
+        return dtypes.cast(torch.pow(x, y), x.dtype)
     if all(type(step) is int and step == 0 for step in y.stride()) and y.ndim and y.numel():
         x, y = torch.broadcast_tensors(x, y)[0], y[(0,) * y.ndim]  # one number, repeated
     exponent = _known(y) if y.ndim == 0 and y.is_floating_point() else None
@@ -54,7 +58,7 @@ def power(x: Tensor, y: Tensor) -> Tensor:
 def gradient(point: Tensor, grad: Tensor, formula: str, alpha: float) -> Tensor:
     x, grad = dtypes.widened(point), dtypes.widened(grad)
     if formula in POWERS:
-        found = torch.where(grad == 0, 0, _of_power(x.conj(), grad, formula))
+        found = torch.where(grad == 0, 0, of_power(x.conj(), grad, formula))
     elif point.dtype == torch.uint64 and formula == "relu":
         found = grad * (x != 0)  # its upper half is negative in int64
     else:
@@ -62,7 +66,7 @@ def gradient(point: Tensor, grad: Tensor, formula: str, alpha: float) -> Tensor:
     return torch.empty_like(point).copy_(found)
 
 
-def _of_power(y: Tensor, grad: Tensor, formula: str) -> Tensor:
+def of_power(y: Tensor, grad: Tensor, formula: str) -> Tensor:
     if formula == "sqrt":
         return 0.5 * grad / y
     return -0.5 * (grad * y) * (y * y) if formula == "rsqrt" else -grad * y * y
@@ -75,7 +79,7 @@ def _of_activation(point: Tensor, grad: Tensor, formula: str, alpha: float) -> T
         case "sigmoid":
             return grad * point * (1 - point)
         case "softplus":
-            small = (-point.abs()).exp()
+            small = torch.where(point < 0, point, -point).exp()  # the slope of abs is 0 at 0
             return grad * torch.where(point < 0, small, 1) / (1 + small)
         case "softsign":
             return grad / (1 + point.abs()).square()
@@ -98,9 +102,13 @@ def _known(scalar: Tensor) -> Any:
     return None if found is None else found[0][0]
 
 
-def _check_exponent(lowest: Tensor) -> None:
+def _checked_exponent(y: Tensor) -> Tensor:
     message = "pow: y must not be negative for integers"
+    if is_lowering():
+        return checked(y.long(), y < 0, message).to(y.dtype)
+    lowest = y.min()
     if (value := _known(lowest)) is None:
         assert_on_device(lowest >= 0, message)
     elif value < 0:
         raise ValueError(f"{message}, got {value}")
+    return y

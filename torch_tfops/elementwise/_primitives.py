@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_tfops._core import dtypes
 from torch_tfops._core.primitive import Grads, Needs, Primitive, Transpose, Transposed
 from torch_tfops._dtensor.rules import Layout
-from torch_tfops.elementwise import _portable
+from torch_tfops.elementwise import _lowered, _portable
 from torch_tfops.elementwise._portable import POWERS, RAMPS
 
 
@@ -37,6 +37,7 @@ class Gradient(_Elementwise):
 
     schema = "_elementwise_grad(Tensor point, Tensor grad, str formula, float alpha) -> Tensor"
     portable = staticmethod(_portable.gradient)
+    lowered = staticmethod(_lowered.gradient)
     point: Tensor
     grad: Tensor
     formula: str
@@ -91,6 +92,7 @@ class _Unary(_Elementwise, Transposed, is_base=True):
 
     has_native_kernels = False
     fake = portable = staticmethod(_portable.unary)
+    lowered = staticmethod(_lowered.unary)
     transpose = Transpose("_elementwise_grad", ("point", ..., "formula", 0.0))
     point: Tensor
     formula: str
@@ -117,6 +119,7 @@ class Power(_Elementwise):
     schema = "_elementwise_pow(Tensor x, Tensor y) -> Tensor"
     has_native_kernels = False
     portable = staticmethod(_portable.power)
+    lowered = staticmethod(_lowered.power)
     x: Tensor
     y: Tensor
 

@@ -3,19 +3,21 @@
 Each copies its windows out by tables of positions, which are clipped to the input.
 """
 
+import functools
 import math
 
 import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
+from torch_tfops._core.traceable import add_at, is_empty
 from torch_tfops.pooling._axes import NO_TAP, Axis, input_shape, output_shape, unpack
 
 _SIGN_BIT = -(2**63)
 
 
 def largest(input: Tensor, axes: list[int], inner_dims: int, propagate_nans: bool) -> Tensor:
-    if input.numel() == 0:
+    if is_empty(input):
         return input.new_empty(output_shape(input, axes, inner_dims))
     values = _ordered(input)
     if input.is_floating_point() and not propagate_nans:
@@ -31,13 +33,17 @@ def largest_with_taps(
     input: Tensor, axes: list[int], inner_dims: int, propagate_nans: bool
 ) -> tuple[Tensor, Tensor]:
     values = largest(input, axes, inner_dims, propagate_nans)
-    if input.numel() == 0:
-        return values, torch.empty_like(values, dtype=torch.uint8)
+    return values, taps_of(input, values, axes, inner_dims, propagate_nans)
+
+
+def taps_of(
+    input: Tensor, values: Tensor, axes: list[int], inner_dims: int, propagate_nans: bool
+) -> Tensor:
+    if is_empty(input):
+        return torch.empty_like(values, dtype=torch.uint8)
     table = _pixels(axes, input.device, by_tap=True)
     found, taps = _first_match(input, values, table, axes, inner_dims, propagate_nans)
-    return values, taps.masked_fill(~found, NO_TAP).to(torch.uint8).reshape(
-        values.shape
-    ).contiguous()
+    return taps.masked_fill(~found, NO_TAP).to(torch.uint8).reshape(values.shape).contiguous()
 
 
 def find(
@@ -48,7 +54,7 @@ def find(
     nans_match: bool,
     or_first: bool,
 ) -> Tensor:
-    if input.numel() == 0:
+    if is_empty(input):
         return input.new_empty(wanted.shape, dtype=torch.int64)
     table = _pixels(axes, input.device, by_tap=False)
     found, slots = _first_match(input, wanted, table, axes, inner_dims, nans_match)
@@ -61,7 +67,7 @@ def find(
 
 
 def locate(taps: Tensor, axes: list[int], inner_dims: int) -> Tensor:
-    if taps.numel() == 0:
+    if is_empty(taps):
         return taps.new_empty(taps.shape, dtype=torch.int64)
     columns = torch.zeros_like(_planes(taps, axes, inner_dims), dtype=torch.int64)
     firsts = _indices(_pixels(axes, taps.device, by_tap=False), columns).flatten(1)
@@ -70,7 +76,7 @@ def locate(taps: Tensor, axes: list[int], inner_dims: int) -> Tensor:
 
 
 def gather(input: Tensor, choices: Tensor, axes: list[int], inner_dims: int) -> Tensor:
-    if input.numel() == 0:
+    if is_empty(input):
         return input.new_empty(choices.shape)
     planes = torch.nn.functional.pad(_planes(input, axes, inner_dims).flatten(1), (1, 0))
     return planes.gather(1, _chosen(choices, axes, inner_dims) + 1).reshape(choices.shape)
@@ -78,36 +84,36 @@ def gather(input: Tensor, choices: Tensor, axes: list[int], inner_dims: int) -> 
 
 def scatter(input: Tensor, choices: Tensor, axes: list[int], inner_dims: int) -> Tensor:
     out = input.new_empty(input_shape(input, axes, inner_dims))
-    if input.numel() == 0:
+    if is_empty(input):
         return out
     values = _planes(input, axes, inner_dims).flatten(1).to(dtypes.accumulator(input.dtype))
-    sums = values.new_zeros(len(values), 1 + out.numel() // len(values))
+    sums = values.new_zeros(values.shape[0], 1 + math.prod(_plane_shape(out, axes, inner_dims)[1:]))
     sums.scatter_add_(1, _chosen(choices, axes, inner_dims) + 1, values)
     return out.copy_(sums[:, 1:].reshape(out.shape))
 
 
 def average(input: Tensor, axes: list[int], inner_dims: int) -> Tensor:
     out = input.new_empty(output_shape(input, axes, inner_dims))
-    if input.numel() == 0:
+    if is_empty(input):
         return out
     values = input.to(dtypes.accumulator(input.dtype))
     for dim, axis in _dims(input, axes, inner_dims):
         positions, is_real = _positions(axis, input.device)
         terms = _windows(values, dim, positions).where(_along(is_real, input, dim), 0)
         values = terms.sum(dim + 1)
-    return out.copy_(values / _counts(input, axes, inner_dims))
+    return out.copy_(values / counts(input, axes, inner_dims))
 
 
 def spread(input: Tensor, axes: list[int], inner_dims: int) -> Tensor:
     out = input.new_empty(input_shape(input, axes, inner_dims))
-    if input.numel() == 0:
+    if is_empty(input):
         return out
-    values = input.to(dtypes.accumulator(input.dtype)) / _counts(input, axes, inner_dims)
+    values = input.to(dtypes.accumulator(input.dtype)) / counts(input, axes, inner_dims)
     for dim, axis in _dims(input, axes, inner_dims):
         positions, is_real = _positions(axis, input.device)
         terms = values.unsqueeze(dim + 1).where(_along(is_real, input, dim), 0)
         sums = values.new_zeros(*values.shape[:dim], axis.input, *values.shape[dim + 1 :])
-        values = sums.index_add_(dim, positions.flatten(), terms.flatten(dim, dim + 1))
+        values = add_at(sums, dim, positions.flatten(), terms.flatten(dim, dim + 1))
     return out.copy_(values)
 
 
@@ -129,7 +135,7 @@ def _positions(axis: Axis, device: torch.device, by_tap: bool = False) -> tuple[
     """
     starts = torch.arange(axis.output, device=device)[:, None] * axis.stride - axis.before
     lasts = (starts + (axis.window - 1) * axis.dilation).clamp(max=axis.input - 1)
-    count = axis.window if by_tap else min(axis.window, axis.input)
+    count = axis.window if by_tap else torch.sym_min(axis.window, axis.input)
     steps = torch.arange(count, device=device) * axis.dilation
     positions = (starts if by_tap else starts.clamp(min=0)) + steps
     clipped = positions.clamp(min=0).minimum(lasts)
@@ -144,18 +150,24 @@ def _along(table: Tensor, like: Tensor, dim: int) -> Tensor:
     return table.reshape(*table.shape, *[1] * (like.ndim - dim - 1))
 
 
-def _counts(like: Tensor, axes: list[int], inner_dims: int) -> Tensor | int:
-    return math.prod(
+def counts(like: Tensor, axes: list[int], inner_dims: int) -> Tensor:
+    """The number of real elements in each window."""
+    first, *others = (
         _along(_positions(axis, like.device)[1].sum(1), like, dim)
         for dim, axis in _dims(like, axes, inner_dims)
     )
+    return functools.reduce(torch.mul, others, first)
 
 
 def _planes(tensor: Tensor, axes: list[int], inner_dims: int) -> Tensor:
-    """As planes by pixels by inner elements."""
+    return tensor.reshape(_plane_shape(tensor, axes, inner_dims))
+
+
+def _plane_shape(tensor: Tensor, axes: list[int], inner_dims: int) -> list[int]:
+    """Planes by pixels by inner elements."""
     end = tensor.ndim - inner_dims
     first = end - len(unpack(axes))
-    return tensor.reshape(math.prod(tensor.shape[:first]), math.prod(tensor.shape[first:end]), -1)
+    return [math.prod(tensor.shape[a:b]) for a, b in ((0, first), (first, end), (end, None))]
 
 
 def _pixels(axes: list[int], device: torch.device, by_tap: bool) -> Tensor:
@@ -175,12 +187,13 @@ def _first_match(
     values = _windows(_planes(_ordered(input), axes, inner_dims), 1, table.clamp(min=0))
     wanted = _planes(_ordered(wanted), axes, inner_dims).unsqueeze(2)
     matches = values == wanted
-    if nans_match:
+    if nans_match and input.is_floating_point():
         matches |= values.isnan() & wanted.isnan()
     matches &= (table >= 0).unsqueeze(2)
     columns = torch.arange(table.shape[1], device=table.device).unsqueeze(1)
     first = columns.where(matches, table.shape[1]).amin(2)
-    return first < table.shape[1], first % table.shape[1]
+    found = first < table.shape[1]
+    return found, first * found
 
 
 def _indices(table: Tensor, columns: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from torch_tfops._core.primitive import (
 )
 from torch_tfops._core.rules import all_batch_first
 from torch_tfops._dtensor.rules import Layout
-from torch_tfops.pooling import _portable
+from torch_tfops.pooling import _lowered, _portable
 from torch_tfops.pooling._axes import has_taps, input_shape, output_shape, unpack
 
 _WINDOWS = "SymInt[] axes, int inner_dims"
@@ -78,6 +78,7 @@ class Max(_Pooling):
     schema = f"_pool_max(Tensor input, {_WINDOWS}, bool propagate_nans) -> Tensor"
     fake = staticmethod(_fake(output_shape))
     portable = staticmethod(_portable.largest)
+    lowered = staticmethod(_lowered.largest)
     input: Tensor
     axes: list[int]
     inner_dims: int
@@ -102,6 +103,7 @@ class MaxWithTaps(_Pooling, Transposed):
     )
     transpose = Transpose("_pool_scatter", (..., "taps", *_PLACES))
     portable = staticmethod(_portable.largest_with_taps)
+    lowered = staticmethod(_lowered.largest_with_taps)
     taps: Tensor
     axes: list[int]
     inner_dims: int
@@ -160,6 +162,7 @@ class Average(_Pooling, Linear):
     transpose = Transpose("_pool_spread", (..., *_PLACES))
     fake = staticmethod(_fake(output_shape))
     portable = staticmethod(_portable.average)
+    lowered = staticmethod(_lowered.average)
 
 
 class Spread(_Pooling, Linear):

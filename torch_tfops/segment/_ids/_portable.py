@@ -1,60 +1,66 @@
 """The primitives that check and group ids, in plain torch ops."""
 
-import math
-
 import torch
 from torch import Tensor
 
+from torch_tfops._core.traceable import checked, size_from
+from torch_tfops._torch.lowering import is_lowering
 from torch_tfops._torch.tracing import assert_on_device
 
 
 def checked_ids(ids: Tensor, count: int, op: str) -> Tensor:
     ids = ids.long().contiguous()
     too_large = ids >= count
-    _refuse(op, "segment_ids", ids, too_large, f"ids must be less than num_segments = {count}")
-    return ids.masked_fill(too_large, -1)
+    rule = "ids must be less than num_segments" + (f" = {count}" if type(count) is int else "")
+    return _checked(op, "segment_ids", ids, too_large, rule).masked_fill(too_large, -1)
 
 
 def checked_indices(indices: Tensor, ids: Tensor, rows: int, op: str) -> Tensor:
     indices = indices.long().contiguous()
     is_outside, is_dropped = (indices < 0) | (indices >= rows), ids < 0
-    _refuse(op, "indices", indices, is_outside & ~is_dropped, f"data has {rows} rows")
+    rule = f"data has {rows} rows" if type(rows) is int else "indices must be rows of data"
+    indices = _checked(op, "indices", indices, is_outside & ~is_dropped, rule)
     return indices.masked_fill(is_outside | is_dropped, 0)
 
 
 def sorted_ends(ids: Tensor, count: int | None, op: str) -> Tensor:
-    _refuse(op, "segment_ids", ids, ids < 0, "ids must not be negative")
-    _refuse(op, "segment_ids", ids, _falls(ids), "ids must not decrease", ValueError, True)
+    ids = _checked(op, "segment_ids", ids, ids < 0, "ids must not be negative")
+    ids = _checked(op, "segment_ids", ids, _falls(ids), "ids must not decrease", ValueError, True)
     if count is None:
-        count = int(ids[-1]) + 1 if len(ids) else 0
+        count = size_from((ids[-1:].long() + 1).sum())
     return _find_ends(checked_ids(ids, count, op), count)
 
 
 def group(ids: Tensor, count: int, op: str) -> tuple[Tensor, Tensor]:
     ids = checked_ids(ids, count, op)
-    ids, order = ids.masked_fill(ids < 0, count).sort(stable=True)
+    ids = ids.masked_fill(ids < 0, count)
+    if is_lowering():  # ONNX has no stable sort, so the keys must differ
+        keys = ids * ids.shape[-1] + torch.arange(ids.shape[-1], device=ids.device)
+        return keys.sort().indices, _find_ends(ids, count)
+    ids, order = ids.sort(stable=True)
     return order, _find_ends(ids, count)
 
 
 def ids_from_offsets(offsets: Tensor, op: str) -> Tensor:
-    known = offsets.long().cpu()  # the output's length means a wait for the device in any case
-    first, last = known[..., :1], known[..., -1].unique()
-    _refuse(op, "offsets", first, first != 0, "offsets must start at 0", ValueError)
-    _refuse(op, "offsets", known, _falls(known), "offsets must not decrease", ValueError, True)
-    if len(last) > 1:
-        raise ValueError(f"{op}: batched offsets must all end alike, got {last.tolist()}")
-    rows, sizes = int(last.sum()), offsets.long().diff()
-    segments = torch.arange(sizes.shape[-1], device=offsets.device).expand_as(sizes)
-    total = rows * math.prod(sizes.shape[:-1])
-    ids = segments.flatten().repeat_interleave(sizes.flatten(), output_size=total)
-    return ids.view(*sizes.shape[:-1], rows)
+    # The output's length means a wait for the device in any case.
+    known = offsets.long() if is_lowering() else offsets.long().cpu()
+    first = known[..., :1]
+    first = _checked(op, "offsets", first, first != 0, "offsets must start at 0", ValueError)
+    rule = "offsets must not decrease"
+    last = _checked(op, "offsets", known, _falls(known), rule, ValueError, True)[..., -1:] - first
+    rows, rule = last.flatten()[:1].sum(), "batched offsets must all end alike"
+    if is_lowering():
+        rows = checked(rows, last != rows, f"{op}: {rule}") if offsets.ndim > 1 else rows
+    elif (last != rows).any():
+        raise ValueError(f"{op}: {rule}, got {last.unique().tolist()}")
+    return _find_ends(offsets[..., 1:].long().contiguous(), size_from(rows))
 
 
 def sizes_from(ends: Tensor) -> Tensor:
     return ends.diff(prepend=ends.new_zeros(1))
 
 
-def _refuse(
+def _checked(
     op: str,
     name: str,
     values: Tensor,
@@ -62,8 +68,10 @@ def _refuse(
     rule: str,
     error: type[Exception] = IndexError,
     follows: bool = False,
-) -> None:
+) -> Tensor:
     """Raises for the first bad element, and with `follows` also names the one before it."""
+    if is_lowering():
+        return checked(values, is_bad, f"{op}: {name}: {rule}")
     if values.is_cuda:  # without waiting for the device
         assert_on_device(~is_bad.any(), f"{op}: {name}: {rule}")
     elif is_bad.any():
@@ -72,6 +80,7 @@ def _refuse(
         place = f"position {position}" + (f" of batch member {member}" if member else "")
         place += f", after {row[position - 1]}" if follows else ""
         raise error(f"{op}: {name} has {row[position]} at {place}, but {rule}")
+    return values
 
 
 def _falls(values: Tensor) -> Tensor:
@@ -79,5 +88,10 @@ def _falls(values: Tensor) -> Tensor:
 
 
 def _find_ends(sorted_ids: Tensor, count: int) -> Tensor:
+    """For each number below `count`, how many of the ids, none of them larger, are at most that."""
+    if is_lowering():  # ONNX cannot search, and counting needs no order
+        sizes = sorted_ids.new_zeros(*sorted_ids.shape[:-1], count + 1)
+        sizes = sizes.scatter_add(-1, sorted_ids, torch.ones_like(sorted_ids))
+        return sizes.narrow(-1, 0, count).cumsum(-1)
     segments = torch.arange(count, device=sorted_ids.device).expand(*sorted_ids.shape[:-1], count)
     return torch.searchsorted(sorted_ids, segments.contiguous(), right=True)

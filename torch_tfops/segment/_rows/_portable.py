@@ -3,12 +3,17 @@
 Dropped rows go to a spare segment at the end, so no shape depends on the ids' values.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
+from torch_tfops._core.traceable import add_at, change_of, with_gradient_of
+from torch_tfops._torch.lowering import is_lowering, keeps_gradients
 from torch_tfops.segment._checks import op_name
 from torch_tfops.segment._ids._portable import checked_ids
+from torch_tfops.segment._rows import _lowered
 from torch_tfops.segment._rows._products import per_row, product_of_others, running_products
 
 _SIGN_BIT = -(2**63)
@@ -29,7 +34,10 @@ def reduce(
     if reduction == "prod":
         totals = _product(rows, slots, count)
     elif reduction in ("min", "max"):
-        totals = _extremum(rows, slots, count, reduction, dtype, clamps)
+        totals = _extremum(rows.detach(), slots, count, reduction, dtype, clamps)
+        if keeps_gradients() and rows.is_floating_point():  # torch's counts the start as a tie
+            changes = _among_ties(change_of(rows), rows == totals[slots], slots, count)
+            totals = with_gradient_of(_sum(changes, slots, count), totals)
     else:
         totals = _sum(rows, slots, count)
     if reduction in ("mean", "sqrt_n"):
@@ -39,7 +47,7 @@ def reduce(
         totals = divided(totals, _sizes(slots, count), reduction)
     if fill is not None:
         totals = torch.where(
-            per_row(_sizes(slots, count) == 0, totals), fill.to(rows.dtype), totals
+            per_row(_sizes(slots, count) == 0, totals), fill.detach().to(rows.dtype), totals
         )
     return totals[:count].to(dtype).clone(memory_format=torch.contiguous_format)
 
@@ -49,7 +57,7 @@ def spread(values: Tensor, ids: Tensor, reduction: str) -> Tensor:
     table = _table(values)
     if reduction != "sum":
         table = divided(table, _sizes(slots, values.shape[0]), reduction)
-    return table.to(values.dtype)[slots].contiguous()
+    return table.index_select(0, slots).to(values.dtype).contiguous()
 
 
 def reduce_jvp(
@@ -71,36 +79,48 @@ def winners(data: Tensor, ids: Tensor, count: int, largest: bool) -> Tensor:
     reduction = "max" if largest else "min"
     slots = _slots(ids, count, f"arg{reduction}")
     rows = data.to(dtypes.accumulator(data.dtype))
-    wins = (
-        rows == _extremum(rows, slots, count, reduction, data.dtype, False)[slots]
-    ) | rows.isnan()
-    positions = per_row(torch.arange(len(ids), device=ids.device), rows)
-    firsts = _extremum(
-        torch.where(wins, positions, len(ids)), slots, count, "min", torch.int64, True
-    )
-    return firsts[:count].masked_fill(firsts[:count] >= len(ids), -1)
+    wins = rows == _extremum(rows, slots, count, reduction, data.dtype, False)[slots]
+    wins = wins | rows.isnan() if rows.is_floating_point() else wins
+    length = ids.shape[0]
+    positions = torch.where(wins, per_row(torch.arange(length, device=ids.device), rows), length)
+    firsts = _extremum(positions, slots, count, "min", torch.int64, True)[:count]
+    return firsts.masked_fill(firsts >= length, -1)
 
 
 def logsumexp(data: Tensor, ids: Tensor, count: int) -> Tensor:
-    largest, _, totals = _exponentials(data, _slots(ids, count, "logsumexp"), count)
+    slots = _slots(ids, count, "logsumexp")
+    largest, _, totals = _exponentials(data, slots, count)
+    if keeps_gradients():  # which infinite elements share
+        infinities = _among_ties(data, data.isposinf(), slots, count)
+        largest = with_gradient_of(_sum(infinities, slots, count), largest)
     return (largest + totals.log())[:count].clone()
 
 
 def softmax(data: Tensor, ids: Tensor, count: int) -> Tensor:
     slots = _slots(ids, count, "softmax")
     _, terms, totals = _exponentials(data, slots, count)
-    return zero_dropped(terms / totals.masked_fill(totals == 0, 1)[slots], ids)
+    divisors = totals.masked_fill(totals == 0, 1)[slots]
+    out = terms / divisors
+    if keeps_gradients():  # none can pass from a number to tied infinities, so give them NaN, not 0
+        never_used = data * torch.where(data.isposinf() & (divisors > 1), torch.nan, 0)
+        out = torch.where(never_used > 0, never_used, out)
+    return zero_dropped(out, ids)
 
 
 def softmax_vjp(grad: Tensor, softmax: Tensor, ids: Tensor, count: int) -> Tensor:
     slots = _slots(ids, count, "softmax")
+    if keeps_gradients():
+        grad, softmax = zero_dropped(grad, ids), zero_dropped(softmax, ids)
     return zero_dropped(softmax * (grad - _sum(grad * softmax, slots, count)[slots]), ids)
 
 
 def _exponentials(data: Tensor, slots: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     # The largest of only -inf is finite here, so a fully masked segment has terms of 0.
-    largest = _extremum(data, slots, count, "max", data.dtype, True)
-    terms = torch.where(data == largest[slots], 0, data - largest[slots]).exp()
+    largest = _extremum(data.detach(), slots, count, "max", data.dtype, True)
+    if keeps_gradients():  # of which dropped and masked rows get none, whatever comes back
+        data = data.masked_fill(data.isneginf() | per_row(slots == count, data), -torch.inf)
+    shift = largest[slots]
+    terms = torch.where((data == shift) & (shift == torch.inf), 0, data - shift).exp()
     return largest, terms, _sum(terms, slots, count)
 
 
@@ -114,10 +134,17 @@ def _times_jacobian(
     count = result.shape[0]
     data = data.to(dtypes.accumulator(data.dtype))
     if reduction != "prod":
-        wins = data == _table(result)[slots]
-        return torch.where(wins, values.to(data.dtype) / _sum(wins.long(), slots, count)[slots], 0)
-    others = product_of_others(data, slots)
-    return values * (others.conj_physical() if conjugate else others)
+        return _among_ties(values.to(data.dtype), data == _table(result)[slots], slots, count)
+    if is_lowering():
+        total = functools.partial(_sum, slots=slots, count=count)
+        others = _lowered.product_of_others(data, slots, count, total)
+    else:
+        others = product_of_others(data, slots)
+    return values * (others.conj_physical() if conjugate and others.is_complex() else others)
+
+
+def _among_ties(values: Tensor, wins: Tensor, slots: Tensor, count: int) -> Tensor:
+    return torch.where(wins, values / _sum(wins.long(), slots, count).clamp(min=1)[slots], 0)
 
 
 def _slots(ids: Tensor, count: int, reduction: str) -> Tensor:
@@ -140,14 +167,26 @@ def divided(totals: Tensor, sizes: Tensor, reduction: str) -> Tensor:
 
 
 def _sum(rows: Tensor, slots: Tensor, count: int) -> Tensor:
-    totals = rows.new_zeros(count + 1, *rows.shape[1:])
-    block = min(max(64 * count, 2**14), 2**22)  # a long running sum of floats would stall
+    length, row_shape = rows.shape[0], rows.shape[1:]
+    # A long running sum of floats would stall.
+    block = torch.sym_min(torch.sym_max(64 * count, 2**14), 2**22)
+    if rows.dtype.to_real() != torch.float32 or (length <= block) is True:
+        return add_at(rows.new_zeros(count + 1, *row_shape), 0, slots, rows)
+    if is_lowering():  # which cannot loop over the blocks, so each gets a table of its own
+        blocks = length // block + 1
+        tables = torch.arange(length, device=slots.device) // block
+        totals = rows.new_zeros(blocks * (count + 1), *row_shape)
+        totals = add_at(totals, 0, tables * (count + 1) + slots, rows)
+        return totals.view(blocks, count + 1, *row_shape).sum(0)
+    totals = rows.new_zeros(count + 1, *row_shape)
     for some_rows, some_slots in zip(rows.split(block), slots.split(block), strict=True):
         totals += torch.zeros_like(totals).index_add_(0, some_slots, some_rows)
     return totals
 
 
 def _product(rows: Tensor, slots: Tensor, count: int) -> Tensor:
+    if is_lowering():
+        return _lowered.product(rows, slots, count, lambda terms: _sum(terms, slots, count))
     # scatter_reduce cannot multiply complex numbers on every device.
     slots, order = slots.sort(stable=True)
     running = running_products(rows[order], slots, rows.new_ones(()), torch.mul)

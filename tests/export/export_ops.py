@@ -1,0 +1,3 @@
+OPS = []
+
+NOT_OPS = ["export"]

@@ -1,0 +1,50 @@
+"""What portable forms need to be traced at any size, and to stay right in ONNX and AOTInductor."""
+
+import torch
+from torch import Tensor
+
+from torch_tfops._torch.lowering import is_lowering
+from torch_tfops._torch.tracing import assert_on_device, assert_on_sizes
+
+
+def checked(integers: Tensor, is_bad: Tensor, message: str) -> Tensor:
+    """Returns `integers`, by way of ops that fail if anything is bad. The result must be used.
+
+    ONNX has no assertions, and wraps negative indices. But every runtime refuses to scatter past
+    the end of a tensor. Inductor leaves this scatter to torch, which raises outside its threads.
+    """
+    faults = is_bad.long().sum()  # in ONNX, `any` of nothing is true
+    assert_on_device(faults == 0, message)
+    zero = faults.new_zeros(1)
+    return integers + zero.scatter_reduce(0, faults.unsqueeze(0), zero, "amax")[0]
+
+
+def size_from(count: Tensor) -> int:
+    """A size that depends on data. `count` must have been checked."""
+    size: int = count.item()  # type: ignore[assignment]
+    assert_on_sizes(size >= 0)
+    return size
+
+
+def is_empty(tensor: Tensor) -> bool:
+    """False if the sizes are symbolic, which the code that follows must then serve at 0 too."""
+    return (tensor.numel() == 0) is True
+
+
+def add_at(totals: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """`totals.index_add_`, which ONNX Runtime would run with a race between equal indices."""
+    if not is_lowering():
+        return totals.index_add_(dim, index, source)
+    index = index[(..., *[None] * (source.ndim - dim - 1))]
+    return totals.scatter_add(dim, index.expand(source.shape), source)
+
+
+def change_of(x: Tensor) -> Tensor:
+    """Zeros with the gradient of `x`. An infinity or NaN stays as it is, since it must."""
+    point = x.detach()
+    return x - torch.where(point.isfinite(), point, 0)
+
+
+def with_gradient_of(changes: Tensor, result: Tensor) -> Tensor:
+    """Returns `result`, if `changes` is 0 or else equals it, as a sum of `change_of` would."""
+    return result.detach() - (0 - changes)  # adding 0.0 would lose the sign of -0.0

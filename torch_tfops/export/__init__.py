@@ -1,0 +1,5 @@
+"""Turns an exported program into one that runs without this package."""
+
+from torch_tfops.export._lower import lower
+
+__all__ = ["lower"]

@@ -1,0 +1,55 @@
+"""`lower`, which traces a program again while `_torch/lowering.py` swaps each primitive."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from torch_tfops._core.arguments import as_flag
+from torch_tfops._dtensor.rules import COMPOSITES
+from torch_tfops._torch import programs
+from torch_tfops._torch.lowering import lowering
+from torch_tfops.export._constants import with_constants_detached
+
+
+def lower(program: ExportedProgram, *, differentiable: bool = True) -> ExportedProgram:
+    """Returns `program` in ATen ops alone, with the same values, dynamic sizes and gradients.
+
+    The result loads and runs where torch_tfops is not installed, and goes on to ONNX or
+    AOTInductor. A bad id or index still gives an error there. It shares its weights with `program`.
+
+    Args:
+        program: From `torch.export.export` or `torch.export.load`. It is not changed.
+        differentiable: If false, the results carry no gradient, and the program is spared the ops
+            that only give ties, masks and zeros theirs.
+
+    Example:
+        >>> program = torch.export.export(tfops.nn.AvgPool1d(2), (torch.ones(1, 4, 1),))
+        >>> lowered = tfops.export.lower(program)
+        >>> "tfops" in str(lowered.graph), lowered.module()(torch.ones(1, 4, 1)).flatten()
+        (False, tensor([1., 1.]))
+    """
+    if not isinstance(program, ExportedProgram):
+        raise TypeError(
+            "lower: program must be an ExportedProgram, such as torch.export.export returns, "
+            f"got {type(program).__name__}"
+        )
+    differentiable = as_flag("lower", "differentiable", differentiable)
+    table: dict[Any, Any] = {**COMPOSITES, torch.ops.aten.copy.default: _copy}
+    with lowering(differentiable), programs.keeping_sizes_dynamic(program):
+        lowered = with_constants_detached(program, differentiable).run_decompositions(table)
+    targets = {str(node.target) for graph in programs.graphs(lowered) for node in graph.nodes}
+    if left := sorted(target for target in targets if target.startswith("tfops.")):
+        raise NotImplementedError(f"lower: cannot lower {', '.join(left)} in this program")
+    return lowered
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """What an assignment in place turns into. Torch's own op has no derivative."""
+    values = source.to(target.device, target.dtype).expand(target.shape)
+    order = list(target.dim_order())
+    if order == sorted(order):
+        return values.clone(memory_format=torch.contiguous_format)
+    stored = values.permute(order).clone(memory_format=torch.contiguous_format)
+    return stored.permute([order.index(dim) for dim in range(target.ndim)])

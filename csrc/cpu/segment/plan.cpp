@@ -90,7 +90,9 @@ GroupedPlan plan_grouped(Groups groups, const SegmentCall& call, int64_t row_byt
     plan.spans.push_back({{first, end}, {offsets[first], offsets[end]}, -1});
     plan.max_span_segments = std::max(plan.max_span_segments, end - first);
   }
-  plan.workers = workers_for((ids.rows + ids.num_segments) * item_bytes);
+  // A gather waits for each row, and more threads wait for more of them at once.
+  const int64_t cost = call.gather.is_used ? kStreamingCost : 1;
+  plan.workers = workers_for((ids.rows + ids.num_segments) * item_bytes * cost);
   // So many rows would push the output out of cache anyway. A larger output gets fresh pages, which
   // the system has just zeroed in cache.
   const int64_t out_bytes = ids.num_segments * row_bytes;

@@ -258,7 +258,7 @@ def test_sparse_adam_moves_only_the_rows_used(compiled, device):
         return tfops.sparse_segment_mean(table, [1, 3, 1], [0, 0, 1], sparse_gradient=True).sum()
 
     torch.compiler.reset()
-    (torch.compile(loss, backend="aot_eager") if compiled else loss)().backward()
+    (torch.compile(loss, fullgraph=True, backend="aot_eager") if compiled else loss)().backward()
     optimizer.step()
     assert table[:, 0].tolist() == pytest.approx([0, -0.5, 0, -0.5])
 
@@ -300,9 +300,7 @@ def test_the_sparse_gradient_refuses_all_else():
         lambda: jvp(lookup, (table,), (table,)),
         lambda: vmap(lookup)(table[None]),
         lambda: jacrev(lookup)(table),
-        lambda: torch.compile(lookup, fullgraph=True, backend="aot_eager")(table),
     ):
-        torch.compiler.reset()
         with pytest.raises(RuntimeError, match="sparse_gradient=True"):
             call()
     assert grad(lambda x: lookup(x).sum())(table).to_dense().tolist() == [[4, 4], [0, 0], [4, 4]]

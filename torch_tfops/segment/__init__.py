@@ -1,6 +1,6 @@
 """Reductions over the rows that share a segment id."""
 
-from torch_tfops.segment._edges import _rewrites  # noqa: F401
+from torch_tfops.segment._edges import _rewrites, _sparse_rewrites  # noqa: F401
 from torch_tfops.segment._edges._functions import (
     segment_max,
     segment_mean,

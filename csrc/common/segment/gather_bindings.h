@@ -18,6 +18,22 @@ class GatherBindings {
     library.impl("_segment_gather_dot", TORCH_BOX(&gather_dot));
   }
 
+  // For a device that has `sorted_ends`. One call, since the dispatcher is most of a small one.
+  static Tensor sorted_lookup(Tensor values, Tensor indices, Tensor ids,
+                              std::optional<int64_t> num_segments, Text reduction,
+                              bool /* sparse_gradient */, Text op) {
+    const Tensor ends = Device::sorted_ends(ids, num_segments, op);
+    return gather_reduce(values, {}, ends.numel(), indices, ids, {}, ends, {}, {}, {}, {},
+                         reduction, {}, op);
+  }
+
+  static Tensor sparse_lookup(Tensor values, std::optional<Tensor> weights, int64_t num_segments,
+                              Tensor indices, Tensor ids, std::optional<Tensor> order,
+                              std::optional<Tensor> ends, Text reduction, Text op) {
+    return gather_reduce(values, weights, num_segments, indices, ids, order, ends, {}, {}, {}, {},
+                         reduction, {}, op);
+  }
+
  private:
   using Optional = std::optional<Tensor>;
 

@@ -11,7 +11,10 @@ namespace {
 
 using segment::is_int64;
 
+Tensor sorted_ends(Tensor ids, std::optional<int64_t> given_count, Text op);
+
 struct Cpu {
+  static constexpr auto sorted_ends = cpu::sorted_ends;
   static constexpr auto allocate = cpu::allocate;
   static constexpr auto check_ids = cpu::check_ids;
   static void reduce(SegmentCall call) { TFOPS_ACTIVE_KERNEL(segment_reduce)(call); }
@@ -118,6 +121,8 @@ STABLE_TORCH_LIBRARY_IMPL(tfops, CPU, library) {
   segment::UnsortedBindings<Cpu>::add_to(library);
   segment::GatherBindings<Cpu>::add_to(library);
   library.impl("_segment_sorted_ends", TORCH_BOX(&sorted_ends));
+  library.impl("_segment_sorted_lookup", TORCH_BOX(&segment::GatherBindings<Cpu>::sorted_lookup));
+  library.impl("_segment_sparse_lookup", TORCH_BOX(&segment::GatherBindings<Cpu>::sparse_lookup));
   library.impl("_segment_group", TORCH_BOX(&group));
 }
 

@@ -1,12 +1,15 @@
-// Groups indices by the rows that they use, in a time that does not grow with the table.
+// Groups edges by the rows that they use, in a time that does not grow with the table.
 #include <torch/csrc/stable/library.h>
 
-#include <array>
+#include <bit>
 #include <numeric>
 #include <tuple>
 
 #include "common/segment/checks.h"
 #include "common/text.h"
+#include "cpu/segment/deal.h"
+#include "cpu/segment/ids.h"
+#include "cpu/tensors.h"
 
 namespace tfops::cpu {
 namespace {
@@ -15,15 +18,44 @@ struct Entry {
   uint32_t index, position;
 };
 
-// A stable radix sort, by the bytes that an index below `rows` can have.
-void sort_by_index(std::vector<Entry>& entries, int64_t rows) {
-  std::vector<Entry> sorted(entries.size());
-  for (int shift = 0; (rows - 1) >> shift > 0; shift += 8) {
-    std::array<uint32_t, 256> next{};
-    for (const Entry& entry : entries) ++next[entry.index >> shift & 255];
-    std::exclusive_scan(next.begin(), next.end(), next.begin(), 0u);
-    for (const Entry& entry : entries) sorted[next[entry.index >> shift & 255]++] = entry;
-    entries.swap(sorted);
+// Lists the edges that are not dropped, and returns how many they are.
+int64_t list_edges(const SegmentCall& call, Entry* entries) {
+  const SegmentIds ids = call.ids, indices = call.gather.indices;
+  int64_t count = 0;
+  bool is_outside = false;
+  for (int64_t position = 0; position < ids.rows; ++position) {
+    if (ids[position] < 0) continue;
+    const uint64_t index = indices[position];
+    is_outside |= index >= uint64_t(indices.num_segments);
+    entries[count++] = {uint32_t(index), uint32_t(position)};
+  }
+  if (is_outside) check_ids(call);
+  return count;
+}
+
+// A stable radix sort, by the bits that an index below `rows` can have.
+void sort_by_index(Scratch<Entry>& entries, int64_t count, int64_t rows) {
+  constexpr int kMaxDigitBits = 11;  // more buckets would not stay in the nearest cache
+  if (count < 2 || rows < 2) return;
+  const int bits = std::bit_width<uint64_t>(rows - 1);
+  const int widest = std::clamp<int>(std::bit_width<uint64_t>(count), 6, kMaxDigitBits);
+  const int digit_bits = ceil_div(bits, ceil_div(bits, widest));
+  const uint32_t mask = (1 << digit_bits) - 1;
+  Scratch<Entry> sorted(count);
+  uint32_t next[1 << kMaxDigitBits];
+  for (int shift = 0; shift < bits; shift += digit_bits) {
+    const Entry* from = entries.get();
+    Entry* to = sorted.get();
+    const auto digit = [=](int64_t at) { return from[at].index >> shift & mask; };
+    std::fill_n(next, mask + 1, 0);
+    deal(count, next, digit, [](int64_t, uint64_t) {});
+    std::exclusive_scan(next, next + mask + 1, next, 0u);
+    deal(count, next, digit, [=](int64_t at, uint64_t slot) {
+      // There are more buckets than streams that the processor can follow.
+      prefetch<Entry>(reinterpret_cast<uintptr_t>(to + slot) + kCacheLine, 1);
+      to[slot] = from[at];
+    });
+    std::swap(entries, sorted);
   }
 }
 
@@ -31,40 +63,55 @@ int64_t* positions_of(const Tensor& tensor) {
   return static_cast<int64_t*>(tensor.mutable_data_ptr());
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> distinct(Tensor indices, int64_t rows, Text op) {
-  const SegmentIds given = segment::describe_ids(op.c_str(), "indices", indices);
-  if (std::max(given.rows, rows) > UINT32_MAX) {
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> distinct(Tensor indices, Tensor segment_ids,
+                                                            int64_t rows, Text op) {
+  SegmentCall call{.op = op.c_str(),
+                   .ids = segment::describe_ids(op.c_str(), "segment_ids", segment_ids),
+                   .gather = {true, segment::describe_ids(op.c_str(), "indices", indices)}};
+  check_same_device(call.op, "segment_ids", segment_ids, "indices", indices);
+  segment::check_row_count(call, "indices", indices);
+  if (std::max(call.ids.rows, rows) > UINT32_MAX) {
     fail(op, ": at most ", UINT32_MAX, " indices and rows of data are supported");
   }
-  std::vector<Entry> entries(given.rows);
-  for (uint32_t position = 0; position < entries.size(); ++position) {
-    const int64_t index = given[position];
-    if (index < 0 || index >= rows) {
-      fail<std::out_of_range>(op, ": indices has ", index, " at position ", position,
-                              ", but data has ", rows, " rows");
-    }
-    entries[position] = {uint32_t(index), position};
-  }
-  sort_by_index(entries, rows);
+  call.ids.num_segments = INT64_MAX;
+  call.gather.indices.num_segments = std::max<int64_t>(rows, 0);
+  Scratch<Entry> sorted(call.ids.rows);
+  const int64_t count = list_edges(call, sorted.get());
+  sort_by_index(sorted, count, rows);
 
-  const auto is_new = [&](int64_t at) {
-    return at == 0 || entries[at].index != entries[at - 1].index;
-  };
-  int64_t count = 0;
-  for (int64_t at = 0; at < given.rows; ++at) count += is_new(at);
-  const Tensor used = allocate(indices, {1, count}, ScalarType::Long),
-               ids = allocate(indices, {given.rows}, ScalarType::Long),
-               order = allocate(indices, {given.rows}, ScalarType::Long),
-               ends = allocate(indices, {count}, ScalarType::Long);
-  int64_t *used_at = positions_of(used), *id_at = positions_of(ids),
-          *order_at = positions_of(order), *end_at = positions_of(ends);
-  for (int64_t at = 0, id = -1; at < given.rows; ++at) {
-    id += is_new(at);
-    used_at[id] = entries[at].index;
-    id_at[order_at[at] = entries[at].position] = id;
-    end_at[id] = at + 1;
-  }
-  return {used, ids, order, ends};
+  const Entry* entries = sorted.get();
+  int64_t used_count = count > 0;
+  for (int64_t at = 1; at < count; ++at) used_count += entries[at].index != entries[at - 1].index;
+  const auto vector = [&](int64_t size) { return allocate(indices, {size}, ScalarType::Long); };
+  const Tensor used = allocate(indices, {1, used_count}, ScalarType::Long),
+               ends = vector(used_count), places = vector(count), sources = vector(count),
+               order = vector(count);
+  int64_t *used_at = positions_of(used), *end_at = positions_of(ends),
+          *place_at = positions_of(places), *source_at = positions_of(sources),
+          *order_at = positions_of(order);
+  run_tasks(2, workers_for(count * 32), [=, ids = call.ids](int64_t task) {
+    if (task == 0) {
+      for (int64_t at = 0; at < count; ++at)
+        source_at[at] = ids[order_at[at] = entries[at].position];
+      return;
+    }
+    // As in `deal`, a batch is read before any of it is stored.
+    constexpr int kBatch = 8;
+    for (int64_t first = 0, place = -1, last = -1; first < count; first += kBatch) {
+      uint32_t batch[kBatch];
+#pragma GCC unroll 8
+      for (int nth = 0; nth < kBatch; ++nth)
+        batch[nth] = entries[std::min(first + nth, count - 1)].index;
+#pragma GCC unroll 8
+      for (int nth = 0; nth < kBatch; ++nth) {
+        if (first + nth == count) return;
+        place_at[first + nth] = place += batch[nth] != last;
+        used_at[place] = last = batch[nth];
+        end_at[place] = first + nth + 1;
+      }
+    }
+  });
+  return {used, ends, places, sources, order};
 }
 
 }  // namespace

@@ -8,29 +8,19 @@ from torch.compiler import is_dynamo_compiling
 from torch_tfops._core import dtypes
 from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops.segment._edges._primitives import GatherReduce
-from torch_tfops.segment._edges._sparse_primitives import SparseLookup
 from torch_tfops.segment._ids._primitives import SortedEnds
 from torch_tfops.segment._rows._primitives import LINEAR
 
 
 def attempt_sorted(
-    op: str,
-    data: Any,
-    weights: Any,
-    indices: Any,
-    ids: Any,
-    count: Any,
-    reduction: str,
-    sparse_gradient: bool = False,
+    op: str, data: Any, weights: Any, indices: Any, ids: Any, count: Any, reduction: str
 ) -> Tensor | None:
     if reduction not in LINEAR or is_dynamo_compiling():
         return None
-    if weights is not None and (sparse_gradient or reduction != "sum"):
+    if weights is not None and reduction != "sum":
         return None
     if (ends := SortedEnds.attempt(dtypes.INTEGERS, ids, count, op)) is None:
         return None
-    if sparse_gradient and isinstance(data, Tensor) and data.requires_grad:
-        return SparseLookup.attempt(dtypes.FLOATS, data, None, indices, ids, ends, reduction, op)
     return attempt_edges(op, data, weights, (indices, ids, None, ends), reduction)
 
 

@@ -1,16 +1,17 @@
 """The sorted, sparse and grouped functions. They only put their arguments in order for the ops."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from torch_tfops._core import dtypes
 from torch_tfops._core.arguments import Number, Size, TensorLike, as_indices, as_tensor, as_text
-from torch_tfops._torch.tracing import call_outside_the_graph, is_exporting
 from torch_tfops.segment._arguments import as_empty_value, as_weights, with_sorted_ids
 from torch_tfops.segment._edges import _ops
 from torch_tfops.segment._edges._attempts import attempt_edges, attempt_sorted
+from torch_tfops.segment._edges._sparse_primitives import SortedLookup
 from torch_tfops.segment._ids._functions import Segments
+
+_SPARSE_NAMES = {reduction: f"sparse_segment_{reduction}" for reduction in _ops.SPARSE}
 
 
 def segment_sum(
@@ -121,8 +122,7 @@ def sparse_segment_sum(
         weights: A differentiable factor for each index, for floating-point `data`. More dimensions
             must match the leading ones of a row, and give each part of the row its own factor.
         sparse_gradient: Whether `data` gets a coalesced sparse gradient, whose cost does not grow
-            with the table. That serves first-order, unbatched reverse mode only, and under
-            `torch.compile` it breaks the graph.
+            with the table. That serves first-order, unbatched reverse mode only.
 
     Example:
         >>> table = torch.tensor([[10.0], [20.0]])
@@ -255,22 +255,20 @@ def _sparse(
     weights: TensorLike | None,
     sparse_gradient: bool,
 ) -> Tensor:
-    name, op = f"sparse_segment_{reduction}", _ops.SPARSE[reduction]
-    if indices is not None and type(sparse_gradient) is bool:
-        given = data, weights, indices, segment_ids, num_segments
-        if (out := attempt_sorted(name, *given, reduction, sparse_gradient)) is not None:
-            return out
-    table, ids, count = with_sorted_ids(name, data, segment_ids, num_segments)
-    arguments = table, as_indices(name, "indices", indices, table.device), ids, count
-    options: dict[str, Any] = {
-        "weights": as_weights(name, weights, table),
-        "sparse_gradient": bool(sparse_gradient),
-    }
-    if sparse_gradient and table.requires_grad and torch.is_grad_enabled() and _is_compiling():
-        reason = "sparse_gradient=True: a compiled graph cannot return a sparse gradient"
-        return call_outside_the_graph(reason, op, *arguments, **options)
-    return op(*arguments, **options)
-
-
-def _is_compiling() -> bool:
-    return torch.compiler.is_dynamo_compiling() and not is_exporting()
+    op, out = _SPARSE_NAMES[reduction], None
+    if weights is None and not is_dynamo_compiling():
+        given = data, indices, segment_ids, num_segments, reduction, sparse_gradient, op
+        out = SortedLookup.attempt(dtypes.FLOATS, *given)
+    elif indices is not None and sparse_gradient is False:
+        out = attempt_sorted(op, data, weights, indices, segment_ids, num_segments, reduction)
+    if out is not None:
+        return out
+    table, ids, count = with_sorted_ids(op, data, segment_ids, num_segments)
+    return _ops.SPARSE[reduction](
+        table,
+        as_indices(op, "indices", indices, table.device),
+        ids,
+        count,
+        weights=as_weights(op, weights, table),
+        sparse_gradient=bool(sparse_gradient),
+    )

@@ -89,8 +89,7 @@ def _sparse(
         return reduce_edges(gather, data, weights, reduction)
     if weights is not None:
         gather, weights, reduction = weighted_form(gather, weights, reduction)
-    edges = gather.edges
-    return SparseLookup.op(data, weights, edges.indices, edges.ids, edges.ends, reduction, op)
+    return SparseLookup.op(data, weights, gather.num_segments, *gather.edges, reduction, op)
 
 
 def _grouped(

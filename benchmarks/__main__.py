@@ -19,6 +19,7 @@ FAMILIES = {
     "compiled": "compiled.cpu",
     "segment": "segment.cpu",
     "segment_gather": "segment.gather_cpu",
+    "embedding": "embedding.cpu",
     "pooling": "pooling.cpu",
     "batch_norm": "batch_norm.cpu",
     "elementwise": "elementwise.cpu",

@@ -23,6 +23,7 @@ SECTIONS = {
     "[Segment reductions](segment.md), and [sorted ids, lookups and graphs](segment_gather.md)": (
         tfops.segment
     ),
+    "[Embeddings](embedding.md)": tfops.embedding,
     "[Pooling](pooling.md)": tfops.pooling,
     "[Batch normalisation](batch_norm.md)": tfops.batch_norm,
     "[Convolution](convolution.md)": tfops.convolution,

@@ -103,6 +103,11 @@ def layers() -> Cases:
         "BatchNormalization, trained": (trained_batch_norm(), uses),
         "BatchNormalization, frozen": (frozen, uses),
     }
+    bags = tfops.nn.EmbeddingBag(4, 2, mode="sum", sparse=True, padding_idx=1)
+    cases["EmbeddingBag"] = (
+        bags,
+        ["it(torch.tensor([[0, 1, 3]]))", "str(it), list(it.state_dict())"],
+    )
     for rank, channels_first in enumerate(["NCW", "NCHW", "NCDHW"], 1):
         uses = [f"it({wave(1, 1, *[3] * rank)})", "it.pool_size, it.strides, it.padding"]
         for kind, options in ("Avg", {}), ("Max", {"propagate_nans": True}):

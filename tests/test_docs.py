@@ -43,6 +43,8 @@ def test_the_table_of_names_has_everything_from_tensorflow():
         "Segments",
         "segment_reduce",
         "nn.update_statistics",
+        "embedding_bag",
+        "nn.EmbeddingBag",
         *added,
     }
 

@@ -25,6 +25,7 @@ FAMILIES = {
     "batch_norm": [],
     "convolution": [],
     "elementwise": ["batch_norm"],
+    "embedding": ["segment"],
     "image": ["pooling", "segment"],
     "parallel_for": [],
     "pooling": [],

@@ -4,6 +4,7 @@ from torch_tfops import (
     batch_norm,
     convolution,
     elementwise,
+    embedding,
     export,
     image,
     nn,
@@ -16,6 +17,7 @@ from torch_tfops import scatter as scatter
 from torch_tfops.batch_norm import *
 from torch_tfops.convolution import *
 from torch_tfops.elementwise import *
+from torch_tfops.embedding import *
 from torch_tfops.image import depth_to_space, local_response_normalization, space_to_depth
 from torch_tfops.parallel_for import *
 from torch_tfops.pooling import *
@@ -29,6 +31,7 @@ __all__ += ["export"]
 __all__ += batch_norm.__all__
 __all__ += convolution.__all__
 __all__ += elementwise.__all__
+__all__ += embedding.__all__
 __all__ += parallel_for.__all__
 __all__ += pooling.__all__
 __all__ += segment.__all__

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "common/macros.h"
+
 namespace tfops::cpu {
 namespace {
 
@@ -82,3 +84,7 @@ void ReleaseBlock::operator()(void* data) const {
 }
 
 }  // namespace tfops::cpu
+
+TFOPS_EXPORT void tfops_prefer_huge_pages(void* data, size_t bytes) {
+  tfops::cpu::prefer_huge_pages(data, bytes);
+}

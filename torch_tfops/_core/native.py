@@ -36,6 +36,14 @@ DTYPES: tuple[str, ...] = tuple(_cpu.tfops_dtypes().decode().rstrip(",").split("
 ISAS: tuple[str, ...] = ("baseline", "avx2", "avx512")[: _cpu.tfops_best_isa() + 1]
 
 
+def prefer_huge_pages(tensor: torch.Tensor) -> None:
+    """Advises the system about a CPU tensor's memory, best before anything is written to it."""
+    storage = tensor.untyped_storage()
+    _cpu.tfops_prefer_huge_pages(
+        ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
+    )
+
+
 def active_isa() -> str:
     return ISAS[_cpu.tfops_active_isa()]
 

@@ -1,0 +1,1 @@
+"""Torch's embedding bags, which are given by offsets."""

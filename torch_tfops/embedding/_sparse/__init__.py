@@ -1,0 +1,1 @@
+"""TensorFlow's lookups, whose bags are the rows of a sparse tensor."""

@@ -14,7 +14,6 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import torch_tfops as tfops
-from torch_tfops._torch import loops
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -75,7 +74,7 @@ class LoopsInBackward(torch.autograd.Function):
 def test_a_loop_in_backward_overwrites_what_it_closes_over():
     x = torch.eye(2, requires_grad=True)
     torch.compile(lambda x: LoopsInBackward.apply(x), fullgraph=True)(x).sum().backward()
-    with fault("loops._stop_donating_buffers", "not close"):
+    with fault("inductor.donate_no_buffers", "not close"):
         assert_close(x.grad, torch.full((2, 2), 9.0))  # two steps, and each triples the ones
 
 
@@ -92,17 +91,5 @@ def test_a_mode_in_a_loop_body_counts_as_a_side_effect():
     def loop(x):
         return torch.while_loop(lambda x: x < 2, body, (x,))
 
-    with fault("loops.hide_mode_changes and show_mode_changes", "(?i)side.effect"):
+    with fault("loops.dynamo.hide_mode_changes and show_mode_changes", "(?i)side.effect"):
         torch.compile(loop, fullgraph=True, backend="eager")(torch.tensor(0))
-
-
-def test_an_error_in_a_loop_body_loses_its_text_in_an_earlier_torch():
-    def body(x):
-        raise ValueError("why".upper())  # so that a quote of this line does not match
-
-    def loop(x):
-        return torch.while_loop(lambda x: x < 2, body, (x,))
-
-    with pytest.raises(RuntimeError, match="ValueError") as raised:
-        torch.compile(loop, fullgraph=True, backend="eager")(torch.tensor(0))
-    assert ("WHY" in str(raised.value)) == loops.REPORTS_ERROR_TEXT, "Correct the version gate."

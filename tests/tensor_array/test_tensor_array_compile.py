@@ -12,7 +12,6 @@ from torch.testing import assert_close
 
 import torch_tfops as tfops
 from torch_tfops import TensorArray
-from torch_tfops._torch import loops
 
 from op_table import gradients, outputs, requiring_grad
 
@@ -338,7 +337,6 @@ def test_scans_compile_with_no_slices():
     assert_close(compiled(function)(torch.ones(0, 2)), (torch.ones(0), T(1.0)))
 
 
-@pytest.mark.skipif(not loops.SCAN_DIFFERENTIATES, reason="this torch refuses random steps")
 def test_backward_sees_the_random_numbers_of_a_map():
     xs = torch.ones(4, 16, requires_grad=True)
     result = compiled(lambda xs: tfops.map_fn(lambda x: dropout(x, 0.5), xs))(xs)
@@ -358,37 +356,27 @@ def test_a_body_may_be_random_if_no_gradient_depends_on_it():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x, z: tens(x.sum()).stack(), "Pass maximum_iterations"),
-        (lambda x, z: repeat(lambda a: a, TensorArray(F32, 2)), "Pass element_shape"),
-        (lambda x, z: repeat(lambda x: x.repeat(2), x), r"from torch.float32 \[2\] to .* \[4\]"),
-        (lambda x, z: repeat(torch.Tensor.double, x), "to torch.float64"),
-        (lambda x, z: tfops.foldl(lambda a, _: a.double(), x), "to torch.float64"),
-        (lambda x, z: repeat(dropout, x), "draws random numbers"),
-        (lambda x, z: repeat(lambda x: (x * z).real, x), "closes over a complex tensor"),
-        (lambda x, z: vmap(lambda x: repeat(torch.sin, x))(x), "Run the transform eagerly"),
-        (lambda x, z: TensorArray(F32, 2).unstack(x).read(2), "index 2 is out of range"),
+        (lambda x: tens(x.sum()).stack(), "Pass maximum_iterations"),
+        (lambda x: repeat(lambda a: a, TensorArray(F32, 2)), "Pass element_shape"),
+        (lambda x: repeat(lambda x: x.repeat(2), x), r"from torch.float32 \[2\] .* \[4\]"),
+        (lambda x: repeat(torch.Tensor.double, x), "to torch.float64"),
+        (lambda x: tfops.foldl(lambda a, _: a.double(), x), "to torch.float64"),
+        (lambda x: vmap(lambda x: repeat(torch.sin, x))(x), "Run the transform eagerly"),
+        (lambda x: TensorArray(F32, 2).unstack(x).read(2), "index 2 is out of range"),
     ],
 )
 def test_what_cannot_compile_says_why(function, message):
     with pytest.raises((RuntimeError, IndexError)) as raised:
-        compiled(function, "eager")(*requiring_grad([torch.ones(2), T(1j)]))
+        compiled(function, "eager")(torch.ones(2, requires_grad=True))
     # Dynamo goes on to quote the line above, which holds the message too.
     assert re.search(message, str(raised.value).partition("from user code")[0])
 
 
-@slow
-@pytest.mark.skipif(not loops.SCAN_DIFFERENTIATES, reason="this torch has while_loop do the map")
-def test_a_loop_in_a_map_is_refused_only_with_gradients():
-    traced = compiled(lambda xs: tfops.map_fn(lambda x: repeat(torch.square, x), xs), "eager")
-    with pytest.raises(Exception, match="Write the outer loop with while_loop"):
-        traced(torch.ones(2, requires_grad=True))
-    with torch.no_grad():
-        assert traced(T([2.0, 3.0])).tolist() == [16, 81]
-
-
 def test_a_graph_break_falls_back_to_python():
     traced = torch.compile(lambda n: tens(n).stack(), backend="eager")
-    assert traced(T(2)).tolist() == [10, 0, 20]
+    with pytest.warns(match="^while_loop runs eagerly: .*Pass maximum_iterations[^\n]*$") as found:
+        assert traced(T(2)).tolist() == [10, 0, 20]
+    assert [warning.filename for warning in found] == [__file__]
 
 
 def test_warnings_are_given_while_tracing():

@@ -43,6 +43,7 @@ def _with_traced_strides(lower: Any, pred: Any, true_fn: Any, false_fn: Any, ope
     misread in an AOTInductor package.
     """
     if _holds_our_loops():
+        donate_no_buffers()
         restride = functools.partial(lazy.ExternKernel.require_exact_strides, allow_padding=False)
         operands = [
             restride(x, node.meta["val"].stride()) if isinstance(x, lazy.TensorBox) else x
@@ -54,6 +55,7 @@ def _with_traced_strides(lower: Any, pred: Any, true_fn: Any, false_fn: Any, ope
 def _prepare_scan(match: Any, body: Node, init: Any, xs: Any, closed_over: Any) -> None:
     # Inductor's own form of a scan reads its counter with `item`, which only fullgraph allows.
     lazy.V.fake_mode.allow_scalar_outputs = True
+    donate_no_buffers()
     _pass_symbols(match, body, init, xs, closed_over)
 
 
@@ -62,31 +64,52 @@ def _pass_symbols(match: Any, body: Node, init: Any, xs: Any, closed_over: Any) 
 
     `torch.compile` passes them all. Export passes none, and the build would stop with a KeyError.
     """
-    from torch.fx.experimental.symbolic_shapes import free_symbols  # slow to import
-
-    graph, scan = match.graph, match.output_node()
+    scan, module = match.output_node(), getattr(match.graph.owning_module, str(body.target))
     values = [arg.meta["val"] if isinstance(arg, Node) else arg for arg in closed_over]
     given = {_expression(size) for size in [*values, xs[0].meta["val"].shape[0]]}
-    missing = set(free_symbols(scan.meta["val"][len(init) :])) - given
-    module = getattr(graph.owning_module, str(body.target))
-    for node in list(graph.nodes):
-        if node is scan:
-            return
-        value = node.meta.get("val")
-        is_tensor = isinstance(value, torch.Tensor)
-        for dim, size in enumerate(value.shape if is_tensor else [value]):
-            if _expression(size) not in missing:
-                continue
-            missing.remove(_expression(size))
-            source = node
-            if is_tensor:
-                with graph.inserting_before(scan):
-                    source = graph.call_function(torch.ops.aten.sym_size.int, (node, dim))
-                source.meta["val"] = size
+    for source in nodes_of_symbols(scan, scan.meta["val"][len(init) :]):
+        if _expression(size := source.meta["val"]) not in given:
             scan.update_arg(3, (*scan.args[3], source))
             with module.graph.inserting_after(module.graph.find_nodes(op="placeholder")[-1]):
-                module.graph.placeholder(f"size_{len(missing)}").meta["val"] = size
+                module.graph.placeholder(f"size_{size}").meta["val"] = size
             module.recompile()
+
+
+def nodes_of_symbols(user: Node, values: Any) -> list[Node]:
+    """For each symbol in `values`, a node before `user` that is just that symbol."""
+    from torch.fx.experimental.symbolic_shapes import free_symbols  # slow to import
+
+    missing, found = set(free_symbols(values)), []
+    for node in list(user.graph.nodes):
+        if node is user or not missing:
+            break
+        value = node.meta.get("val")
+        is_tensor = isinstance(value, Tensor)
+        for dim, size in enumerate([*value.shape, *value.stride()] if is_tensor else [value]):
+            if _expression(size) in missing:
+                missing.remove(_expression(size))
+                found.append(_size_of(node, dim, size, user) if is_tensor else node)
+    return found
+
+
+def _size_of(tensor: Node, dim: int, size: Any, user: Node) -> Node:
+    """The strides count on from the sizes."""
+    is_stride, dim = divmod(dim, tensor.meta["val"].ndim)
+    op = torch.ops.aten.sym_stride.int if is_stride else torch.ops.aten.sym_size.int
+    with user.graph.inserting_before(user):
+        node = user.graph.call_function(op, (tensor, dim))
+    node.meta["val"] = size
+    return node
+
+
+def donate_no_buffers() -> None:
+    """Inductor applies the positions of a backward graph's donated inputs to its subgraphs too.
+
+    A loop body then overwrites inputs that are still needed, and gradients are silently wrong.
+    """
+    context = lazy.TracingContext.try_get()
+    if context is not None and context.fw_metadata and context.fw_metadata.bw_donated_idxs:
+        context.fw_metadata.bw_donated_idxs = []
 
 
 def _expression(value: Any) -> Any:

@@ -82,12 +82,26 @@ def holds(condition: Any) -> bool:
     """The value of a condition on sizes. One that depends on data is checked as the graph runs."""
     if type(condition) is bool and not torch.compiler.is_dynamo_compiling():
         return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_true
-
-    if not guard_or_true(condition):
+    if not may_hold(condition):
         return False
     torch._check(condition)
     return True
+
+
+def may_hold(condition: Any) -> bool:
+    """As `holds`, but one that depends on data is not checked."""
+    if type(condition) is bool and not torch.compiler.is_dynamo_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+    return guard_or_true(condition)
+
+
+def is_known(condition: Any) -> bool:
+    """Whether a condition on sizes holds for every input that the graph takes. It adds no guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
 
 
 def larger(first: int, second: int) -> int:

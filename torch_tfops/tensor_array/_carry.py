@@ -1,4 +1,4 @@
-"""Loop state in the form that torch's loop operators take."""
+"""Loop state in the form that the loop operator takes."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,7 +13,7 @@ from torch_tfops.tensor_array._spec import is_compatible
 
 
 class Carry:
-    """Converts loop state to and from tensors whose shapes and strides stay the same.
+    """Converts loop state to and from tensors whose shapes stay the same.
 
     Args:
         steps: The most steps that can run, if known. An array that grows gets room for as many.
@@ -34,28 +34,23 @@ class Carry:
         for position, (first, leaf) in enumerate(zip(self.first, state, strict=True)):
             wanted, parts = _parts(self.op, first), _parts(self.op, leaf)
             if len(wanted) != len(parts) or not all(
-                one.dtype == other.dtype and is_compatible(one.shape, other.shape)
+                (one.dtype, one.device) == (other.dtype, other.device)
+                and is_compatible(one.shape, other.shape)
                 for one, other in zip(wanted, parts, strict=True)
             ):
                 raise ValueError(
-                    f"{self.op}: compiled loop state must keep its dtype and shape, but leaf "
+                    f"{self.op}: compiled loop state must keep its dtype, shape and device, but leaf "
                     f"{position} goes from {_describe(wanted)} to {_describe(parts)}"
                 )
-            # Torch's loops take no aliases, and do not differentiate complex state.
-            tensors += [
-                as_floats(part) if part.is_complex() else dense_copy(part) for part in parts
-            ]
+            tensors += parts
         return tensors
 
     def unpack(self, tensors: Sequence[Tensor], is_inside: bool) -> State:
         state: State = []
         start = 0
         for first in self.first:
-            parts = []
-            for part in _parts(self.op, first):
-                tensor = tensors[start]
-                parts.append(from_floats(tensor, part.dtype) if part.is_complex() else tensor)
-                start += 1
+            parts = tensors[start : start + len(_parts(self.op, first))]
+            start += len(parts)
             if isinstance(first, Tensor):
                 state.append(parts[0])
                 continue
@@ -65,27 +60,6 @@ class Carry:
             buffer = Buffer(parts[0], size, lengths, is_inside or old.is_carried)
             state.append(make_array(first._spec, buffer))
         return state
-
-
-def as_floats(tensor: Tensor) -> Tensor:
-    """An exact copy. Torch cannot differentiate a branch or a scan that returns anything else."""
-    if tensor.is_floating_point():
-        return dense_copy(tensor)
-    if tensor.is_complex():
-        return torch.stack([tensor.real, tensor.imag], -1)
-    return torch.stack([tensor.long() >> 32, tensor.long() & 0xFFFFFFFF], -1).double()
-
-
-def from_floats(floats: Tensor, dtype: torch.dtype) -> Tensor:
-    if dtype.is_floating_point:
-        return floats
-    if dtype.is_complex:
-        return torch.complex(floats[..., 0], floats[..., 1])
-    return (floats[..., 0].long() * 2**32 + floats[..., 1].long()).to(dtype)
-
-
-def dense_copy(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _lacks_shape(leaf: Leaf) -> bool:
@@ -137,4 +111,4 @@ def _parts(op: str, leaf: Leaf) -> list[Tensor]:
 
 
 def _describe(parts: list[Tensor]) -> str:
-    return " and ".join(f"{part.dtype} {list(part.shape)}" for part in parts)
+    return " and ".join(f"{part.dtype} {list(part.shape)} on {part.device}" for part in parts)

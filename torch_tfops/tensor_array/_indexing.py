@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_tfops._torch import loops
+from torch_tfops._torch.loops import dynamo
 
 _ALL = slice(None)
 
 
 def indexing_by_tensor(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
-        is_hidden = torch.compiler.is_dynamo_compiling() and loops.hide_mode_changes()
+        is_hidden = torch.compiler.is_dynamo_compiling() and dynamo.hide_mode_changes()
         with _IndexByTensor():
             result = function(*args)
         if is_hidden:
-            loops.show_mode_changes()
+            dynamo.show_mode_changes()
         return result
 
     return call

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch_tfops._core.arguments import as_tensor
 from torch_tfops._core.dtypes import join
 from torch_tfops._torch import tracing
-from torch_tfops._torch.tracing import holds
+from torch_tfops._torch.loops.operator import attempt
+from torch_tfops._torch.tracing import holds, may_hold
 from torch_tfops.tensor_array import _compiled, _nest
 from torch_tfops.tensor_array._compiled import Slices, Step, Stepped
 from torch_tfops.tensor_array._copies import copies, take_step
@@ -172,7 +173,7 @@ def _accumulate(
     if not emits:
         return _nest.rebuild(template, _run(op, step, state, xs, reverse, False)[0])
     first = [leaf.unsqueeze(0).clone() for leaf in _nest.tensors(op, "initializer", state)]
-    if holds(xs[0].shape[0] > 0):
+    if may_hold(xs[0].shape[0] > 0):
         rows = _run(op, step, state, xs, reverse, True)[1]
     else:
         rows = [_no_rows(leaf[0], xs) for leaf in first]
@@ -185,18 +186,15 @@ def _accumulate(
 def _run(
     op: str, step: Step, state: State, xs: list[Tensor], reverse: bool, emits: bool
 ) -> Stepped:
-    if not holds(xs[0].shape[0] > 0):
+    if not may_hold(xs[0].shape[0] > 0):
         if not emits:
             return state, None
         with torch.no_grad():
             sample = step(state, [x.new_zeros(x.shape[1:]) for x in xs])[1]
         return state, _nest.rebuild(sample, [_no_rows(leaf, xs) for leaf in _nest.leaves(sample)])
-    # Torch's scan has no rules for grad and jvp, so under a transform a graph holds every step.
+    # The loop operator has no rules for grad and jvp, so under a transform a graph holds every step.
     if tracing.is_compiling() and not tracing.is_transformed():
-        if not reverse:
-            return _compiled.run_scan(op, step, state, xs)
-        state, stacked = _compiled.run_scan(op, step, state, [x.flip(0) for x in xs])
-        return state, [rows.flip(0) for rows in stacked]
+        return attempt(op, lambda: _compiled.run_scan(op, step, state, xs, reverse))
 
     # One unbind has one backward pass, where indexing would fill a whole gradient at each step.
     steps = list(zip(*[x.unbind() for x in xs], strict=True))

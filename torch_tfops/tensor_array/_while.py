@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_tfops._core.arguments import Size, as_size
 from torch_tfops._torch import tracing
+from torch_tfops._torch.loops.operator import attempt
 from torch_tfops.tensor_array import _compiled, _eager, _nest
 from torch_tfops.tensor_array._copies import copies, take_step
 from torch_tfops.tensor_array._nest import State
@@ -79,6 +80,9 @@ def while_loop(
     def run() -> State:
         if not tracing.is_compiling():
             return _eager.run_while(going, step, copies(start), limit)
+        return attempt(_OP, trace)
+
+    def trace() -> State:
         if tracing.is_transformed():
             raise NotImplementedError(
                 f"{_OP}: torch cannot compile a loop inside vmap, grad or jvp. Run the transform "

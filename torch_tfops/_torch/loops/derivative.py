@@ -1,0 +1,106 @@
+"""The loop's derivative: a second loop, which runs backward over a tape of the first."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from torch_tfops._torch.loops import graphs, tape
+from torch_tfops._torch.loops.call import Loop, are_fake, empty, new_length
+from torch_tfops._torch.loops.joint import Joint, find_activity
+from torch_tfops._torch.loops.views import with_views_outside
+
+
+def differentiate(*args: Any) -> tuple[Tensor, ...]:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    loop = Loop.parse(*args)
+    if are_fake(loop.operands) and get_proxy_mode() is None:
+        return _ShapesOnly.apply(loop, *loop.operands)
+    loop = with_views_outside(loop)
+    if are_fake(loop.operands):
+        joint = Joint(loop)
+    else:
+        joint = graphs.remembered(loop, ("joint", graphs.signature(loop)), lambda: Joint(loop))
+    return TfopsLoop.apply(loop, joint, *loop.operands)
+
+
+def _mark(ctx: Any, results: Any, active: list[bool]) -> None:
+    ctx.mark_non_differentiable(*itertools.compress(results, [not flows for flows in active]))
+
+
+class _ShapesOnly(torch.autograd.Function):
+    """A compiler runs a graph on fakes several times, and traces it once."""
+
+    @staticmethod
+    def forward(ctx: Any, loop: Loop, *operands: Any) -> tuple[Tensor, ...]:
+        _, active, fakes = find_activity(loop)
+        ctx.operands = [x.detach() if isinstance(x, Tensor) else x for x in operands]
+        results = loop.empty_results(fakes[len(loop.state) :], new_length)
+        _mark(ctx, results, active)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        pairs = zip(ctx.operands, ctx.needs_input_grad[1:], strict=True)
+        return None, *(empty(x, x.shape) if is_needed else None for x, is_needed in pairs)
+
+
+class TfopsLoop(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loop: Loop, joint: Joint, *operands: Any) -> tuple[Tensor, ...]:
+        with torch._C._DisableAutocast():  # the graph holds its casts
+            found = loop._replace(body=joint.forward, joined=len(joint.ragged)).run()
+        results, tapes = found[: len(joint.results)], found[len(joint.results) :]
+        saved = {
+            **{("operand", p): x for p, x in enumerate(operands) if p in joint.used_operands},
+            **{("last", place): results[place].clone() for place in joint.previous.values()},
+            **{("tape", place): x for place, x in enumerate(tapes)},
+        }
+        ctx.names = [name for name, x in saved.items() if isinstance(x, Tensor)]
+        ctx.save_for_backward(*map(saved.pop, ctx.names))
+        ctx.numbers, ctx.joint, ctx.steps, ctx.reverse = saved, joint, loop.steps, loop.reverse
+        ctx.kinds = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in operands]
+        ctx.set_materialize_grads(False)
+        _mark(ctx, results, joint.activity.results)
+        return results
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        joint, saved = ctx.joint, dict(zip(ctx.names, ctx.saved_tensors, strict=True)) | ctx.numbers
+        given = [p for p, grad in enumerate(grads) if grad is not None and p in joint.tangents]
+        plan = joint.backward(given)
+
+        def zeros(shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=device)
+
+        def find(kind: str, which: Any) -> Any:
+            match kind:
+                case "gradient":
+                    return grads[which]
+                case "size":
+                    return which
+                case "zeros":
+                    return zeros(which.shape, which.dtype, which.device)
+                case "bounds":
+                    return tape.bounds_of(saved["tape", len(joint.taped) + which], ctx.reverse)
+                case "ragged":
+                    return saved["tape", len(joint.taped) + len(joint.ragged) + which]
+            return saved[kind, which]
+
+        state = [grads[p] if p in given else zeros(*ctx.kinds[p]) for p in plan.carried]
+        state += [zeros(*ctx.kinds[place]) for place in plan.summed]
+        state += [saved["last", place] for place in plan.previous]
+        steps = saved["tape", 0].shape[0] if ctx.steps is None else ctx.steps
+        sliced, closed_over = ([find(*source) for source in part] for part in plan[-2:])
+        found: dict[int, Tensor] = {}
+        if plan.carried or plan.summed or plan.stacked:
+            with torch._C._DisableAutocast():
+                ends = Loop(plan.body, steps, state, sliced, closed_over, not ctx.reverse).run()
+            found = dict(zip(plan.carried + plan.summed, ends, strict=False))
+            found |= dict(zip(plan.stacked, ends[len(state) :], strict=True))
+        needs = ctx.needs_input_grad[2:]
+        return None, None, *(found.get(p) if needed else None for p, needed in enumerate(needs))

@@ -1,0 +1,202 @@
+"""A loop's body as a graph of ATen ops, free of mutation, and questions about such graphs."""
+
+import operator
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from torch_tfops._torch import lazy
+from torch_tfops._torch.loops.call import Loop
+from torch_tfops._torch.rewriting import are_equal, is_call, value
+from torch_tfops._torch.tracing import pytree
+
+aten = torch.ops.aten
+_Made = TypeVar("_Made")
+
+IS_FUNCTIONAL = "tfops_is_functional"  # in the `meta` of a body
+_COPIES = aten.clone.default, aten.detach.default, aten.alias.default
+_KEPT_FOR_A_BODY = 32
+_MADE: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+
+def remembered(loop: Loop, purpose: Hashable, make: Callable[[], _Made]) -> _Made:
+    """What `make` returned for this body before. The purpose must cover all else that it reads."""
+    made = _MADE.setdefault(loop.body, {})
+    if (found := made.get(purpose)) is None:
+        if len(made) >= _KEPT_FOR_A_BODY:
+            made.clear()
+        found = made[purpose] = make()
+    return found
+
+
+def signature(loop: Loop) -> Hashable:
+    """All that a trace of the body on these real operands depends on."""
+    kinds = [
+        (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) if isinstance(x, Tensor) else x
+        for x in loop.operands
+    ]
+    casts = [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")]
+    return *kinds, *casts
+
+
+def trace(function: Callable[..., Any], examples: Sequence[Any]) -> GraphModule:
+    """Call this `apart`."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    functional = lazy.functionalize(refusing_changes(function), lazy.FunctionalTensorMode())
+    return make_fx(functional, _decompositions())(*examples)
+
+
+def refusing_changes(body: Callable[..., Any]) -> Callable[..., Any]:
+    """For a body that is being made functional, which would lose a change to an argument."""
+
+    def call(*args: Any) -> Any:
+        results = body(*args)
+        if any(map(lazy.has_data_mutation, args)):
+            raise NotImplementedError("a compiled loop's body must not change an outer tensor")
+        return tuple(results)
+
+    return call
+
+
+def _decompositions() -> dict[Any, Any]:
+    """These leave one form of a sparse gradient, and no use of a tensor for its shape alone."""
+
+    def filled(number: int) -> Callable[..., Tensor]:
+        def fill(like: Tensor, shape: Any = None, dtype: Any = None, **options: Any) -> Any:
+            if shape is None and not like.is_contiguous():
+                return NotImplemented
+            shape, device = like.shape if shape is None else shape, options.get("device")
+            return aten.full(shape, number, dtype=dtype or like.dtype, device=device or like.device)
+
+        return fill
+
+    def index_add(base: Tensor, dim: int, index: Tensor, rows: Tensor, alpha: Any = 1) -> Any:
+        if alpha != 1 or index.ndim != 1 or base.ndim == 0:
+            return NotImplemented
+        return aten.index_put(base, [*[None] * (dim % base.ndim), index], rows, True)
+
+    def embedding(grad: Tensor, ids: Tensor, count: int, padding: int, scales: bool) -> Any:
+        if scales or grad.element_size() < 4:  # torch adds halves in float32
+            return NotImplemented
+        rows = grad if padding < 0 else grad.masked_fill((ids == padding).unsqueeze(-1), 0)
+        return aten.index_put(filled(0)(grad, (count, grad.shape[-1])), [ids], rows, True)
+
+    return {
+        aten.new_zeros.default: filled(0),
+        aten.zeros_like.default: filled(0),
+        aten.ones_like.default: filled(1),
+        aten.index_add.default: index_add,
+        aten.embedding_dense_backward.default: embedding,
+    }
+
+
+def drop_copies(graph: Graph) -> None:
+    """In a graph that nothing changes in place or differentiates any more."""
+    for node in list(graph.nodes):
+        if is_call(node, *_COPIES) and "val" in node.meta and "val" in node.args[0].meta:
+            if are_equal(value(node).stride(), value(node.args[0]).stride()):
+                node.replace_all_uses_with(node.args[0])
+                graph.erase_node(node)
+
+
+def copy_of(module: GraphModule) -> tuple[Graph, dict[Node, Node]]:
+    graph, copies = Graph(owning_module=module), {}
+    graph.output(graph.graph_copy(module.graph, copies))
+    return graph, copies
+
+
+def inputs_of(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op == "placeholder"]
+
+
+def outputs_of(graph: Graph) -> list[Any]:
+    return list(graph.output_node().args[0])
+
+
+def ancestors(nodes: Iterable[Node], stops: Callable[[Node], bool]) -> set[Node]:
+    """`nodes` and what they are computed from, as far back as the first nodes that `stops` names."""
+    found, waiting = set(), list(nodes)
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += [] if stops(node) else node.all_input_nodes
+    return found
+
+
+def descendants(graph: Graph, sources: Iterable[Node]) -> set[Node]:
+    """`sources` and what depends on their values. A size is not a value."""
+    found = set(sources)
+    for node in graph.nodes:
+        if not is_fixed_size(node) and not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def extract(
+    graph: Graph, inputs: Sequence[Node], outputs: Sequence[Node], also: Collection[Node] = ()
+) -> GraphModule:
+    """The function from `inputs` to `outputs`. Of two equal inputs, the first counts."""
+    part, copies = Graph(), {}
+    for place, node in enumerate(inputs):
+        argument = part.placeholder(f"argument_{place}")
+        argument.meta["val"] = value(node)
+        copies.setdefault(node, argument)
+    needed = ancestors([*outputs, *also], copies.__contains__)
+    for node in graph.nodes:
+        if node in needed and node not in copies:
+            assert node.op != "placeholder", node
+            copies[node] = part.node_copy(node, copies.__getitem__)
+    part.output(tuple(copies[node] for node in outputs))
+    module = GraphModule(graph.owning_module, part)
+    module.meta[IS_FUNCTIONAL] = True
+    return module
+
+
+def is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.args[0])
+    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+
+
+def is_fixed_size(node: Node) -> bool:
+    """Whether this is a number that is the same in every step."""
+    number = node.meta.get("val")
+    return isinstance(number, torch.SymInt) and not symbols_of_one_step(node.graph, number)
+
+
+def symbols_of_one_step(graph: Graph, sized: Any) -> set[Any]:
+    """Those in `sized` that depend on the step's data."""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    def symbols(values: Any) -> set[Any]:
+        leaves = pytree.tree_leaves(values)
+        kinds = Tensor, torch.SymInt, torch.SymBool, torch.SymFloat
+        return set(free_unbacked_symbols([x for x in leaves if isinstance(x, kinds)]))
+
+    found = symbols(sized)
+    return found and found - symbols([node.meta.get("val") for node in inputs_of(graph)])
+
+
+def draws_random_numbers(node: Node) -> bool:
+    if node.op == "get_attr":
+        inner = getattr(node.graph.owning_module, str(node.target), None)
+        return isinstance(inner, GraphModule) and is_random(inner)
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    # Attention, RNNs and RReLU have the tag even when these switch their randomness off.
+    arguments = node.target._schema.arguments
+    given = dict(zip((a.name for a in arguments), node.args, strict=False)) | node.kwargs
+    return all(
+        given.get(argument.name, argument.default_value)
+        for argument in arguments
+        if argument.name in ("dropout_p", "dropout", "train", "training")
+    )
+
+
+def is_random(module: GraphModule) -> bool:
+    return any(map(draws_random_numbers, module.graph.nodes))

@@ -1,0 +1,130 @@
+"""Defines the loop operator, and its rules for torch's tracers."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.utils.checkpoint import CheckpointPolicy
+
+from torch_tfops._torch import inductor, lazy
+from torch_tfops._torch.loops import derivative, dynamo, graphs, lowering, running
+from torch_tfops._torch.loops.call import NAME, Loop, apart, are_fake, new_length
+from torch_tfops._torch.tracing import is_transformed
+
+_DYNAMO = "torch._dynamo.variables.higher_order_ops"
+
+
+class _KnownToDynamo(torch._ops.HigherOrderOperator):
+    @property
+    def __name__(self) -> str:  # type: ignore[override]
+        """Dynamo asks this first, in a loaded program too. Importing it any sooner takes 1 s."""
+        if hasattr(sys.modules.get(_DYNAMO), "_hop_name_to_variable_class"):
+            dynamo.teach()
+        return self._name
+
+    @__name__.setter
+    def __name__(self, name: str) -> None:
+        pass
+
+
+class _Attempt(_KnownToDynamo):
+    def __call__(self, op: str, function: Callable[[], Any]) -> Any:
+        return function()
+
+
+class _Loop(_KnownToDynamo):
+    def __call__(self, *args: Any) -> Any:
+        _register_rules()
+        loop = Loop.parse(*args)
+        if is_transformed() and not are_fake(loop.operands):
+            return running.run_as_written(loop)
+        results = super().__call__(*args)
+        _never_draw_again()
+        return results
+
+
+LOOP = _Loop(NAME)
+# `attempt(op, function)` calls `function`. If Dynamo cannot trace that, a warning says why.
+attempt = _Attempt(dynamo.ATTEMPT)
+
+
+def trace(body: Callable[..., Any], steps: Any, state: Any, sliced: Any, reverse: bool) -> Any:
+    """Runs a body that closes over tensors, and returns its state and then any nest of rows."""
+    args = body, steps, reverse, 0, len(state), len(sliced), *state, *sliced
+    return LOOP(*args) if is_dynamo_compiling() else lazy.call_in_dynamo(_call, *args)
+
+
+def _call(*args: Any) -> Any:
+    return LOOP(*args)
+
+
+@functools.cache
+def _register_rules() -> None:
+    LOOP.py_impl(torch._C.DispatchKey.CompositeExplicitAutograd)(running.run)
+    LOOP.py_autograd_impl(derivative.differentiate)
+    LOOP.py_functionalize_impl(_functionalize)
+    LOOP.py_impl(lazy.FakeTensorMode)(_fake)
+    LOOP.py_impl(lazy.ProxyMode)(_record)
+    for mode in lazy.CheckpointMode, lazy.RecomputationMode:
+        LOOP.py_impl(mode)(lambda mode, *args: mode.__torch_dispatch__(LOOP, [], args, {}))
+
+
+def _fake(mode: Any, *args: Any) -> tuple[Tensor, ...]:
+    loop = Loop.parse(*args)
+    with mode:
+        return loop.empty_results(loop.sample_rows(), new_length)
+
+
+def _functionalize(context: Any, body: Any, *args: Any) -> Any:
+    step = context.functionalize(graphs.refusing_changes(lazy.with_node_meta(body)))
+    step.meta = {graphs.IS_FUNCTIONAL: not getattr(context, "mode", None) or _is_below(context)}
+    operands = context.unwrap_tensors(args)
+    with context.redispatch_to_next():
+        return context.wrap_tensors(LOOP(step, *operands))
+
+
+def _is_below(context: Any) -> bool:
+    """Whether composite ops are taken apart. An export keeps some of them."""
+    return not (context.mode.pre_dispatch or context.mode.export)
+
+
+def _record(mode: Any, *args: Any) -> tuple[Tensor, ...]:
+    from torch.fx.experimental.proxy_tensor import track_tensor_tree
+
+    loop, tracer = Loop.parse(*args), mode.tracer
+    with apart(loop.operands):
+        examples = loop.examples()
+    body = lazy.trace_subgraph(loop.body)(*examples)
+    is_functional = getattr(loop.body, "meta", {}).get(graphs.IS_FUNCTIONAL, False)
+    body.meta.update({graphs.IS_FUNCTIONAL: is_functional, lowering.IS_BODY: True})
+    tracer.root.register_module(tracer.get_fresh_qualname("loop_body_"), body)
+    proxy = tracer.create_proxy("call_function", LOOP, (body, *map(tracer.unwrap_proxy, args[1:])), {})
+    rows = [node.meta["val"] for node in graphs.outputs_of(body.graph)[len(loop.state) :]]
+    with apart(loop.operands):
+        results = loop.empty_results(rows, new_length)
+    inductor.mend_graph_of(results[0])
+    lowering.install()
+    return track_tensor_tree(results, proxy, constant=None, tracer=tracer)
+
+
+def _never_draw_again() -> None:
+    """Torch would run a loop again in backward, under a checkpoint, with new random numbers."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode = get_proxy_mode()
+    calls = [] if mode is None else mode.tracer.graph.find_nodes(op="call_function", target=LOOP)
+    if not calls or not graphs.is_random(getattr(mode.tracer.root, calls[-1].args[0].target)):
+        return
+    for node in calls[-1], *calls[-1].users:
+        if "recompute" in node.meta:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    is_trained = any("tangents" in str(node.target) for node in graphs.inputs_of(calls[-1].graph))
+    if is_trained and lazy.aot_config.activation_memory_budget < 1:
+        raise NotImplementedError(
+            "with activation_memory_budget under 1, backward could draw other random numbers than "
+            "a compiled loop drew. Draw them before the compiled function, or leave the budget at 1."
+        )

@@ -1,0 +1,141 @@
+"""The loop on torch's own `while_loop` and `scan`, for a program that must do without us."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from torch_tfops._torch.loops import graphs
+from torch_tfops._torch.loops.call import Loop, empty, operator
+from torch_tfops._torch.tracing import is_known
+
+_OPS = torch.ops.higher_order
+# Earlier, scan lost the gradient of state that starts without one, or failed on aliases.
+_SCAN_DIFFERENTIATES = torch.__version__ >= "2.13"
+
+Tensors = Sequence[Tensor]
+
+
+def portable(loop: Loop, keeps_gradients: bool) -> tuple[Tensor, ...]:
+    loop = loop._replace(closed_over=_without_aliases(loop.closed_over))
+    if loop.steps is None:
+        return _while(loop, keeps_gradients)
+    modules = [x for x in loop.body.modules() if isinstance(x, GraphModule)]
+    is_outer = any(node.target is operator() for x in modules for node in x.graph.nodes)
+    can_scan = not keeps_gradients or (_SCAN_DIFFERENTIATES and not is_outer)
+    if can_scan and is_known(loop.steps > 0):
+        return _scan(loop, keeps_gradients)
+    return _scan_by_while(loop, keeps_gradients)
+
+
+def _without_aliases(values: Sequence[Any]) -> list[Any]:
+    def shares(x: Any, other: Any) -> bool:
+        are_tensors = isinstance(x, Tensor) and isinstance(other, Tensor)
+        return are_tensors and torch._C._is_alias_of(x.from_functional(), other.from_functional())
+
+    return [x.clone() if any(shares(x, y) for y in values[:p]) else x for p, x in enumerate(values)]
+
+
+def _copies(tensors: Tensors) -> tuple[Tensor, ...]:
+    return tuple(x.clone(memory_format=torch.contiguous_format) for x in tensors)
+
+
+def _while(loop: Loop, keeps_gradients: bool, source: GraphModule | None = None) -> Any:
+    """Torch's `while_loop` has two faults that give wrong gradients silently.
+
+    It passes no gradient between steps through state that starts without one, so all float state
+    is tied to every operand. And it differentiates one step even if none ran, so a branch goes
+    around it.
+    """
+    count = len(loop.state)
+
+    def run(state: Tensors, closed_over: Sequence[Any]) -> Any:
+        return _OPS.while_loop(
+            lambda goes, *_: goes.clone(),
+            lambda *args: _copies(loop.body(*args)),
+            _copies(state),
+            tuple(closed_over),
+        )
+
+    tensors = [x for x in loop.operands if isinstance(x, Tensor)]
+    if not keeps_gradients or not any(x.is_floating_point() or x.is_complex() for x in loop.state):
+        return tuple(run(loop.state, loop.closed_over))
+    if any(x.is_complex() for x in tensors) or graphs.is_random(source or loop.body):
+        raise NotImplementedError(
+            "lower: torch cannot differentiate a while_loop that draws random numbers or holds "
+            "complex ones. Pass differentiable=False."
+        )
+
+    def taken(*operands: Any) -> Any:
+        state = _tied(operands[:count], operands)
+        return tuple(map(_as_floats, run(state, operands[count:])))
+
+    def skipped(*operands: Any) -> Any:
+        return tuple(map(_as_floats, operands[:count]))
+
+    end = _OPS.cond(loop.state[0], taken, skipped, (*_copies(loop.state), *loop.closed_over))
+    return tuple(map(_from_floats, end, loop.state))
+
+
+def _tied(state: Tensors, operands: Sequence[Any]) -> list[Tensor]:
+    floats = [x for x in operands if isinstance(x, Tensor) and x.is_floating_point()]
+    zero = sum(x.unsqueeze(0)[:0].sum().to(floats[0]) for x in floats)
+    return [x - torch.as_tensor(zero).to(x) if x.is_floating_point() else x for x in state]
+
+
+def _scan(loop: Loop, keeps_gradients: bool) -> tuple[Tensor, ...]:
+    count = len(loop.state)
+    encode: Callable[..., Tensor] = _as_floats if keeps_gradients else lambda x: _copies([x])[0]
+    decode: Callable[..., Tensor] = _from_floats if keeps_gradients else lambda x, _: x
+
+    # Torch's scan needs some state, and its derivative needs some rows.
+    def step(spare: Tensor, *args: Any) -> list[Tensor]:
+        results = loop.body(*map(decode, args[:count], loop.state), *args[count:])
+        return [spare.clone(), *map(encode, results), spare.clone()]
+
+    first = [torch.zeros((), device=loop.sliced[0].device), *map(encode, loop.state)]
+    sliced = _copies([x.flip(0) if loop.reverse else x for x in loop.sliced])
+    end = _OPS.scan(step, first, list(sliced), tuple(loop.closed_over))[1:-1]
+    end = list(map(decode, end, [*loop.state, *loop.sample_rows()]))
+    return *end[:count], *(x.flip(0) if loop.reverse else x for x in end[count:])
+
+
+def _scan_by_while(loop: Loop, keeps_gradients: bool) -> tuple[Tensor, ...]:
+    """The same results from carried buffers, at a cost that is quadratic in the steps."""
+    count, device = len(loop.state), loop.sliced[0].device
+    stacks = [empty(row, ()).new_zeros((loop.steps, *row.shape)) for row in loop.sample_rows()]
+    limit = torch.full((), loop.steps, dtype=torch.int64, device=device)
+
+    def step(_: Tensor, done: Tensor, *args: Any) -> list[Tensor]:
+        state, old, (limit, *rest) = args[:count], args[count:split], args[split:]
+        index = (limit - 1 - done if loop.reverse else done).unsqueeze(0)
+        slices = [x.index_select(0, index).squeeze(0) for x in rest[: len(loop.sliced)]]
+        results = loop.body(*state, *slices, *rest[len(loop.sliced) :])
+        rows = [row.unsqueeze(0) for row in results[count:]]
+        new = [stack.index_put((index,), row) for stack, row in zip(old, rows, strict=True)]
+        return [done + 1 < limit, done + 1, *results[:count], *new]
+
+    split = count + len(stacks)
+    state = limit > 0, torch.zeros_like(limit), *loop.state, *stacks
+    closed_over = limit, *_copies(loop.sliced), *loop.closed_over
+    return _while(Loop(step, None, state, (), closed_over), keeps_gradients, loop.body)[2:]
+
+
+def _as_floats(tensor: Tensor) -> Tensor:
+    """An exact copy. Torch cannot differentiate a branch or a scan that returns anything else."""
+    if tensor.is_floating_point():
+        return _copies([tensor])[0]
+    if tensor.is_complex():
+        return torch.stack([tensor.real, tensor.imag], -1)
+    high = tensor.long().div(2**32, rounding_mode="floor")
+    return torch.stack([high, tensor.long() - high * 2**32], -1).double()
+
+
+def _from_floats(floats: Tensor, like: Tensor) -> Tensor:
+    if like.is_floating_point():
+        return floats
+    if like.is_complex():
+        return torch.complex(floats[..., 0], floats[..., 1])
+    return (floats[..., 0].long() * 2**32 + floats[..., 1].long()).to(like.dtype)

@@ -1,0 +1,96 @@
+"""Keeps the gradient of a few rows from costing as much as the whole tensor.
+
+Autograd puts it into zeros, and adds those to the total. Here it is put into the total.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from torch_tfops._torch.loops import graphs, in_place
+from torch_tfops._torch.loops.call import loop_at
+from torch_tfops._torch.rewriting import are_equal, is_call, value
+
+aten = torch.ops.aten
+
+
+def is_plain_sum(node: Node) -> bool:
+    """Of two tensors that have the result's shape and dtype."""
+    if not is_call(node, aten.add.Tensor) or node.kwargs:
+        return False
+    total = value(node)
+    return all(
+        isinstance(x, Tensor) and x.dtype == total.dtype and are_equal(x.shape, total.shape)
+        for x in map(value, node.args)
+    )
+
+
+def add_rows_to_totals(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        if not is_plain_sum(node) or not value(node).is_contiguous():
+            continue
+        for total, part in node.args, node.args[::-1]:
+            if _is_sparse(part, total) and value(total).is_contiguous():
+                with graph.inserting_before(node):
+                    node.replace_all_uses_with(_added(total, part))
+                graph.erase_node(node)
+                break
+
+
+def _adds_rows(node: Node) -> bool:
+    return is_call(node, *in_place.PUTS) and node.args[3:] == (True,)
+
+
+def _is_sparse(node: Node, total: Node) -> bool:
+    """Whether this is zeros, to which rows have been added."""
+    if _adds_rows(node):
+        return _is_sparse(node.args[0], total)
+    if (first := in_place.first_value(node)) is not None:
+        is_free = len(node.users) == 1 and total < node.args[0]
+        return is_free and _is_only_added_to(node) and _is_sparse(first, total)
+    return is_call(node, aten.zeros.default) or (
+        is_call(node, aten.full.default) and node.args[1] == 0
+    )
+
+
+def _is_only_added_to(result: Node) -> bool:
+    """Whether the loop that returns this state does nothing with it but add rows."""
+    loop, place = loop_at(result.args[0]), result.args[1]
+    assert loop is not None
+    graph, _ = graphs.copy_of(loop.body)
+    graphs.drop_copies(graph)
+    start, node = graphs.inputs_of(graph)[place], graphs.outputs_of(graph)[place]
+    while sum(not graphs.is_fixed_size(user) for user in node.users) == 1:
+        if node is start:
+            return True
+        first = in_place.first_value(node)
+        if first is not None and _is_only_added_to(node):
+            node = first
+        elif _adds_rows(node):
+            node = node.args[0]
+        else:
+            break
+    return False
+
+
+def _added(total: Node, part: Node) -> Node:
+    if _adds_rows(part):
+        base = _added(total, part.args[0])
+        return call(part.graph, value(part), aten.index_put.default, base, *part.args[1:])
+    if (first := in_place.first_value(part)) is None:
+        return total
+    node = part.args[0]
+    loop = loop_at(node)
+    assert loop is not None
+    with part.graph.inserting_before(node):
+        start = _added(total, first)
+    node.update_arg(len(node.args) - len(loop.operands) + part.args[1], start)
+    return part
+
+
+def call(graph: Graph, fake: Any, op: Any, *args: Any) -> Node:
+    node = graph.call_function(op, args)
+    node.meta["val"] = fake
+    return node

@@ -1,6 +1,7 @@
 """Times TensorArray beside a Python list, and the compiled loops beside `tf.function`."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -120,8 +121,10 @@ def loop_contenders(
             return with_backward(function, *inputs) if backward else [function(*inputs)]
 
     torch.compiler.reset()
+    compiled = functools.partial(torch.compile, eager, fullgraph=True, dynamic=False)
     return {
-        OURS: functools.partial(ours, torch.compile(eager, fullgraph=True, dynamic=False)),
+        OURS: functools.partial(ours, compiled(options={"cpp_wrapper": True})),
+        "default mode": functools.partial(ours, compiled()),
         "eager": functools.partial(ours, eager),
         "tf.function": functools.partial(theirs, tf.constant(xs), tf.constant(weight)),
     }
@@ -131,7 +134,7 @@ def loop_contenders(
 def time_loops(options: harness.Options) -> dict[str, dict[str, float]]:
     found = {}
     for loop in map_fn, scan, foldl, while_loop, while_loop_with_array:
-        # Backward keeps a carried array once a step: 16 GB for 1,000 steps of a full batch.
+        # With one row, a step is so short that the array's own cost shows.
         batch = 1 if loop is while_loop_with_array else BATCH
         for backward in False, True:
             for count in 100, 1_000:
@@ -144,9 +147,33 @@ def time_loops(options: harness.Options) -> dict[str, dict[str, float]]:
     return found
 
 
-def loop_figures(way: str, options: harness.Options) -> Iterator[Figure]:
+def loop_figures(way: str, peer: str, options: harness.Options) -> Iterator[Figure]:
     for name, ms in time_loops(options).items():
-        yield Figure(name, ms[way], "tf.function", ms["tf.function"])
+        yield Figure(name, ms[way], peer, ms[peer])
+
+
+def python_loop(xs: Tensor, weight: Tensor) -> Tensor:
+    """`while_loop_with_array` by hand. A loop's counter is a tensor, so this one is too."""
+    i, h, out, count = torch.tensor(0), xs[0], [], xs.shape[0]
+    while i < count:
+        h = torch.tanh(h @ weight + 0.1)
+        out.append(h)
+        i = i + 1
+    return torch.stack(out)
+
+
+def step_figures(options: harness.Options) -> Iterator[Figure]:
+    ours = functools.partial(while_loop_with_array, tfops, torch.tanh)
+    for batch, backward in itertools.product((1, BATCH), (False, True)):
+        if options.wanted in (name := f"1000 steps of {batch} x {WIDTH}" + ", backward" * backward):
+            inputs = torch.randn(1_000, batch, WIDTH), torch.randn(WIDTH, WIDTH) / WIDTH
+            inputs = tuple(tensor.requires_grad_(backward) for tensor in inputs)
+            run = with_backward if backward else lambda loop, *inputs: loop(*inputs)
+            ways = {OURS: ours, "list": python_loop}
+            calls = {way: functools.partial(run, loop, *inputs) for way, loop in ways.items()}
+            torch.testing.assert_close(calls[OURS](), calls["list"]())
+            ms = milliseconds(calls, options.rounds)
+            yield Figure(name, ms[OURS], "list", ms["list"])
 
 
 def milliseconds(calls: dict[str, Any], rounds: int) -> dict[str, float]:
@@ -156,6 +183,16 @@ def milliseconds(calls: dict[str, Any], rounds: int) -> dict[str, float]:
 
 TABLES = [
     harness.Table("TensorArray, beside a list", eager_figures, "no case under 0.67"),
-    harness.Table("Loops, compiled", functools.partial(loop_figures, OURS)),
-    harness.Table("Loops, eager", functools.partial(loop_figures, "eager")),
+    harness.Table("while_loop, beside a Python loop", step_figures, "no case under 0.77"),
+    harness.Table(
+        "Loops, compiled with cpp_wrapper",
+        functools.partial(loop_figures, OURS, "tf.function"),
+        "1.5 as a geometric mean, and no case under 1",
+    ),
+    harness.Table(
+        "Loops, compiled in the default mode",
+        functools.partial(loop_figures, "default mode", "eager"),
+        "no case under 1",
+    ),
+    harness.Table("Loops, eager", functools.partial(loop_figures, "eager", "tf.function")),
 ]

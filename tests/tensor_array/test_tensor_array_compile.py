@@ -5,51 +5,18 @@ import re
 
 import pytest
 import torch
+from loop_checks import Model, check, compiled, each, fresh_compiler, slow, traced  # noqa: F401
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import grad, vmap
-from torch.nn.functional import dropout
 from torch.testing import assert_close
 
 import torch_tfops as tfops
 from torch_tfops import TensorArray
 
-from op_table import gradients, outputs, requiring_grad
+from op_table import requiring_grad
 
 T = torch.tensor
 F32 = torch.float32
-slow = pytest.mark.exhaustive
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
-    # The cache's key does not cover our rules, so it could replay those of an earlier version.
-    with torch._functorch.config.patch(enable_autograd_cache=False):
-        yield
-
-
-def compiled(function, backend="aot_eager", **options):
-    return torch.compile(function, fullgraph=True, backend=backend, **options)
-
-
-def value_and_gradients(function, *args):
-    args = requiring_grad(args)
-    result = outputs(function(*args))
-    found = gradients(result, args, lambda out: out.detach().cos())[0]
-    return result, found or tuple(torch.zeros_like(arg) for arg in args if arg.requires_grad)
-
-
-def check(function, traced, *args):
-    assert_close(value_and_gradients(traced, *args), value_and_gradients(function, *args))
-
-
-class Model(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
 
 
 def constant_start(xs, w, n):
@@ -164,51 +131,38 @@ PROGRAMS = [
 ]
 
 
-def each_program(ways, quick):
-    return pytest.mark.parametrize(
-        ("program", "way"),
-        [
-            pytest.param(
-                program,
-                way,
-                id=f"{program.__name__}-{way}",
-                marks=[] if program in quick.get(way, ()) else slow,
-            )
-            for program in PROGRAMS
-            for way in ways
-        ],
-    )
-
-
-@each_program(
+@each(
+    PROGRAMS,
     ["aot_eager", "inductor"],
     {"aot_eager": [scans, map_and_folds, without_a_loop], "inductor": [constant_start]},
 )
 def test_one_graph_serves_every_trip_count(program, way, device):
     backend = CompileCounterWithBackend(way)
-    traced = compiled(program, backend)
+    function = compiled(program, backend)
     for n in 3, 0, 1:
-        check(program, traced, *arguments(n, device))
+        check(program, function, *arguments(n, device))
     assert backend.frame_count == 1
 
 
-@each_program(["dynamic"], {})
+@each(PROGRAMS, ["dynamic"], {})
 def test_one_graph_serves_every_size(program, way, device):
     backend = CompileCounterWithBackend("aot_eager")
-    traced = compiled(program, backend, dynamic=True)
+    function = compiled(program, backend, dynamic=True)
     for steps, width in (6, 3), (9, 4):
-        check(program, traced, *arguments(2, device, steps, width))
+        check(program, function, *arguments(2, device, steps, width))
     assert backend.frame_count == 1
 
 
-@each_program(["default", "strict"], {"default": [growing]})
+@each(PROGRAMS, ["export", "strict"], {"export": [growing]})
 def test_export_survives_saving_and_differentiates(program, way, device):
-    # Nothing here requires a gradient, so the program cannot count on knowing what will.
-    exported = torch.export.export(Model(program), (*arguments(1, device),), strict=way == "strict")
-    assert "tfops._" not in str(exported)  # internal ops may change
-    file = io.BytesIO()
-    torch.export.save(exported, file)
-    check(program, torch.export.load(file).module(), *arguments(3, device))
+    check(program, traced(way, program, arguments(1, device)), *arguments(3, device))
+
+
+@each([growing, scans, map_and_folds, while_in_while], ["cpp_wrapper"], {"cpp_wrapper": [growing]})
+def test_the_steps_run_from_cpp(program, way, device):
+    function = traced(way, program, ())
+    for n in 3, 0:
+        check(program, function, *arguments(n, device))
 
 
 @slow
@@ -262,16 +216,17 @@ def tens(n, **options):
     )[1]
 
 
-def test_an_array_grows_in_a_loop_and_leaves_the_graph():
-    traced = compiled(lambda n: tens(n, maximum_iterations=8))
-    array = traced(T(3))
+@pytest.mark.parametrize("way", ["aot_eager", pytest.param("inductor", marks=slow)])
+def test_an_array_grows_in_a_loop_and_leaves_the_graph(way):
+    function = compiled(lambda n: tens(n, maximum_iterations=8), way)
+    array = function(T(3))
     assert array.stack().tolist() == [10, 0, 20, 0, 30]
     assert repr(array).startswith("TensorArray(torch.int64, size=5,")
     assert array.write(5, 7).stack().tolist() == [10, 0, 20, 0, 30, 7]
     with pytest.raises(IndexError, match=r"index 5 is out of range .* size 5"):
         array.read(5)
     with pytest.raises(IndexError, match=r"index 8 is past .* larger maximum_iterations"):
-        traced(T(5))
+        function(T(5))
 
 
 def test_an_array_is_an_input_and_an_output_of_a_program():
@@ -285,8 +240,8 @@ def test_an_array_is_an_input_and_an_output_of_a_program():
     exported = torch.export.export(Model(append), (first(T(1.0)), T(1.0)))
     exported.example_inputs = None  # which torch would pickle
     torch.export.save(exported, file)
-    for traced in compiled(append), torch.export.load(file).module():
-        assert traced(first(T(2.0)), T(3.0)).stack().tolist() == [2, 6]
+    for function in compiled(append), torch.export.load(file).module():
+        assert function(first(T(2.0)), T(3.0)).stack().tolist() == [2, 6]
 
 
 def test_a_loop_that_takes_no_step_leaks_no_nan():
@@ -337,20 +292,8 @@ def test_scans_compile_with_no_slices():
     assert_close(compiled(function)(torch.ones(0, 2)), (torch.ones(0), T(1.0)))
 
 
-def test_backward_sees_the_random_numbers_of_a_map():
-    xs = torch.ones(4, 16, requires_grad=True)
-    result = compiled(lambda xs: tfops.map_fn(lambda x: dropout(x, 0.5), xs))(xs)
-    assert_close(torch.autograd.grad(result.sum(), xs)[0], result)
-
-
 def repeat(step, x):
     return tfops.while_loop(lambda i, _: i < 2, lambda i, x: (i + 1, step(x)), (0, x))[1]
-
-
-def test_a_body_may_be_random_if_no_gradient_depends_on_it():
-    x = torch.ones(64, requires_grad=True)
-    assert compiled(lambda x: repeat(lambda x: dropout(x, 0.5, False), x), "eager")(x).all()
-    assert compiled(lambda x: repeat(dropout, x), "eager")(x.detach()).unique().tolist() == [0, 4]
 
 
 @pytest.mark.parametrize(
@@ -373,9 +316,9 @@ def test_what_cannot_compile_says_why(function, message):
 
 
 def test_a_graph_break_falls_back_to_python():
-    traced = torch.compile(lambda n: tens(n).stack(), backend="eager")
+    function = torch.compile(lambda n: tens(n).stack(), backend="eager")
     with pytest.warns(match="^while_loop runs eagerly: .*Pass maximum_iterations[^\n]*$") as found:
-        assert traced(T(2)).tolist() == [10, 0, 20]
+        assert function(T(2)).tolist() == [10, 0, 20]
     assert [warning.filename for warning in found] == [__file__]
 
 

@@ -26,6 +26,7 @@ def mend_graph_of(fake: Tensor) -> None:
 def _install() -> None:
     ops = torch.ops.higher_order
     lazy.lowerings[ops.cond] = functools.partial(_with_traced_strides, lazy.lowerings[ops.cond])
+    lazy.lowerings[ops.while_loop] = functools.partial(_with_writes, lazy.lowerings[ops.while_loop])
     scans = lazy.CallFunctionVarArgs(ops.scan)
     lazy.register_graph_pattern(scans, _holds_our_loops, pass_dict=lazy.post_grad_passes[0])(
         _prepare_scan
@@ -50,6 +51,32 @@ def _with_traced_strides(lower: Any, pred: Any, true_fn: Any, false_fn: Any, ope
             for x, node in zip(operands, lazy.V.graph.current_node.args[-1], strict=True)
         ]
     return lower(pred, true_fn, false_fn, operands)
+
+
+def _with_writes(lower: Any, cond: Any, body: Any, state: Any, closed_over: Any) -> Any:
+    """Takes the state that our loop writes in place out of what it carries. That is the last.
+
+    Inductor mixes up such state, misses the writes of an inner loop, and may reuse its memory.
+    """
+    graph, module = lazy.V.graph, body.graph_module
+    marks = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    kept = len(state) - sum(mark.args[0] is mark.args[1] for mark in marks)
+    if kept == len(state) or not _holds_our_loops():
+        return lower(cond, body, state, closed_over)
+    node, end, written = graph.current_node, module.graph.output_node(), state[kept:]
+    end.args = (end.args[0][:kept],)
+    module.recompile()
+    node.args = *node.args[:2], node.args[2][:kept], (*node.args[2][kept:], *node.args[3])
+    for tensor in written:
+        tensor.realize()
+        graph.mark_buffer_mutated(tensor.get_name())  # so that earlier reads come first
+    results = lower(cond, body, state[:kept], (*written, *closed_over))
+    loop = next(op for op in reversed(graph.operations) if isinstance(op, lazy.ir.WhileLoop))
+    for tensor, given in zip(written, loop.additional_inputs, strict=False):
+        assert given.get_name() == tensor.get_name(), "the loop would write to a copy"
+        layout = lazy.ir.NoneLayout(device=tensor.get_device())
+        loop.mutation_outputs.append(lazy.ir.MutationOutput(layout, given, loop))
+    return [*results, *written]
 
 
 def _prepare_scan(match: Any, body: Node, init: Any, xs: Any, closed_over: Any) -> None:

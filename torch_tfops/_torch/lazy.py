@@ -52,6 +52,7 @@ NAMES = {
     "Layout": "torch._inductor.ir:Layout",
     "TensorBox": "torch._inductor.ir:TensorBox",
     "V": "torch._inductor.virtualized:V",
+    "ir": "torch._inductor.ir:",
     "joint_passes": "torch._inductor.fx_passes.joint_graph:pass_patterns",
     "lowerings": "torch._inductor.lowering:lowerings",
     "post_grad_passes": "torch._inductor.fx_passes.post_grad:pass_patterns",

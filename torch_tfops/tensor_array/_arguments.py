@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.arguments import TensorLike, as_indices, as_size, as_tensor_like
+from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops._torch.tracing import is_static, values_of
 from torch_tfops.tensor_array._ops import check_integers
 from torch_tfops.tensor_array._spec import Spec
@@ -19,6 +20,8 @@ def as_value(op: str, spec: Spec, value: TensorLike) -> Tensor:
 
 def as_index(op: str, index: Any) -> int | Tensor:
     """An int if the index has one known value, and otherwise int64, in which no sum wraps."""
+    if is_ordinary(index) and index.dtype is torch.int64 and index.ndim == 0 and not index.is_meta:
+        return index.item()
     if not isinstance(index, Tensor):
         index = as_size(op, "index", index)
         return index if is_static(index) else torch.full((), index, dtype=torch.int64)

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torch_tfops._core.arguments import Size, TensorLike, as_indices, as_size
 from torch_tfops._torch import tracing
+from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops._torch.tracing import holds, is_compiling
 from torch_tfops.tensor_array import _ops, _trie
 from torch_tfops.tensor_array._arguments import as_index, as_integers, as_value, is_traced
@@ -147,8 +148,8 @@ class TensorArray:
         op = "TensorArray.write"
         store, spec = self._open(op), self._spec
         position = as_index(op, index)
-        value = as_value(op, spec, value)
-        if is_compiling() or not spec.describes(value):
+        if not (is_ordinary(value) and spec.describes(value)):  # type: ignore[arg-type]
+            value = as_value(op, spec, value)
             spec = spec.admit(op, value, value.shape)
         if type(position) is not int or type(store) is not Slots:
             store = self._storage_to_write(op, spec, is_traced(position), value.shape)

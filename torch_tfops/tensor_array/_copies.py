@@ -18,22 +18,20 @@ def copies(leaves: Sequence[Any]) -> list[Any]:
 
 
 def take_step(step: Callable[[State], State], state: State) -> State:
-    """Runs `step`, on state that started as `copies`.
+    """Runs `step`, which returns a new list, on state that started as `copies`.
 
     Any new tensor may be shared, so it is copied. One that the step hands back is ours already,
     and copying a large one at every step would make the loop quadratic.
     """
     if is_compiling():  # a traced body must not change its inputs
         return step(copies(state))
-    before = [changes_in_place(leaf) if isinstance(leaf, Tensor) else 0 for leaf in state]
     new = step(state)
-    return [
-        leaf.clone()
-        if isinstance(leaf, Tensor)
-        and (leaf is not old or (changes_in_place(leaf) != changes and _may_be_saved(new)))
-        else leaf
-        for leaf, old, changes in zip(new, state, before, strict=True)
-    ]
+    for place, leaf in enumerate(new):
+        if isinstance(leaf, Tensor) and (
+            leaf is not state[place] or (changes_in_place(leaf) > 0 and _may_be_saved(new))
+        ):
+            new[place] = leaf.clone()
+    return new
 
 
 def _may_be_saved(state: State) -> bool:

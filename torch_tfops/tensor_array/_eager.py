@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._torch import tracing
+from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops.tensor_array._array import TensorArray, as_slots, make_array
 from torch_tfops.tensor_array._copies import copies
 from torch_tfops.tensor_array._indexing import indexing_by_tensor
@@ -32,12 +33,18 @@ def run_while(
     results: State | None = None  # of the members that have stopped
     running: Tensor | None = None  # None while all are
     running_share, steps = 1.0, 0
-    while isinstance(limit, Tensor) or steps != limit:
+    is_tensor = isinstance(limit, Tensor)
+    while is_tensor or steps != limit:
         goes = going(state)
-        if isinstance(limit, Tensor):
-            goes = goes & (steps < limit)
+        if is_tensor:
+            goes = goes & (steps < limit)  # type: ignore[operator]
         if running is not None:
             goes = goes & running
+        elif is_ordinary(goes) and not goes.is_meta:
+            if not goes.item():
+                break
+            inputs, state, steps = state, step(state), steps + 1
+            continue
         known = tracing.values_of(goes)
         if known is None:
             raise ValueError(f"{_OP}: cond needs a value, which meta and fake tensors do not have")

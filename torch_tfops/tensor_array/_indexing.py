@@ -32,10 +32,11 @@ class _IndexByTensor(TorchFunctionMode):
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__getitem__ or func is operator.getitem:  # the latter in strict export
+        is_read = func is Tensor.__getitem__ or func is operator.getitem  # as in strict export
+        if is_read or func is Tensor.__setitem__ or func is operator.setitem:
             parts = args[1] if isinstance(args[1], tuple) else (args[1],)
-            if all(_is_counter(part) or _is_basic(part) for part in parts):
-                return _index(args[0], parts)
+            if any(map(_is_counter, parts)) and all(_is_counter(x) or _is_basic(x) for x in parts):
+                return _index(args[0], parts) if is_read else _assign(args[0], parts, args[2])
         return func(*args, **(kwargs or {}))
 
 
@@ -49,12 +50,29 @@ def _is_basic(part: Any) -> bool:
     return part is None or part is ... or type(part) in (int, slice)
 
 
-def _index(tensor: Tensor, parts: tuple[Any, ...]) -> Tensor:
+def _picks(tensor: Tensor, parts: tuple[Any, ...]) -> list[Any]:
+    """The counter or None for each dimension."""
     skipped = tensor.ndim - sum(part is not None and part is not ... for part in parts)
-    result, dim = tensor[tuple(_ALL if _is_counter(part) else part for part in parts)], 0
+    picks: list[Any] = []
     for part in parts:
-        if _is_counter(part):
-            result = result[(*[_ALL] * dim, part.unsqueeze(0))].squeeze(dim)
-        elif type(part) is not int:
-            dim += skipped if part is ... else 1
-    return result
+        if part is ...:
+            picks += [None] * skipped
+        elif part is not None:
+            picks.append(part if _is_counter(part) else None)
+    return picks + [None] * (tensor.ndim - len(picks))
+
+
+def _index(tensor: Tensor, parts: tuple[Any, ...]) -> Tensor:
+    """All the counters go first, so that the gradient is added straight to rows of `tensor`."""
+    picks = _picks(tensor, parts)
+    rows = tensor[tuple(_ALL if pick is None else pick.unsqueeze(0) for pick in picks)]
+    kept = [size for size, pick in zip(tensor.shape, picks, strict=True) if pick is None]
+    return rows.reshape(kept)[tuple(part for part in parts if not _is_counter(part))]
+
+
+def _assign(tensor: Tensor, parts: tuple[Any, ...], value: Any) -> None:
+    """Changes whole rows, for the same reason."""
+    picks = _picks(tensor, parts)
+    rows = torch.ops.aten.index(tensor, picks)
+    rows[tuple(part for part in parts if not _is_counter(part))] = value
+    torch.ops.aten.index_put_(tensor, picks, rows)

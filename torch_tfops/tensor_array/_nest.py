@@ -25,7 +25,13 @@ def leaves(nest: Any) -> list[Any]:
     return [nest] if children is None else [leaf for child in children for leaf in leaves(child)]
 
 
+def is_leaf(nest: Any) -> bool:
+    return _children(nest) is None
+
+
 def rebuild(template: Any, new_leaves: Sequence[Any]) -> Any:
+    if isinstance(template, _LEAF_TYPES):
+        return new_leaves[0]
     return _rebuild(template, iter(new_leaves))
 
 
@@ -58,6 +64,8 @@ def tensors(op: str, name: str, values: list[Any]) -> list[Tensor]:
 
 def next_state(op: str, what: str, template: Any, old: list[Leaf], result: Any) -> list[Leaf]:
     """The leaves of a step's `result`. A number takes the dtype of the value that it follows."""
+    if isinstance(template, Tensor) and isinstance(result, Tensor):
+        return [result]
     new = match(op, what, template, result)
     for position, (before, after) in enumerate(zip(old, new, strict=True)):
         if isinstance(before, TensorArray) != isinstance(after, TensorArray):

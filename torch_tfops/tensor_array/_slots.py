@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torch_tfops._core.dtypes import join
-from torch_tfops._torch.tracing import holds, is_static, larger, values_of
+from torch_tfops._torch.tracing import holds, is_compiling, is_static, larger, values_of
 from torch_tfops.tensor_array import _ops, _trie
 from torch_tfops.tensor_array._buffer import Buffer
 from torch_tfops.tensor_array._primitives import CheckedIndices, different_sizes, out_of_range
@@ -122,6 +122,9 @@ class Slots:
         return join(torch.cat, elements)
 
     def write(self, op: str, spec: Spec, index: int | Tensor, value: Tensor) -> "Slots":
+        is_usual = self.sizes is None and self._tally is None and not spec.accumulate
+        if is_usual and type(index) is int and not is_compiling() and 0 <= index < self.size:
+            return Slots(_trie.put(self.trie, index, value.clone()), self.size)
         if isinstance(index, Tensor):
             return self.scatter(op, spec, index.unsqueeze(0), value.unsqueeze(0))
         return self._keep(op, spec, index, value.clone())

@@ -64,12 +64,15 @@ def while_loop(
     if not start:
         raise ValueError(f"{_OP}: loop_vars must hold at least one value, got {loop_vars}")
     limit = _as_limit(maximum_iterations)
+    is_flat = all(map(_nest.is_leaf, loop_vars))  # then a step need not walk any nest
 
     def going(state: State) -> Tensor:
-        return _as_predicate(cond(*_nest.rebuild(loop_vars, state)))
+        return _as_predicate(cond(*(state if is_flat else _nest.rebuild(loop_vars, state))))
 
     def call_body(state: State) -> State:
-        result = body(*_nest.rebuild(loop_vars, state))
+        result = body(*(state if is_flat else _nest.rebuild(loop_vars, state)))
+        if is_flat and type(result) is tuple and [*map(type, result)] == [*map(type, state)]:
+            return [*result]
         if len(loop_vars) == 1 and not _nest.is_like(loop_vars, result):
             result = (result,)
         return _nest.next_state(_OP, "body's result", loop_vars, state, result)
@@ -105,6 +108,8 @@ def _as_limit(limit: Size | None) -> Any:
 
 
 def _as_predicate(result: Any) -> Tensor:
+    if type(result) is Tensor and result.dtype is torch.bool and result.ndim == 0:
+        return result
     predicate = _nest.as_leaves(_OP, "cond's result", [result])[0]
     if not isinstance(predicate, Tensor) or predicate.dtype != torch.bool:
         raise TypeError(f"{_OP}: cond must return a bool, got {predicate.dtype}")

@@ -1,11 +1,10 @@
 """The loop's derivative: a second loop, which runs backward over a tape of the first."""
 
 import itertools
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from torch_tfops._torch.loops import graphs, tape
 from torch_tfops._torch.loops.call import Loop, are_fake, empty, new_length
@@ -48,6 +47,20 @@ class _ShapesOnly(torch.autograd.Function):
         return None, *(empty(x, x.shape) if is_needed else None for x, is_needed in pairs)
 
 
+class _Final(torch.autograd.Function):
+    """Ties a gradient to all that it depends on. `once_differentiable` misses the operands."""
+
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor, *_: Tensor) -> Tensor:
+        return grad.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        raise NotImplementedError(
+            "a compiled or exported loop has no second derivative in backward"
+        )
+
+
 class TfopsLoop(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loop: Loop, joint: Joint, *operands: Any) -> tuple[Tensor, ...]:
@@ -63,13 +76,22 @@ class TfopsLoop(torch.autograd.Function):
         ctx.save_for_backward(*map(saved.pop, ctx.names))
         ctx.numbers, ctx.joint, ctx.steps, ctx.reverse = saved, joint, loop.steps, loop.reverse
         ctx.kinds = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in operands]
+        ctx.learned = [x for x in operands if isinstance(x, Tensor) and x.requires_grad]
         ctx.set_materialize_grads(False)
         _mark(ctx, results, joint.activity.results)
         return results
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        with torch.no_grad():
+            found = TfopsLoop._gradients(ctx, grads)
+        if torch.is_grad_enabled():
+            sources = [x for x in (*grads, *ctx.learned) if x is not None]
+            found = [None if x is None else _Final.apply(x, *sources) for x in found]
+        return None, None, *found
+
+    @staticmethod
+    def _gradients(ctx: Any, grads: tuple[Tensor | None, ...]) -> list[Tensor | None]:
         joint, saved = ctx.joint, dict(zip(ctx.names, ctx.saved_tensors, strict=True)) | ctx.numbers
         given = [p for p, grad in enumerate(grads) if grad is not None and p in joint.tangents]
         plan = joint.backward(given)
@@ -103,4 +125,4 @@ class TfopsLoop(torch.autograd.Function):
             found = dict(zip(plan.carried + plan.summed, ends, strict=False))
             found |= dict(zip(plan.stacked, ends[len(state) :], strict=True))
         needs = ctx.needs_input_grad[2:]
-        return None, None, *(found.get(p) if needed else None for p, needed in enumerate(needs))
+        return [found.get(place) if needed else None for place, needed in enumerate(needs)]

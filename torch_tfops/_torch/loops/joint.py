@@ -261,7 +261,9 @@ def _is_dense(node: Node) -> bool:
 
 def _order(fake: Tensor) -> list[int]:
     """The dimensions, from the outermost in memory."""
-    hints = [size.node.hint or 0 if isinstance(size, torch.SymInt) else size for size in fake.stride()]
+    hints = [
+        size.node.hint or 0 if isinstance(size, torch.SymInt) else size for size in fake.stride()
+    ]
     return sorted(range(fake.ndim), key=lambda dim: -hints[dim])
 
 

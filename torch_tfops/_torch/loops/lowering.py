@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.fx import Graph, Node
 
 from torch_tfops._torch import inductor, lazy
 from torch_tfops._torch.loops import in_place, tape
-from torch_tfops._torch.loops.call import Loop, empty, loop_at, operator
+from torch_tfops._torch.loops.call import NAME, Loop, empty, loop_at, operator
 from torch_tfops._torch.rewriting import value
 from torch_tfops._torch.tracing import pytree
 
@@ -36,6 +37,7 @@ class _Pass:
     def apply(graph: Graph) -> int:
         # An inner loop waits for the outer one, whose state it may then write to.
         if graph.owning_module.meta.get(IS_BODY):
+            warnings.filterwarnings("ignore", f"Please add support for subgraph args .* {NAME}")
             return 0
         nodes = graph.find_nodes(op="call_function", target=operator())
         for node in nodes:
@@ -83,7 +85,9 @@ def rarely(is_needed: Tensor, usual: Tensor, op: Any, *args: Any) -> Tensor:
 
 def _put(base: Tensor, indices: Sequence[Any], rows: Tensor, accumulate: bool = False) -> Tensor:
     """Inductor adds atomically, one number at a time, which a single index does not need."""
-    if accumulate and all(x is None or (x.shape in ((), (1,)) and x.dtype != torch.bool) for x in indices):
+    if accumulate and all(
+        x is None or (x.shape in ((), (1,)) and x.dtype != torch.bool) for x in indices
+    ):
         rows, accumulate = aten.index(base, indices) + rows, False
     return aten.index_put_(base, indices, rows, accumulate)
 
@@ -116,7 +120,9 @@ def _as_while(
     def step(old: dict[str, Any], *outer: Any) -> dict[str, Any]:
         fixed, sliced, closed_over, limit, shelf = outer
         index = (limit - 1 - old["step"] if loop.reverse else old["step"]).unsqueeze(0)
-        slices = [aten._unsafe_index(x, [index.to(x.device)]).squeeze(0).contiguous() for x in sliced]
+        slices = [
+            aten._unsafe_index(x, [index.to(x.device)]).squeeze(0).contiguous() for x in sliced
+        ]
         current = old["state"] | fixed
         results = plan.step(*map(current.get, range(count)), *slices, *closed_over)
         return {
@@ -139,25 +145,26 @@ def _while(
     state, structure = pytree.tree_flatten(start)
     leaves, nest = pytree.tree_flatten(outer)
     places = [p for p, x in enumerate(leaves) if isinstance(x, (Tensor, torch.SymInt))]
-    written = [any(x is other for other in changed) for x in state]
+    order = sorted(range(len(state)), key=lambda place: any(state[place] is x for x in changed))
+    copied = len(state) - len(changed)
+
+    def as_nest(tensors: Sequence[Tensor]) -> Any:
+        return structure.unflatten([tensors[order.index(place)] for place in range(len(order))])
 
     def body(*args: Any) -> tuple[Tensor, ...]:
-        old, given = args[: len(state)], dict(zip(places, args[len(state) :], strict=False))
-        # These cost nothing. Inductor sees no write by an inner loop, and it mixes up the results
-        # unless the writes that it does see are in the order of the state.
-        for tensor, is_written in zip(old, written, strict=True):
-            if is_written:
-                tensor.copy_(tensor)
+        for tensor in args[copied : len(state)]:
+            tensor.copy_(tensor)  # the mark that `inductor.py` looks for
+        given = dict(zip(places, args[len(state) :], strict=False))
         closed_over = nest.unflatten([given.get(p, x) for p, x in enumerate(leaves)])
-        new = structure.flatten_up_to(step(structure.unflatten(old), *closed_over))
-        return tuple(
-            x if is_written else x.clone(memory_format=torch.contiguous_format)
-            for x, is_written in zip(new, written, strict=True)
-        )
+        results = structure.flatten_up_to(step(as_nest(args), *closed_over))
+        new = [results[place] for place in order]
+        return *(x.clone(memory_format=torch.contiguous_format) for x in new[:copied]), *new[
+            copied:
+        ]
 
+    first = tuple(state[place] for place in order)
     operands = *(leaves[place] for place in places), *symbols
-    end = torch.ops.higher_order.while_loop(lambda goes, *_: goes, body, tuple(state), operands)
-    return structure.unflatten(end)
+    return as_nest(torch.ops.higher_order.while_loop(lambda goes, *_: goes, body, first, operands))
 
 
 class _Stacks:

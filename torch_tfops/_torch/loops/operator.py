@@ -102,7 +102,9 @@ def _record(mode: Any, *args: Any) -> tuple[Tensor, ...]:
     is_functional = getattr(loop.body, "meta", {}).get(graphs.IS_FUNCTIONAL, False)
     body.meta.update({graphs.IS_FUNCTIONAL: is_functional, lowering.IS_BODY: True})
     tracer.root.register_module(tracer.get_fresh_qualname("loop_body_"), body)
-    proxy = tracer.create_proxy("call_function", LOOP, (body, *map(tracer.unwrap_proxy, args[1:])), {})
+    proxy = tracer.create_proxy(
+        "call_function", LOOP, (body, *map(tracer.unwrap_proxy, args[1:])), {}
+    )
     rows = [node.meta["val"] for node in graphs.outputs_of(body.graph)[len(loop.state) :]]
     with apart(loop.operands):
         results = loop.empty_results(rows, new_length)

@@ -36,7 +36,9 @@ def _split(loop: Loop) -> Any:
     outer, moved = Graph(), {}
     for node in inputs[len(loop.state) + len(loop.sliced) :]:
         moved[node] = outer.node_copy(node)
-    tensors = {x for x, given in zip(inputs, loop.operands, strict=True) if isinstance(given, Tensor)}
+    tensors = {
+        x for x, given in zip(inputs, loop.operands, strict=True) if isinstance(given, Tensor)
+    }
     views = []
     for node in graph.nodes:
         if node.target is torch._C._set_grad_enabled:

@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import torch_tfops as tfops
+
 from op_table import gradients, outputs, requiring_grad
 
 slow = pytest.mark.exhaustive
@@ -45,6 +47,8 @@ def traced(way, function, args):
     match way:
         case "export" | "strict":
             return exported(function, args, strict=way == "strict")
+        case "lowered":
+            return tfops.export.lower(torch.export.export(Model(function), tuple(args))).module()
         case "cpp_wrapper":
             return compiled(function, "inductor", options={"cpp_wrapper": True})
         case "dynamic":

@@ -153,7 +153,7 @@ def test_one_graph_serves_every_size(program, way, device):
     assert backend.frame_count == 1
 
 
-@each(PROGRAMS, ["export", "strict"], {"export": [growing]})
+@each(PROGRAMS, ["export", "strict", "lowered"], {"export": [growing], "lowered": [constant_start]})
 def test_export_survives_saving_and_differentiates(program, way, device):
     check(program, traced(way, program, arguments(1, device)), *arguments(3, device))
 

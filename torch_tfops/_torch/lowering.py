@@ -46,7 +46,7 @@ def swap_in_graphs(
     def swap(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         # A DTensor goes to its rule first, which calls the op again on its local part.
         if not any(map(lazy.is_wrapper_subclass, args)):
-            if is_lowering() or _is_exporting_to_onnx():
+            if wants_plain_ops():
                 with mode, lowering(keeps_gradients()):
                     return lowered(*args, **kwargs)
             # An exported program may yet be differentiated, which takes the op's own rules.
@@ -57,6 +57,10 @@ def swap_in_graphs(
 
     with contextlib.suppress(lazy.MissingNameError):  # the op then stays, and is right
         torch.library.register_torch_dispatch(op, lazy.FunctionalTensorMode, swap, lib=library)
+
+
+def wants_plain_ops() -> bool:
+    return is_lowering() or _is_exporting_to_onnx()
 
 
 def _is_exporting_to_onnx() -> bool:

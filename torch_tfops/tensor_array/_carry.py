@@ -39,8 +39,8 @@ class Carry:
                 for one, other in zip(wanted, parts, strict=True)
             ):
                 raise ValueError(
-                    f"{self.op}: compiled loop state must keep its dtype, shape and device, but leaf "
-                    f"{position} goes from {_describe(wanted)} to {_describe(parts)}"
+                    f"{self.op}: compiled loop state must keep its dtype, shape and device, but "
+                    f"leaf {position} goes from {_describe(wanted)} to {_describe(parts)}"
                 )
             tensors += parts
         return tensors

@@ -192,7 +192,7 @@ def _run(
         with torch.no_grad():
             sample = step(state, [x.new_zeros(x.shape[1:]) for x in xs])[1]
         return state, _nest.rebuild(sample, [_no_rows(leaf, xs) for leaf in _nest.leaves(sample)])
-    # The loop operator has no rules for grad and jvp, so under a transform a graph holds every step.
+    # The loop operator has no rules for the transforms, so under one a graph holds every step.
     if tracing.is_compiling() and not tracing.is_transformed():
         return attempt(op, lambda: _compiled.run_scan(op, step, state, xs, reverse))
 

@@ -98,10 +98,10 @@ def _decompositions() -> dict[Any, Any]:
 def drop_copies(graph: Graph) -> None:
     """In a graph that nothing changes in place or differentiates any more."""
     for node in list(graph.nodes):
-        if is_call(node, *_COPIES) and "val" in node.meta and "val" in node.args[0].meta:
-            if are_equal(value(node).stride(), value(node.args[0]).stride()):
-                node.replace_all_uses_with(node.args[0])
-                graph.erase_node(node)
+        is_copy = is_call(node, *_COPIES) and "val" in node.meta and "val" in node.args[0].meta
+        if is_copy and are_equal(value(node).stride(), value(node.args[0]).stride()):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
 
 
 def copy_of(module: GraphModule) -> tuple[Graph, dict[Node, Node]]:
@@ -119,7 +119,7 @@ def outputs_of(graph: Graph) -> list[Any]:
 
 
 def ancestors(nodes: Iterable[Node], stops: Callable[[Node], bool]) -> set[Node]:
-    """`nodes` and what they are computed from, as far back as the first nodes that `stops` names."""
+    """`nodes` and what they are computed from, as far back as the first that `stops` names."""
     found, waiting = set(), list(nodes)
     while waiting:
         if (node := waiting.pop()) not in found:

@@ -33,11 +33,14 @@ def plan(loop: Loop, substitutes: Mapping[Any, Callable[..., Any]]) -> Plan:
         writes = writes_between(start, graphs.outputs_of(graph)[place])
         if writes == []:
             unchanged.append(place)
-        elif writes and all(_follow_readers(graph, *write) for write in writes):
-            if _is_returned_once(graph, place):
-                changed.append(place)
-                for node, base in writes:
-                    _overwrite(node, base)
+        elif (
+            writes
+            and _is_returned_once(graph, place)
+            and all(_follow_readers(graph, *write) for write in writes)
+        ):
+            changed.append(place)
+            for node, base in writes:
+                _overwrite(node, base)
     for node in graph.nodes:
         if node.op == "call_function":
             node.target = substitutes.get(node.target, node.target)

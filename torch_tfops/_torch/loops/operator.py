@@ -11,8 +11,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_tfops._torch import inductor, lazy
-from torch_tfops._torch.loops import derivative, dynamo, graphs, lowering, running
+from torch_tfops._torch.loops import derivative, dynamo, for_inductor, graphs, running
 from torch_tfops._torch.loops.call import NAME, Loop, apart, are_fake, new_length
+from torch_tfops._torch.loops.portable import portable
+from torch_tfops._torch.lowering import keeps_gradients, wants_plain_ops
 from torch_tfops._torch.tracing import is_transformed
 
 _DYNAMO = "torch._dynamo.variables.higher_order_ops"
@@ -80,6 +82,9 @@ def _fake(mode: Any, *args: Any) -> tuple[Tensor, ...]:
 
 
 def _functionalize(context: Any, body: Any, *args: Any) -> Any:
+    if wants_plain_ops():
+        with context.mode:
+            return portable(Loop.parse(body, *args), keeps_gradients())
     step = context.functionalize(graphs.refusing_changes(lazy.with_node_meta(body)))
     step.meta = {graphs.IS_FUNCTIONAL: not getattr(context, "mode", None) or _is_below(context)}
     operands = context.unwrap_tensors(args)
@@ -100,7 +105,7 @@ def _record(mode: Any, *args: Any) -> tuple[Tensor, ...]:
         examples = loop.examples()
     body = lazy.trace_subgraph(loop.body)(*examples)
     is_functional = getattr(loop.body, "meta", {}).get(graphs.IS_FUNCTIONAL, False)
-    body.meta.update({graphs.IS_FUNCTIONAL: is_functional, lowering.IS_BODY: True})
+    body.meta.update({graphs.IS_FUNCTIONAL: is_functional, for_inductor.IS_BODY: True})
     tracer.root.register_module(tracer.get_fresh_qualname("loop_body_"), body)
     proxy = tracer.create_proxy(
         "call_function", LOOP, (body, *map(tracer.unwrap_proxy, args[1:])), {}
@@ -109,7 +114,7 @@ def _record(mode: Any, *args: Any) -> tuple[Tensor, ...]:
     with apart(loop.operands):
         results = loop.empty_results(rows, new_length)
     inductor.mend_graph_of(results[0])
-    lowering.install()
+    for_inductor.install()
     return track_tensor_tree(results, proxy, constant=None, tracer=tracer)
 
 
@@ -128,5 +133,5 @@ def _never_draw_again() -> None:
     if is_trained and lazy.aot_config.activation_memory_budget < 1:
         raise NotImplementedError(
             "with activation_memory_budget under 1, backward could draw other random numbers than "
-            "a compiled loop drew. Draw them before the compiled function, or leave the budget at 1."
+            "a compiled loop drew. Pass them to the compiled function, or leave the budget at 1."
         )

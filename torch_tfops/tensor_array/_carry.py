@@ -9,7 +9,7 @@ from torch_tfops.tensor_array._array import TensorArray, make_array
 from torch_tfops.tensor_array._buffer import Buffer
 from torch_tfops.tensor_array._nest import Leaf, State
 from torch_tfops.tensor_array._slots import Slots
-from torch_tfops.tensor_array._spec import is_compatible
+from torch_tfops.tensor_array._spec import Shape, Spec, is_compatible
 
 
 class Carry:
@@ -25,7 +25,8 @@ class Carry:
     ) -> None:
         self.op = op
         if any(_lacks_shape(leaf) for leaf in state):
-            state = [_shaped_as(op, *pair) for pair in zip(state, step(state), strict=True)]
+            later = step([_for_a_trial(op, leaf, steps) for leaf in state])
+            state = [_shaped_as(op, *pair) for pair in zip(state, later, strict=True)]
         devices = [leaf.device for leaf in state if leaf.device is not None]
         self.first = [_with_room(op, _placed(op, leaf, devices), steps) for leaf in state]
 
@@ -62,6 +63,33 @@ class Carry:
         return state
 
 
+class _SlotsWithRoom(Slots):
+    """These grow as in a loop, with no shape that depends on data."""
+
+    room: int
+
+    def to_buffer(self, op: str, spec: Spec, new_shape: Shape | None = None) -> Buffer:
+        buffer = Slots.to_buffer(self, op, spec, new_shape).with_room(self.room)
+        return Buffer(buffer.values, buffer.size, buffer.lengths, True)
+
+
+def _for_a_trial(op: str, leaf: Leaf, steps: int | None) -> Leaf:
+    if isinstance(leaf, Tensor) or not (leaf.dynamic_size and isinstance(leaf._store, Slots)):
+        return leaf
+    slots = _SlotsWithRoom(leaf._store.trie, leaf._store.size)
+    slots.room = _room(op, steps) + 1  # the trial runs even if no step does
+    return make_array(leaf._spec, slots)
+
+
+def _room(op: str, steps: int | None) -> int:
+    if steps is None:
+        raise ValueError(
+            f"{op}: a compiled loop cannot grow a TensorArray without bound. Pass "
+            "maximum_iterations as an int, or give the array a fixed size."
+        )
+    return steps
+
+
 def _lacks_shape(leaf: Leaf) -> bool:
     if isinstance(leaf, Tensor) or not isinstance(leaf._store, Slots):
         return False
@@ -89,12 +117,7 @@ def _with_room(op: str, leaf: Leaf, steps: int | None) -> Leaf:
         return leaf
     buffer = _buffer(op, leaf)
     if leaf.dynamic_size and not buffer.is_carried:
-        if steps is None:
-            raise ValueError(
-                f"{op}: a compiled loop cannot grow a TensorArray without bound. Pass "
-                "maximum_iterations as an int, or give the array a fixed size."
-            )
-        buffer = buffer.with_room(steps)
+        buffer = buffer.with_room(_room(op, steps))
     return make_array(leaf._spec.changed(device=buffer.values.device), buffer)
 
 

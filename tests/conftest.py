@@ -7,6 +7,8 @@ from instruction_sets import using_isa
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
+# Convolutions on a GPU must keep float32's precision, and repeat their gradients for gradcheck.
+torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
 # An op with no vmap rule must fail, and not pass by looping.
 torch._C._functorch._set_vmap_fallback_enabled(False)
 # In a CUDA build of torch 2.14, a fake mode pretends to have a GPU. If the first backward pass came

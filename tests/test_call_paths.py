@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map_only
 
 import torch_tfops as tfops
 from torch_tfops._torch import accelerator
@@ -35,6 +36,10 @@ def outcome(function, args):
         return f"{type(error).__name__}: {error}"
 
 
+def is_refused_on_the_cpu(function, args):
+    return isinstance(outcome(function, tree_map_only(torch.Tensor, torch.Tensor.cpu, args)), str)
+
+
 def other_forms(arg):
     """Some are wrong, and some are only unusual."""
     yield from (None, True, 2.0, -1, "valid", [2.0])
@@ -58,6 +63,8 @@ def test_any_argument_gives_what_the_long_way_gives(info, device):
     for position, arg in enumerate(sample):
         for form in other_forms(arg):
             args = [*sample[:position], form, *sample[position + 1 :]]
+            if device == "cuda" and is_refused_on_the_cpu(info.function, args):
+                continue  # a bad id would trip an assertion, which ends all use of the GPU
             found = outcome(info.function, args)
             with Watching():
                 expected = outcome(info.function, args)

@@ -23,14 +23,14 @@ def composite(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
     That skips the dispatcher, which would only hand the arguments back to `function`, unless
     something wants to see the op by name. Autocast is off inside it.
     """
-    op = define(schema)
+    op, function = define(schema), without_autocast(function)
 
     # Without fullgraph, a size that depends on data breaks the graph, and Python runs the op.
     @traced_whole_or_not_at_all
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if has_dtensor(args, kwargs):
             args, kwargs = detection.dispatch().with_dtensors_only(args, kwargs)
-        return without_autocast(function, *args, **kwargs)
+        return function(*args, **kwargs)
 
     COMPOSITES[op] = kernel
     LIBRARY.impl(op, kernel, "CompositeImplicitAutograd")
@@ -39,9 +39,7 @@ def composite(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_compiling() or has_torch_function(args):
             return op(*args, **kwargs)
-        if has_dtensor(args, kwargs):
-            return kernel(*args, **kwargs)
-        return without_autocast(function, *args, **kwargs)
+        return (kernel if has_dtensor(args, kwargs) else function)(*args, **kwargs)
 
     return call
 

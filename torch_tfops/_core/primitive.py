@@ -185,7 +185,7 @@ def _register(cls: Any) -> None:
     derivatives = Derivatives(op, cls._save, None if issubclass(cls, NoDerivative) else cls)
     PRIMITIVES[op.name().removeprefix("tfops::")] = cls
 
-    portable = functools.partial(without_autocast, cls.portable)
+    portable = without_autocast(cls.portable)
     LIBRARY.impl(op, portable, "CompositeExplicitAutograd")
     if cls.has_native_kernels and "cuda" not in native.DEVICES:
         LIBRARY.impl(op, functools.partial(_portable_on_cuda, portable), "CUDA")
@@ -212,7 +212,7 @@ def _accelerate(cls: Any, op: Op, otherwise: Callable[..., Any], on_cuda: bool) 
         f"{node_name(op)}Backward",
         [(name, position, aspects.index(aspect)) for name, position, aspect in cls.sources],
         otherwise,
-        None if cls.has_native_kernels else functools.partial(without_autocast, cls.portable),
+        None if cls.has_native_kernels else without_autocast(cls.portable),
         None if issubclass(cls, NoDerivative) else cls,
         None if cls.unused is Primitive.unused else cls.unused,
         on_cuda,

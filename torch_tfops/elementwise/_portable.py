@@ -31,15 +31,15 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "selu": torch.selu,
     # Torch's own threshold, 20, is too low for float64.
     "softplus": lambda x: torch.nn.functional.softplus(x, threshold=40),
-    "softsign": lambda x: torch.nn.functional.softsign(dtypes.widened(x)),  # it rounds twice
+    # Torch's own rounds twice.
+    "softsign": lambda x: dtypes.cast(torch.nn.functional.softsign(dtypes.widened(x)), x.dtype),
 }
 # Torch multiplies and divides for these, which is ten times as fast, and right at every point.
 _SIMPLE_EXPONENTS = (-1, 0, 1, 2, 3)
 
 
 def unary(x: Tensor, formula: str) -> Tensor:
-    out = _FUNCTIONS[formula](x)
-    return out if out.dtype is x.dtype else out.to(x.dtype)
+    return _FUNCTIONS[formula](x)
 
 
 def power(x: Tensor, y: Tensor) -> Tensor:

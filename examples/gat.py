@@ -32,12 +32,9 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Takes and returns nodes by heads by width."""
-        targets = self.targets.segment_ids
         scores = (x * self.of_source).sum(-1).index_select(0, self.sources)
-        scores = scores + (x * self.of_target).sum(-1).index_select(0, targets)
-        weights = tfops.unsorted_segment_softmax(
-            functional.leaky_relu(scores, 0.2), targets, len(x)
-        )
+        scores = scores + (x * self.of_target).sum(-1).index_select(0, self.targets.segment_ids)
+        weights = tfops.segment_softmax(functional.leaky_relu(scores, 0.2), self.targets)
         x, weights = (functional.dropout(part, DROPOUT, self.training) for part in (x, weights))
         return self.bias + tfops.segment_reduce(
             x, self.targets, "sum", indices=self.sources, weights=weights

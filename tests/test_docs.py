@@ -42,6 +42,8 @@ def test_the_table_of_names_has_everything_from_tensorflow():
     assert names_in_column(2) == public - {
         "Segments",
         "segment_reduce",
+        "segment_softmax",
+        "segment_log_softmax",
         "nn.update_statistics",
         "embedding_bag",
         "nn.EmbeddingBag",

@@ -35,7 +35,12 @@ OTHERS = "sqrt_n", "softmax", "logsumexp", "argmax"
 each_kind = pytest.mark.parametrize("kind", KINDS)
 each_reduction = pytest.mark.parametrize(
     ("kind", "reduction"),
-    [*((kind, r) for kind in KINDS for r in REDUCTIONS), *((KINDS[0], r) for r in OTHERS)],
+    [
+        *((kind, r) for kind in KINDS for r in REDUCTIONS),
+        *((KINDS[0], r) for r in OTHERS),
+        *(("grouped", r) for r in ("logsumexp", "argmax", "var")),
+        *(("segment", r) for r in ("softmax", "log_softmax")),
+    ],
 )
 
 

@@ -70,6 +70,22 @@ def _sparse_samples(weighted, dtype, device, size=0):
     yield sample((2, 1), 1, 3)  # not 0 indices, for which TensorFlow's gradient is uninitialised
 
 
+def _broadcast_samples(dtype, device, size=0):
+    def sample(row, weight_row):
+        length, count = 6 + size, 4 + size
+        return (
+            random_tensor((3 + size, *row), dtype, device),
+            torch.randint(3 + size, (length,)).to(device),
+            _sorted_ids(length, count - 1, device),
+            count,
+            _other_weights(torch.empty(length, *weight_row, dtype=dtype, device=device)),
+        )
+
+    yield sample((3, 2 + size), (1, 2 + size))
+    yield sample((1, 2), (3, 1))
+    yield sample((2, 1, 2), (1, 3, 2))
+
+
 def _other_weights(weights):
     return torch.rand_like(weights) + 0.5  # so that no mean divides by nearly 0
 
@@ -80,20 +96,20 @@ def _unsorted(reduction, dtypes, not_in_tensorflow=(), **options):
     return OpInfo(name, dtypes, not_in_tensorflow=not_in_tensorflow, sizes=(2,), **options)
 
 
-def _sorted(reduction, dtypes, **options):
-    name, theirs = f"segment_{reduction}", _in_tensorflow("sorted_reduction", reduction)
+def _sorted(reduction, dtypes, theirs=None, **options):
+    name, theirs = f"segment_{reduction}", theirs or _in_tensorflow("sorted_reduction", reduction)
     return OpInfo(
         name, dtypes, _sorted_samples, theirs, sizes=(2,), vary={1: _other_sorted_ids}, **options
     )
 
 
 def _sparse(reduction, dtypes, weighted=False, **options):
+    samples = functools.partial(_sparse_samples, weighted)
+    options = {"samples": samples, "case": "weighted" * weighted, **options}
     return OpInfo(
         f"sparse_segment_{reduction}",
         dtypes,
-        functools.partial(_sparse_samples, weighted),
-        _in_tensorflow("sparse_reduction", reduction),
-        case="weighted" * weighted,
+        tensorflow=_in_tensorflow("sparse_reduction", reduction),
         keywords=("weights",),
         sizes=(3,),
         vary={2: _other_sorted_ids, 4: _other_weights},
@@ -135,10 +151,13 @@ OPS = [
     _sorted("mean", NUMBERS),
     _sorted("min", REALS),
     _sorted("max", REALS, representative=True),
+    _sorted("softmax", FLOATS, _in_tensorflow("softmax")),
+    _sorted("log_softmax", FLOATS, _in_tensorflow("log_softmax")),
     _sparse("sum", REALS),
     _sparse("mean", FLOATS),
     _sparse("sqrt_n", FLOATS),
     _sparse("sum", FLOATS, weighted=True),
+    _sparse("sum", FLOATS, weighted=True, samples=_broadcast_samples, case="broadcast"),
     _sparse("mean", FLOATS, weighted=True, representative=True),
     _sparse("sqrt_n", FLOATS, weighted=True),
 ]

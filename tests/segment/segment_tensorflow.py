@@ -17,6 +17,8 @@ def sorted_reduction(reduction, data, ids, count):
 def sparse_reduction(reduction, data, indices, ids, count, weights):
     if weights is None:
         return getattr(tf.sparse, f"segment_{reduction}")(data, indices, ids, count)
+    if weights.ndim == data.ndim > 2 and reduction == "sum":
+        return tf.math.unsorted_segment_sum(tf.gather(data, indices) * weights, ids, count)
     if weights.ndim > 1:
         heads = zip(tf.unstack(data, axis=1), tf.unstack(weights, axis=1), strict=True)
         return tf.stack(
@@ -39,15 +41,19 @@ def logsumexp(data, ids, count):
     return tf.concat([rows[:0], *results], 0)
 
 
-def softmax(data, ids, count):
+def softmax(data, ids, count, function=tf.nn.softmax):
     rows, segments = _segments(data, ids, count)
     out = 0 * rows
     for members in segments:
         if len(members) and tf.size(rows):
             out += tf.scatter_nd(
-                members[:, None], tf.nn.softmax(tf.gather(rows, members), 0), rows.shape
+                members[:, None], function(tf.gather(rows, members), 0), rows.shape
             )
     return tf.reshape(out, data.shape)
+
+
+def log_softmax(data, ids, count):
+    return softmax(data, ids, count, tf.nn.log_softmax)
 
 
 def winners(name, data, ids, count):

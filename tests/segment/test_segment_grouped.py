@@ -11,13 +11,12 @@ from torch.autograd import gradcheck
 from torch.autograd.gradcheck import gradgradcheck
 from torch.func import grad, hessian, jacfwd, vmap
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_map
 
 import torch_tfops as tfops
 from torch_tfops._core.primitive import PRIMITIVES
 
-from segment_messages import FUSED, graph, looped, with_gradients
+from segment_messages import FUSED, Calls, graph, looped, with_gradients
 
 KINDS = ("mean", "prod", "max")
 
@@ -300,22 +299,6 @@ def test_export_takes_segments_and_survives_saving(strict, device):
     torch.export.save(program, file)
     other = arguments(5)
     assert_close(torch.export.load(file).module()(*other), Model()(*other))
-
-
-class Calls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.ours, self.largest = [], 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        out = op(*args, **(kwargs or {}))
-        sizes = [
-            x.untyped_storage().nbytes() for x in tree_leaves(out) if isinstance(x, torch.Tensor)
-        ]
-        self.largest = max([self.largest, *sizes])
-        if op.namespace == "tfops":
-            self.ours.append((op, tree_map_only(torch.Tensor, torch.Tensor.detach, args)))
-        return out
 
 
 @pytest.mark.parametrize("reduction", FUSED)

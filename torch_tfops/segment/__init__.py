@@ -6,12 +6,17 @@ from torch_tfops.segment._edges._functions import (
     segment_mean,
     segment_min,
     segment_prod,
-    segment_reduce,
     segment_sum,
     sparse_segment_mean,
     sparse_segment_sqrt_n,
     sparse_segment_sum,
 )
+from torch_tfops.segment._edges._grouped_functions import (
+    segment_log_softmax,
+    segment_reduce,
+    segment_softmax,
+)
+from torch_tfops.segment._formulas import _graph_ops  # noqa: F401
 from torch_tfops.segment._ids._functions import Segments
 from torch_tfops.segment._rows._functions import (
     unsorted_segment_argmax,
@@ -28,11 +33,13 @@ from torch_tfops.segment._rows._functions import (
 
 __all__ = [
     "Segments",
+    "segment_log_softmax",
     "segment_max",
     "segment_mean",
     "segment_min",
     "segment_prod",
     "segment_reduce",
+    "segment_softmax",
     "segment_sum",
     "sparse_segment_mean",
     "sparse_segment_sqrt_n",

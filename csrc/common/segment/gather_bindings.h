@@ -34,7 +34,7 @@ class GatherBindings {
                          reduction, {}, op);
   }
 
- private:
+ protected:
   using Optional = std::optional<Tensor>;
 
   static Tensor gather_reduce(Tensor values, Optional weights, int64_t num_segments,

@@ -1,6 +1,8 @@
 #include "common/segment/bindings.h"
 #include "common/segment/gather_bindings.h"
+#include "common/segment/softmax_bindings.h"
 #include "common/text.h"
+#include "cpu/segment/formula_bindings.h"
 #include "cpu/segment/grouping.h"
 #include "cpu/segment/ids.h"
 #include "cpu/segment/kernels.h"
@@ -120,6 +122,8 @@ std::tuple<Tensor, Tensor> group(Tensor ids, int64_t count, Text op) {
 STABLE_TORCH_LIBRARY_IMPL(tfops, CPU, library) {
   segment::UnsortedBindings<Cpu>::add_to(library);
   segment::GatherBindings<Cpu>::add_to(library);
+  segment::GroupedSoftmaxBindings<Cpu>::add_to(library);
+  FormulaBindings<Cpu>::add_to(library);
   library.impl("_segment_sorted_ends", TORCH_BOX(&sorted_ends));
   library.impl("_segment_sorted_lookup", TORCH_BOX(&segment::GatherBindings<Cpu>::sorted_lookup));
   library.impl("_segment_sparse_lookup", TORCH_BOX(&segment::GatherBindings<Cpu>::sparse_lookup));

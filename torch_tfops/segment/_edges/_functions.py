@@ -1,15 +1,14 @@
-"""The sorted, sparse and grouped functions. They only put their arguments in order for the ops."""
+"""The sorted and sparse functions. They only put their arguments in order for the ops."""
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torch_tfops._core import dtypes
-from torch_tfops._core.arguments import Number, Size, TensorLike, as_indices, as_tensor, as_text
+from torch_tfops._core.arguments import Number, Size, TensorLike, as_indices
 from torch_tfops.segment._arguments import as_empty_value, as_weights, with_sorted_ids
 from torch_tfops.segment._edges import _ops
-from torch_tfops.segment._edges._attempts import attempt_edges, attempt_sorted
+from torch_tfops.segment._edges._attempts import attempt_sorted
 from torch_tfops.segment._edges._sparse_primitives import SortedLookup
-from torch_tfops.segment._ids._functions import Segments
 
 _SPARSE_NAMES = {reduction: f"sparse_segment_{reduction}" for reduction in _ops.SPARSE}
 
@@ -120,7 +119,7 @@ def sparse_segment_sum(
         indices: A row of `data` for each id. One outside the table raises IndexError.
         segment_ids, num_segments: As for `segment_sum`. Empty segments are 0.
         weights: A differentiable factor for each index, for floating-point `data`. More dimensions
-            must match the leading ones of a row, and give each part of the row its own factor.
+            line up with the leading ones of a row, and broadcast against them in both directions.
         sparse_gradient: Whether `data` gets a coalesced sparse gradient, whose cost does not grow
             with the table. That serves first-order, unbatched reverse mode only.
 
@@ -171,63 +170,6 @@ def sparse_segment_sqrt_n(
         tensor([22.])
     """
     return _sparse("sqrt_n", data, indices, segment_ids, num_segments, weights, sparse_gradient)
-
-
-def segment_reduce(
-    data: TensorLike,
-    segments: Segments,
-    reduce: str,
-    *,
-    indices: TensorLike | None = None,
-    weights: TensorLike | None = None,
-    empty_value: Number | None = None,
-) -> Tensor:
-    """Reduces `data[indices] * weights` over `segments`, without building those rows.
-
-    For message passing, `data` holds the nodes, `indices` each edge's source, and `segments` each
-    edge's target.
-
-    Args:
-        data: As for the `unsorted_segment_*` op of the same reduction, whose rules apply, except
-            that min and max give 0 for an empty segment and may give an infinity.
-        segments: The id of each row or index.
-        reduce: "sum", "mean", "sqrt_n", "prod", "min" or "max". "logsumexp", "argmax" and "argmin"
-            work too, but build the rows first.
-        indices: A row of `data` for each id; by default, the row at the id's own position. The
-            index of a dropped row is never used, and may be anything.
-        weights: As for `sparse_segment_sum`. A mean divides by their sum, and sqrt_n by their norm.
-        empty_value: The result for segments with no rows.
-
-    Example:
-        >>> nodes = torch.tensor([[1.0], [10.0]])
-        >>> sources, targets = [0, 1, 1], tfops.Segments([1, 0, 1], 3)
-        >>> tfops.segment_reduce(nodes, targets, "max", indices=sources, weights=[30, 1, 2])
-        tensor([[10.],
-                [30.],
-                [ 0.]])
-    """
-    op = "segment_reduce"
-    if not isinstance(segments, Segments):
-        raise TypeError(
-            f"{op}: segments must be a Segments, such as Segments(segment_ids, num_segments), "
-            f"got {type(segments).__name__}"
-        )
-    reduce = as_text(op, "reduce", reduce)
-    if empty_value is None:
-        edges = indices, segments._ids, segments._order, segments._ends
-        if (out := attempt_edges(op, data, weights, edges, reduce)) is not None:
-            return out
-    data = as_tensor(op, "data", data)
-    return _ops.GROUPED(
-        data,
-        segments._ids,
-        segments._ends,
-        segments._order,
-        reduce,
-        None if indices is None else as_indices(op, "indices", indices, data.device),
-        as_weights(op, weights, data),
-        as_empty_value(op, empty_value),
-    )
 
 
 def _sorted(

@@ -1,7 +1,5 @@
 """What the sorted, sparse and grouped ops share: from checked edges to calls of the primitives."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -58,35 +56,53 @@ def as_heads(gather: Gather, data: Tensor, weights: Tensor | None) -> Tensor | N
     """Checks a user's weights, and returns them as a matrix in the dtype of the arithmetic."""
     if weights is None:
         return None
+    matrix = checked_weights(gather, data, weights, max(weights.ndim, 2))
+    if not are_heads(data, weights):  # only a sparse gradient cannot broadcast them
+        raise ValueError(
+            f"{gather.op}: with sparse_gradient=True, a row of weights must have a prefix of the "
+            f"shape {list(data.shape[1:])} and then ones; got shape {list(weights.shape)}"
+        )
+    return matrix.flatten(1)
+
+
+def are_heads(data: Tensor, weights: Tensor) -> bool:
+    """Whether only the weights broadcast, and only along a row's last dimensions."""
+    has_broadcast = False
+    for size, theirs in zip(data.shape[1:], weights.shape[1:], strict=False):
+        if theirs != 1 and (size == 1 or has_broadcast):
+            return False
+        has_broadcast = has_broadcast or bool(theirs == 1 and size != 1)
+    return True
+
+
+def checked_weights(gather: Gather, data: Tensor, weights: Tensor, rank: int = 0) -> Tensor:
+    """In the dtype of the arithmetic, and with ones added up to `rank`, by default the data's."""
     op, shape = gather.op, tuple(weights.shape)
     check_beside(op, "weights", weights, "data", data)
     if data.dtype not in dtypes.FLOATS:
         raise ValueError(f"{op}: weights need real floating-point data, got {data.dtype}")
     if weights.is_complex():
         raise ValueError(f"{op}: weights must be real, got {weights.dtype}")
-    heads = shape[1:]
-    while heads and heads[-1] == 1:
-        heads = heads[:-1]
-    if not 1 <= len(shape) <= data.ndim or not _checks.is_prefix(op, heads, tuple(data.shape[1:])):
+    pairs = zip(data.shape[1:], shape[1:], strict=False)
+    if not 1 <= len(shape) <= data.ndim or not all(
+        size == 1 or theirs == 1 or _checks.is_prefix(op, (theirs,), (size,))
+        for size, theirs in pairs
+    ):
         raise ValueError(
-            f"{op}: weights must have a row for each id, whose shape is a prefix of "
-            f"{list(data.shape[1:])} and then ones; got shape {list(shape)}"
+            f"{op}: weights must have a row for each id, which broadcasts against the first "
+            f"dimensions of {list(data.shape[1:])}; got shape {list(shape)}"
         )
     _checks.check_length(op, "weights", weights, gather.edges.ids)
     weights = dtypes.cast(weights, dtypes.accumulator(data.dtype))
-    return weights if len(shape) == 2 else weights.reshape(shape[0], math.prod(heads))
+    missing = (rank or data.ndim) - len(shape)
+    return weights.view(*shape, *[1] * missing) if missing else weights
 
 
 def weighted_form(gather: Gather, weights: Tensor, reduction: str) -> tuple[Gather, Tensor, str]:
     """What the primitive takes: edges with indices, and an average as a sum with other weights."""
-    edges = gather.edges
     if reduction in ("mean", "sqrt_n"):
-        own_rows = gather._replace(edges=edges._replace(indices=None))
-        weights, reduction = _normalized(own_rows, weights, reduction), "sum"
-    if edges.indices is None:
-        indices = torch.arange(weights.shape[0], device=weights.device)
-        gather = gather._replace(edges=edges._replace(indices=indices))
-    return gather, weights, reduction
+        weights, reduction = _normalized(gather.of_own_rows(), weights, reduction), "sum"
+    return gather.through_indices(), weights, reduction
 
 
 def _normalized(gather: Gather, weights: Tensor, reduction: str) -> Tensor:

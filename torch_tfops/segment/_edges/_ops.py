@@ -18,17 +18,21 @@ from torch_tfops.segment._edges._gathering import (
     segment_sizes,
     weighted_form,
 )
-from torch_tfops.segment._edges._primitives import Gather, messages
+from torch_tfops.segment._edges._primitives import Gather
 from torch_tfops.segment._edges._sparse_primitives import SparseLookup
 from torch_tfops.segment._edges._terms import Edges
+from torch_tfops.segment._formulas import _statistics
+from torch_tfops.segment._formulas._weights import by_heads, reduce_weighted
 from torch_tfops.segment._ids._primitives import SortedEnds
-from torch_tfops.segment._rows._ops import UNSORTED
 from torch_tfops.segment._rows._primitives import LINEAR
 from torch_tfops.segment._rows._products import per_row
+from torch_tfops.segment._rows._softmax_primitives import GroupedSoftmax
 
 _OP = "segment_reduce"
-_UNFUSED = "logsumexp", "argmax", "argmin"
-_REDUCTIONS = ("sum", "mean", "sqrt_n", "prod", "min", "max", *_UNFUSED)
+_DTYPES = {
+    **{name: _checks.DTYPES[name] for name in (*LINEAR, "prod", "min", "max")},
+    **_statistics.DTYPES,
+}
 
 
 def _sorted(
@@ -84,9 +88,9 @@ def _sparse(
     op = f"sparse_segment_{reduction}"
     _checks.check_data(op, data, dtypes.REALS if reduction == "sum" else dtypes.FLOATS)
     gather = _sorted_gather(op, data, indices, segment_ids, num_segments)
-    weights = as_heads(gather, data, weights)
     if not sparse_gradient:
-        return reduce_edges(gather, data, weights, reduction)
+        return reduce_weighted(gather, data, weights, reduction)
+    weights = as_heads(gather, data, weights)
     if weights is not None:
         gather, weights, reduction = weighted_form(gather, weights, reduction)
     return SparseLookup.op(data, weights, gather.num_segments, *gather.edges, reduction, op)
@@ -101,23 +105,66 @@ def _grouped(
     indices: Tensor | None = None,
     weights: Tensor | None = None,
     empty_value: float | None = None,
+    correction: int = 0,
 ) -> Tensor:
     reduction = reduce.lower()
-    if reduction not in _REDUCTIONS:
-        raise ValueError(f"{_OP}: reduce must be one of {', '.join(_REDUCTIONS)}, got {reduce!r}")
-    _checks.check_data(_OP, data, _checks.DTYPES[reduction])
-    ids = _checks.integer_vector(_OP, "segments", segment_ids, data)
+    if reduction not in _DTYPES:
+        raise ValueError(f"{_OP}: reduce must be one of {', '.join(_DTYPES)}, got {reduce!r}")
+    if correction < 0:
+        raise ValueError(f"{_OP}: correction must not be negative, got {correction}")
+    if correction and reduction not in ("var", "std"):
+        raise ValueError(f"{_OP}: correction is for var and std, got reduce={reduce!r}")
+    _checks.check_data(_OP, data, _DTYPES[reduction])
+    gather = _grouped_gather(_OP, data, indices, segment_ids, order, ends)
+    if reduction not in _statistics.DTYPES:
+        return reduce_weighted(gather, data, weights, reduction, empty_value)
+    out = by_heads(
+        gather,
+        data,
+        weights,
+        lambda x, w: _statistics.statistic(gather, x, w, reduction, correction),
+    )
+    return fill_empty(gather, out, empty_value)
+
+
+def _grouped_gather(
+    op: str, data: Tensor, indices: Tensor | None, ids: Tensor, order: Tensor | None, ends: Tensor
+) -> Gather:
+    ids = _checks.integer_vector(op, "segments", ids, data)
     if indices is None:
-        _checks.check_length(_OP, "data", data, ids, "segments")
+        _checks.check_length(op, "data", data, ids, "segments")
     else:
-        indices = _checks.integer_vector(_OP, "indices", indices, data)
-        _checks.check_length(_OP, "indices", indices, ids, "segments")
-    gather = Gather(_OP, Edges(indices, ids, order, ends), ends.shape[0])
-    weights = as_heads(gather, data, weights)
-    if reduction not in _UNFUSED:
-        return reduce_edges(gather, data, weights, reduction, empty_value)
-    out = UNSORTED[reduction](messages(gather, data, weights), ids, gather.num_segments)
-    return fill_empty(gather, out.to(data.dtype) if reduction == "logsumexp" else out, empty_value)
+        indices = _checks.integer_vector(op, "indices", indices, data)
+        _checks.check_length(op, "indices", indices, ids, "segments")
+    return Gather(op, Edges(indices, ids, order, ends), ends.shape[0])
+
+
+def _softmax(
+    op: str,
+    data: Tensor,
+    segment_ids: Tensor,
+    num_segments: int | None = None,
+    ends: Tensor | None = None,
+    order: Tensor | None = None,
+) -> Tensor:
+    _checks.check_data(op, data, dtypes.FLOATS)
+    if ends is None:
+        gather = _sorted_gather(op, data, None, segment_ids, num_segments)
+    else:
+        gather = _grouped_gather(op, data, None, segment_ids, order, ends)
+    if op == "segment_log_softmax":
+        return _statistics.log_softmax(gather, data)
+    _, ids, order, ends = gather.edges
+    out = GroupedSoftmax.op(dtypes.widened(data), ids, gather.num_segments, order, ends)
+    return dtypes.cast(out, data.dtype)
+
+
+def _define_softmax(op: str) -> Callable[..., Tensor]:
+    schema = (
+        f"{op}(Tensor data, Tensor segment_ids, SymInt? num_segments=None, "
+        "Tensor? ends=None, Tensor? order=None) -> Tensor"
+    )
+    return composite(schema, functools.partial(_softmax, op))
 
 
 def _define_sorted(reduction: str) -> Callable[..., Tensor]:
@@ -137,8 +184,10 @@ def _define_sparse(reduction: str) -> Callable[..., Tensor]:
 
 SORTED = {name: _define_sorted(name) for name in ("sum", "mean", "prod", "max", "min")}
 SPARSE = {name: _define_sparse(name) for name in LINEAR}
+SOFTMAX = {op: _define_softmax(op) for op in ("segment_softmax", "segment_log_softmax")}
 GROUPED = composite(
     "segment_reduce(Tensor data, Tensor segment_ids, Tensor ends, Tensor? order, str reduce, "
-    "Tensor? indices=None, Tensor? weights=None, Scalar? empty_value=None) -> Tensor",
+    "Tensor? indices=None, Tensor? weights=None, Scalar? empty_value=None, "
+    "int correction=0) -> Tensor",
     _grouped,
 )

@@ -20,6 +20,7 @@ from torch_tfops.segment._edges._batching import EdgeBatch, is_one_head
 from torch_tfops.segment._edges._portable import by_head, scaled
 from torch_tfops.segment._edges._products import vjp_by_tables
 from torch_tfops.segment._edges._terms import Edges, Gate
+from torch_tfops.segment._hints import Hinted, with_grouping
 from torch_tfops.segment._ids._primitives import CheckedIndices
 from torch_tfops.segment._rows._batching import member_size
 from torch_tfops.segment._rows._primitives import (
@@ -44,6 +45,8 @@ class Gather(NamedTuple):
     edges: Edges
     num_segments: int
     gate: Gate = _NO_GATE
+    # The `order` and `ends` of the indices. With them, a dropped edge's index must be negative.
+    back: tuple[Any, ...] = (None, None)
 
     def reduce(
         self,
@@ -52,15 +55,28 @@ class Gather(NamedTuple):
         reduction: str = "sum",
         fill: Tensor | None = None,
     ) -> Tensor:
-        return GatherReduce.op(
-            table, weights, self.num_segments, *self.edges, *self.gate, reduction, fill, self.op
+        args = table, weights, self.num_segments, *self.edges, *self.gate, reduction, fill, self.op
+        return (
+            GatherReduce.op(*args) if self.back[1] is None else TwoWayReduce.op(*args, *self.back)
         )
 
     def dot(self, table: Tensor, by_segment: Tensor, heads: int) -> Tensor:
-        return GatherDot.op(table, by_segment, heads, *self.edges, *self.gate, self.op)
+        args = table, by_segment, heads, *self.edges, *self.gate, self.op
+        return GatherDot.op(*args) if self.back[1] is None else TwoWayDot.op(*args, *self.back)
 
     def transposed(self, rows: int) -> "Gather":
-        return Gather(self.op, self.edges.transposed(), rows, self.gate.transposed())
+        return Gather(self.op, self.edges.transposed(*self.back), rows, self.gate.transposed())
+
+    def through_indices(self) -> "Gather":
+        """The same call, with indices even where each edge carries the row at its own position."""
+        if self.edges.indices is not None:
+            return self
+        indices = torch.arange(self.edges.ids.shape[0], device=self.edges.ids.device)
+        return self._replace(edges=self.edges._replace(indices=indices))
+
+    def of_own_rows(self) -> "Gather":
+        """The same segments, where each edge carries the row at its own position."""
+        return Gather(self.op, self.edges._replace(indices=None), self.num_segments)
 
 
 def _gather(count: int, tensors: Any, op: str) -> Gather:
@@ -103,7 +119,7 @@ class GatherReduce(_Gathering):
     @staticmethod
     def portable(table: Tensor, weights: Tensor | None, count: int, *rest: Any) -> Tensor:
         *tensors, reduction, fill, op = rest
-        _, edges, _, gate = _gather(count, tensors, op)
+        _, edges, _, gate, _ = _gather(count, tensors, op)
         return _portable.reduce(table, weights, count, edges, gate, reduction, fill, op)
 
     @staticmethod
@@ -193,7 +209,7 @@ class GatherDot(_Gathering):
 
     @staticmethod
     def portable(table: Tensor, by_segment: Tensor, heads: int, *rest: Any) -> Tensor:
-        op, edges, _, gate = _gather(0, rest[:-1], rest[-1])
+        op, edges, _, gate, _ = _gather(0, rest[:-1], rest[-1])
         return _portable.dot(table, by_segment, heads, edges, gate, op)
 
     @staticmethod
@@ -234,6 +250,27 @@ class GatherDot(_Gathering):
         return shards.all_reduce(dots, "sum", summed)
 
 
+class _TwoWay(Hinted, _Gathering, is_base=True):
+    """Only keeps a grouping of the indices for the derivatives, which follow the edges back."""
+
+    has_native_kernels = False
+    back_order: Tensor | None
+    back_ends: Tensor | None
+
+    def gather(self, count: int) -> Gather:
+        return super().gather(count)._replace(back=(self.back_order, self.back_ends))
+
+
+class TwoWayReduce(_TwoWay, GatherReduce):
+    schema = with_grouping(GatherReduce.schema, "_segment_two_way_reduce", "back_")
+    plain = GatherReduce
+
+
+class TwoWayDot(_TwoWay, GatherDot):
+    schema = with_grouping(GatherDot.schema, "_segment_two_way_dot", "back_")
+    plain = GatherDot
+
+
 def averaging_weights(result: Tensor, ids: Tensor, reduction: str) -> Tensor:
     """The weight of each edge that turns a sum into this mean or sqrt_n."""
     ones = result.new_ones((result.shape[0], 1), dtype=dtypes.accumulator(result.dtype))
@@ -262,7 +299,7 @@ def _total(terms: list[Tensor]) -> Tensor:
 def _fold(
     info: Any, in_dims: Any, gather: Gather, table: Tensor, shares_heads: bool
 ) -> tuple[EdgeBatch, Gather]:
-    op, edges, count, gate = gather
+    op, edges, count, gate, _ = gather
     operands = edges, in_dims[3:7], gate, in_dims[7:11], table, in_dims[0]
     folded = EdgeBatch(info.batch_size, op, *operands, count, shares_heads)
     return folded, Gather(op, folded.edges, folded.batch.num_segments, folded.gate)

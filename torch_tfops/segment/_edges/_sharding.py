@@ -29,6 +29,13 @@ def dot_layout(table: Tensor, by_segment: Tensor, heads: int, *rest: Any) -> Lay
     return Layout([columns, columns, (), *names], [by_head], by_row(table))
 
 
+def winners_layout(table: Tensor, weights: Tensor | None, best: Tensor, *rest: Any) -> Layout:
+    heads = 1 if weights is None else weights.shape[1]
+    columns, by_head, names = _layout(table, heads, [None] * 8, ROW)
+    rows = by_row(table) if rest[0] is None else columns
+    return Layout([rows, by_head, columns, *names[:2]], [columns], [ROW])
+
+
 def own_edges(
     shards: Shards, indices: Tensor | None, ids: Tensor, order: Tensor | None, ends: Tensor | None
 ) -> tuple[Tensor | None, ...]:

@@ -20,9 +20,11 @@ class Edges(NamedTuple):
     def may_drop(self) -> bool:
         return self.ends is None or self.order is not None
 
-    def transposed(self) -> "Edges":
-        """The same edges, from the segments to the table."""
+    def transposed(self, order: Tensor | None = None, ends: Tensor | None = None) -> "Edges":
+        """The same edges, from the segments to the table, with any grouping of the indices."""
         assert self.indices is not None
+        if ends is not None:
+            return Edges(self.ids, self.indices, order, ends)
         targets = self.indices.masked_fill(self.ids < 0, -1) if self.may_drop else self.indices
         return Edges(self.ids, targets)
 

@@ -11,7 +11,7 @@ from torch_tfops.segment._ids import _ops
 
 
 class Segments:
-    """Segment ids that are checked and grouped once, for `segment_reduce` to use many times.
+    """Segment ids that are checked and grouped once, for reductions and softmax to use many times.
 
     It keeps a copy of the ids. It is a pytree, so it can be an argument or a result of a function
     that is compiled, exported or under vmap.

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_tfops._core.primitive import Grads, Needs, Primitive, Transpose, Transposed
 from torch_tfops._dtensor.rules import Shards
 from torch_tfops.segment._checks import op_name
+from torch_tfops.segment._hints import Hinted, with_grouping
 from torch_tfops.segment._rows import _portable
 from torch_tfops.segment._rows._batching import Batch, member_size
 from torch_tfops.segment._rows._primitives import Add, Reduce, Spread, new_rows, total_across
@@ -93,6 +94,21 @@ class SoftmaxVjp(_Exponential):
 
     def _total(self, rows: Tensor) -> Tensor:
         return Spread.op(Add.op(rows, *self.segments, "sum"), self.segment_ids, "sum")
+
+
+class GroupedSoftmax(Hinted, Softmax):
+    schema = with_grouping(Softmax.schema, "_segment_grouped_softmax")
+    transpose = Transpose(
+        "_segment_grouped_softmax_vjp", (*Softmax.transpose.arguments, "order", "ends")
+    )
+    plain = Softmax
+    order: Tensor | None
+    ends: Tensor | None
+
+
+class GroupedSoftmaxVjp(Hinted, SoftmaxVjp):
+    schema = with_grouping(SoftmaxVjp.schema, "_segment_grouped_softmax_vjp")
+    plain = SoftmaxVjp
 
 
 class LogSumExp(_Exponential):

@@ -129,7 +129,11 @@ def pyg_layers() -> Cases:
         if name.endswith("Aggregation")
     }
     uses = [f"it({x}, torch.tensor([[0, 1, 2, 2], [1, 0, 1, 0]]))", "list(it.state_dict())"]
+    with_edges = [f"{uses[0][:-1]}, {wave(4, 2)})", uses[1]]
+    for name in "GATConv", "GATv2Conv", "TransformerConv":
+        cases[name] = getattr(pyg, name)(2, 2, 2, edge_dim=2), with_edges
     return cases | {
+        "GINEConv": (pyg.GINEConv(torch.nn.Linear(2, 2), edge_dim=2), with_edges),
         "GCNConv": (pyg.GCNConv(2, 2), uses),
         "GINConv": (pyg.GINConv(torch.nn.Linear(2, 2), 0.5, train_eps=True), uses),
         "GraphConv": (pyg.GraphConv(2, 2, "max"), uses),

@@ -6,8 +6,17 @@ import pickle
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from pyg_helpers import (
+    EDGES,
+    NODES,
+    WIDTH,
+    Shapes,
+    assert_all_agree,
+    edges,
+    features,
+    with_gradients,
+)
 
 torch_geometric = pytest.importorskip("torch_geometric")
 
@@ -16,7 +25,6 @@ from torch_geometric import nn as stock  # noqa: E402
 
 from torch_tfops import pyg  # noqa: E402
 
-NODES, EDGES, WIDTH = 9, 23, 4
 LAYERS = ["SAGEConv", "GraphConv", "GINConv", "GCNConv"]
 AGGREGATIONS = {
     "add": pyg.SumAggregation,
@@ -41,28 +49,6 @@ def ways(name, aggr, **options):
         build(stock, name, aggr=AGGREGATIONS[aggr](), **options),
         build(pyg, name, aggr=aggr, **options),
     )
-
-
-def features(*shape):
-    return torch.randn(*shape, WIDTH, dtype=torch.float64, requires_grad=True)
-
-
-def edges(sources=NODES, targets=NODES, count=EDGES):
-    """With repeats and loops, and a last target that has no edge."""
-    return torch.stack([torch.randint(sources, (count,)), torch.randint(targets - 1, (count,))])
-
-
-def with_gradients(layer, *args, **options):
-    out = layer(*args, **options)
-    inputs = [arg for arg in tree_leaves(args) if getattr(arg, "requires_grad", False)]
-    inputs += layer.parameters()
-    return out, torch.autograd.grad(out.sin().sum(), inputs, materialize_grads=True)
-
-
-def assert_all_agree(layers, *args, **options):
-    expected = with_gradients(layers[0], *args, **options)
-    for layer in layers[1:]:
-        assert_close(with_gradients(layer, *args, **options), expected)
 
 
 @pytest.mark.parametrize("aggr", AGGREGATIONS)
@@ -111,17 +97,6 @@ def test_other_forms_of_a_graph(name):
     assert_all_agree(layers, x, torch_geometric.utils.to_torch_csr_tensor(graph, weights, NODES))
     with pytest.raises(ValueError, match="size '2' in the first dimension"):
         layers[2].propagate(graph.T, x=x)
-
-
-class Shapes(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
-        self.seen |= {out.shape for out in tree_leaves(result) if isinstance(out, torch.Tensor)}
-        return result
 
 
 @pytest.mark.parametrize(

@@ -23,11 +23,15 @@ from torch_tfops.pyg._aggregations import (
     SumAggregation,
     VarAggregation,
 )
-from torch_tfops.pyg._layers import GCNConv, GINConv, GraphConv, SAGEConv
+from torch_tfops.pyg._attention import GATConv, GATv2Conv, TransformerConv
+from torch_tfops.pyg._layers import GCNConv, GINConv, GINEConv, GraphConv, SAGEConv
 
 __all__ = [
+    "GATConv",
+    "GATv2Conv",
     "GCNConv",
     "GINConv",
+    "GINEConv",
     "GraphConv",
     "MaxAggregation",
     "MeanAggregation",
@@ -38,6 +42,7 @@ __all__ = [
     "SoftmaxAggregation",
     "StdAggregation",
     "SumAggregation",
+    "TransformerConv",
     "VarAggregation",
 ]
 

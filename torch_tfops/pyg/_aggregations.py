@@ -16,6 +16,12 @@ _UNSORTED = {
 }
 
 
+def reduce_by_index(rows: Tensor, index: Tensor, count: int, reduction: str) -> Tensor:
+    if reduction in _UNSORTED:
+        return _UNSORTED[reduction](rows, index, count)
+    return segment.segment_reduce(rows, segment.Segments(index, count), reduction)
+
+
 class _Aggregation(aggr.Aggregation):
     """Replaces the helper through which PyG's aggregations do all of their reducing."""
 
@@ -35,10 +41,8 @@ class _Aggregation(aggr.Aggregation):
             raise ValueError(f"{self!r}: index must be 1-D, got shape {list(index.shape)}")
         if index is None:
             out = segment.segment_reduce(rows, _from_ptr(ptr), reduction)
-        elif reduction in _UNSORTED:
-            out = _UNSORTED[reduction](rows, index, dim_size)
         else:
-            out = segment.segment_reduce(rows, segment.Segments(index, dim_size), reduction)
+            out = reduce_by_index(rows, index, dim_size, reduction)
         if out.dtype != x.dtype:  # a mean of integers
             out = out.to(torch.get_default_dtype())
         return out.movedim(0, dim).contiguous()

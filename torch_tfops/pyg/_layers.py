@@ -1,132 +1,59 @@
 """Layers that pass their messages without a row for each edge."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric import EdgeIndex
 from torch_geometric.nn import aggr, conv
+from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
-from torch_tfops import segment
-from torch_tfops.pyg._aggregations import (
-    MaxAggregation,
-    MeanAggregation,
-    MinAggregation,
-    MulAggregation,
-    SumAggregation,
-)
-from torch_tfops.segment._rows._products import per_row
-
-# By exact type, since a subclass may compute anything.
-_FUSED_REDUCTIONS = {
-    kind: reduction
-    for reduction, kinds in {
-        "sum": (SumAggregation, aggr.SumAggregation),
-        "mean": (MeanAggregation, aggr.MeanAggregation),
-        "min": (MinAggregation, aggr.MinAggregation),
-        "max": (MaxAggregation, aggr.MaxAggregation),
-        "prod": (MulAggregation, aggr.MulAggregation),
-    }.items()
-    for kind in kinds
-}
-# PyG has no public way to ask whether a layer has hooks.
-_HOOKS = [
-    f"_{stage}_forward_{kind}"
-    for stage in ("propagate", "message", "aggregate", "message_and_aggregate")
-    for kind in ("pre_hooks", "hooks")
-]
+from torch_tfops.pyg import _fusing
+from torch_tfops.pyg._graphs import graph_of, read_edges
+from torch_tfops.segment._formulas import _graph_ops
 
 
 def _propagate(layer: Any, edge_index: Any, size: Any = None, **arguments: Any) -> Tensor:
     """`propagate` for a layer whose message is its source's row, times any `edge_weight`."""
-    x, weights = arguments["x"], arguments.get("edge_weight")
-    nodes, receivers = (x, x) if isinstance(x, Tensor) else x
-    source, target = (0, 1) if layer.flow == "source_to_target" else (1, 0)
-    if isinstance(edge_index, EdgeIndex):
-        size = edge_index.sparse_size()
-    counts = [None, None] if size is None else [size[source], size[target]]
-    for side, rows in enumerate((nodes, receivers)):
-        if rows is not None and counts[side] is None:
-            counts[side] = rows.shape[layer.node_dim]
+    out = _fused(layer, edge_index, edge_index, size, arguments["x"], arguments.get("edge_weight"))
+    return _fusing.propagate(layer, edge_index, size, **arguments) if out is None else out
 
-    is_multiple = type(layer.aggr_module) is aggr.MultiAggregation
+
+def _fused(
+    layer: Any, owner: Any, edge_index: Any, size: Any, x: Any, weights: Tensor | None
+) -> Tensor | None:
+    nodes, receivers = _fusing.as_pair(x)
+    is_multiple, dim = type(layer.aggr_module) is aggr.MultiAggregation, layer.node_dim
     modules = layer.aggr_module.aggrs if is_multiple else [layer.aggr_module]
-    reductions = [_FUSED_REDUCTIONS.get(type(module), "") for module in modules]
-    if not (
-        all(reductions)
-        and _is_plain_layer(layer)
-        and _is_plain_graph(edge_index, weights, nodes, layer.node_dim)
-        and counts[0] == nodes.shape[layer.node_dim]
-        and (receivers is None or counts[1] == receivers.shape[layer.node_dim])
-    ):
-        # The `propagate` that PyG generates for its layers sends x[0] in either flow. This general
-        # one takes a pair in the order of the rows of edge_index.
-        if source == 1 and not isinstance(x, Tensor):
-            arguments["x"] = receivers, nodes
-        return conv.MessagePassing.propagate(layer, edge_index, size, **arguments)
-
-    if isinstance(edge_index, EdgeIndex):
-        edge_index = edge_index.as_tensor()
-    targets = segment.Segments(edge_index[target], counts[0] if counts[1] is None else counts[1])
-    table = nodes.movedim(layer.node_dim, 0)
+    reductions = [_fusing.reduction_of(module) for module in modules]
+    if not (all(reductions) and _fusing.is_plain(layer) and nodes.is_floating_point()):
+        return None
+    # PyG multiplies by a sparse matrix, which builds no rows either.
+    edges = read_edges(layer, edge_index, size, nodes, receivers) if _is_dense(edge_index) else None
+    if edges is None:
+        return None
+    if weights is not None:
+        # PyG lays the weights along dimension -2, wherever the nodes are.
+        if weights.numel() != edges.pairs.shape[1] or dim % nodes.ndim != nodes.ndim - 2:
+            return None
+        weights = weights.flatten()
+    table = _moved(nodes, dim, 0)
+    graph = graph_of(owner, edges).from_nodes(table)
     outs = [
-        _reduce_edges(table, edge_index[source], targets, weights, reduction)
-        .movedim(0, layer.node_dim)
-        .contiguous()
+        _moved(_graph_ops.REDUCE(table, weights, reduction, *graph), 0, dim).contiguous()
         for reduction in reductions
     ]
     return layer.aggr_module.combine(outs) if is_multiple else outs[0]
 
 
-def _is_plain_layer(layer: Any) -> bool:
-    """Whether no subclass, explainer, patch or hook could want to see or change the messages."""
-    return (
-        type(layer) in (SAGEConv, GraphConv, GINConv, GCNConv)
-        and not layer.explain
-        and not any(len(getattr(layer, name)) for name in _HOOKS)
-        and not any(name in vars(layer) for name in ("message", "aggregate", "update"))
-        and not any(
-            len(module._forward_hooks) or len(module._forward_pre_hooks)
-            for module in layer.aggr_module.modules()
-        )
-    )
+def _is_dense(edge_index: Any) -> bool:
+    return isinstance(edge_index, Tensor) and edge_index.layout == torch.strided
 
 
-def _is_plain_graph(edge_index: Any, weights: Tensor | None, nodes: Tensor, dim: int) -> bool:
-    return (
-        isinstance(edge_index, Tensor)
-        and edge_index.layout == torch.strided
-        and edge_index.dtype in (torch.int32, torch.int64)
-        and edge_index.ndim == 2
-        and edge_index.shape[0] == 2
-        and nodes.is_floating_point()
-        # PyG lays the weights along dimension -2, wherever the nodes are.
-        and (
-            weights is None
-            or (weights.numel() == edge_index.shape[1] and dim % nodes.ndim == nodes.ndim - 2)
-        )
-    )
+def _moved(x: Tensor, source: int, destination: int) -> Tensor:
+    return x if (source - destination) % x.ndim == 0 else x.movedim(source, destination)
 
 
-def _reduce_edges(
-    table: Tensor,
-    sources: Tensor,
-    targets: segment.Segments,
-    weights: Tensor | None,
-    reduction: str,
-) -> Tensor:
-    if weights is None:
-        return segment.segment_reduce(table, targets, reduction, indices=sources)
-    table, weights = table.to(torch.promote_types(table.dtype, weights.dtype)), weights.flatten()
-    if reduction != "mean":
-        return segment.segment_reduce(table, targets, reduction, indices=sources, weights=weights)
-    # PyG divides by the number of edges, and not by the sum of their weights.
-    sums = segment.segment_reduce(table, targets, "sum", indices=sources, weights=weights)
-    sizes = segment.segment_reduce(torch.ones_like(sources), targets, "sum").clamp(min=1)
-    return sums / per_row(sizes, sums)
-
-
-# PyG generates a `propagate` for any class that does not define its own, so no mixin will do.
 class SAGEConv(conv.SAGEConv):
     """PyG's layer, without a row for each edge if `aggr` is sum, mean, min, max, mul or a list of
     those. For any other `aggr`, sparse matrices, hooks and explainers, PyG passes the messages.
@@ -152,7 +79,64 @@ class GINConv(conv.GINConv):
     propagate = _propagate
 
 
+class GINEConv(conv.GINEConv):
+    """PyG's layer. If `aggr` is sum or mean, it builds no row for each edge beyond the edge
+    features, as `edge_dim` projects them, and their gradient.
+
+    Example:
+        >>> layer = pyg.GINEConv(torch.nn.Linear(16, 32), edge_dim=4)
+        >>> layer(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]]), torch.randn(2, 4)).shape
+        torch.Size([3, 32])
+    """
+
+    def propagate(self, edge_index: Any, size: Any = None, **arguments: Any) -> Tensor:
+        out = self._fused(edge_index, size, arguments["x"], arguments.get("edge_attr"))
+        return _fusing.propagate(self, edge_index, size, **arguments) if out is None else out
+
+    def _fused(self, edge_index: Any, size: Any, x: Any, features: Tensor | None) -> Tensor | None:
+        (nodes, receivers), reduction = _fusing.as_pair(x), _fusing.reduction_of(self.aggr_module)
+        if not (reduction in ("sum", "mean") and _fusing.is_plain(self)):
+            return None
+        if not nodes.is_floating_point() or nodes.ndim < 2 or (self.node_dim + 2) % nodes.ndim:
+            return None
+        if (edges := read_edges(self, edge_index, size, nodes, receivers)) is None:
+            return None
+        features, batch = edges.features if features is None else features, nodes.shape[:-2]
+        width = nodes.shape[-1] if self.lin is None else self.lin.out_channels
+        if (
+            features is None
+            or features.shape[:-1] not in ((edges.pairs.shape[1],), (*batch, edges.pairs.shape[1]))
+            or (features.shape[-1] if self.lin is None else width) != nodes.shape[-1]
+        ):
+            return None
+        table, rows = (
+            _by_batch(nodes),
+            _by_batch(features if self.lin is None else self.lin(features)),
+        )
+        graph = graph_of(edge_index, edges).from_nodes(table)
+        out = _graph_ops.REDUCE_RECTIFIED(table, rows, reduction == "mean", *graph)
+        return _moved(out.view(out.shape[0], *batch, width), 0, -2).contiguous()
+
+
+def _by_batch(x: Tensor) -> Tensor:
+    """As rows by batch by width."""
+    return _moved(x, -2, 0).reshape(x.shape[-2], math.prod(x.shape[:-2]), x.shape[-1])
+
+
 class GCNConv(conv.GCNConv):
     """PyG's layer, fused as `SAGEConv` is. PyG still computes the normalised weights."""
 
     propagate = _propagate
+
+    def forward(self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
+        """As PyG's, but the grouping outlives the normalised edges that each call makes."""
+        is_usual = isinstance(x, Tensor) and _is_dense(edge_index) and _fusing.is_plain(self)
+        if self.cached or not (self.normalize and is_usual) or _fusing.has_patched_propagate(self):
+            return super().forward(x, edge_index, edge_weight)
+        options = x.size(self.node_dim), self.improved, self.add_self_loops, self.flow, x.dtype
+        looped, weights = gcn_norm(edge_index, edge_weight, *options)
+        x = self.lin(x)
+        out = _fused(self, edge_index, looped, None, x, weights)
+        if out is None:
+            out = _fusing.propagate(self, looped, x=x, edge_weight=weights)
+        return out if self.bias is None else out + self.bias

@@ -6,7 +6,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 
-from torch_tfops import scatter
+from torch_tfops import export, scatter
 from torch_tfops.segment._along._primitives import AddAlong, ExtremumAlong, RunIds, TakeAlong
 
 from scatter_cases import DISTINCT, typical
@@ -82,6 +82,7 @@ def test_meta_tensors(name):
         assert_close(found, tree_map(lambda x: x.to("meta"), function(src, index, 4)))
 
 
+@pytest.mark.exhaustive
 def test_opcheck():
     src, index = torch.randn(2, 3, 2, requires_grad=True), torch.tensor([[0, 2, 2], [1, 0, 1]])
     for primitive in AddAlong, TakeAlong, ExtremumAlong:
@@ -115,26 +116,29 @@ class Model(torch.nn.Module):
             assert_close(*outcomes)
 
 
+FEW = ["scatter_mean", "scatter_mul", "segment_max_csr", "gather_csr"]
+
+
 def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
+    return pytest.param(DISTINCT, *values, marks=pytest.mark.exhaustive)
 
 
 @pytest.mark.parametrize(
-    ("form", "finds_size", "backend"),
+    ("names", "form", "finds_size", "backend"),
     [
-        ("vector", True, "aot_eager"),
+        (FEW, "vector", True, "aot_eager"),
         slow("batched", False, "aot_eager"),
         slow("vector", True, "inductor"),
         slow("batched", False, "inductor"),
     ],
 )
-def test_compile(form, finds_size, backend):
+def test_compile(names, form, finds_size, backend):
     torch.compiler.reset()
-    model = Model(DISTINCT, form, finds_size)
+    model = Model(names, form, finds_size)
     model.assert_matches(torch.compile(model, fullgraph=True, dynamic=True, backend=backend))
 
 
-@pytest.mark.parametrize("fullgraph", [True, False])
+@pytest.mark.parametrize("fullgraph", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 def test_compile_with_out_and_a_size_from_data(fullgraph):
     def function(src, index, out):
         pooled = scatter.scatter(src, index, 0, reduce="mean")
@@ -155,13 +159,40 @@ def test_compile_with_out_and_a_size_from_data(fullgraph):
 
 
 @pytest.mark.parametrize(
-    ("form", "finds_size", "strict"),
-    [("batched", True, False), slow("vector", False, False), slow("vector", True, True)],
+    ("names", "form", "finds_size", "strict"),
+    [(FEW, "batched", True, False), slow("vector", False, False), slow("vector", True, True)],
 )
-def test_export(form, finds_size, strict):
-    model = Model(DISTINCT, form, finds_size)
+def test_export(names, form, finds_size, strict):
+    model = Model(names, form, finds_size)
     inputs = model.inputs()
     shapes = tree_map(lambda x: [Dim.AUTO] * x.ndim, inputs)
     program = torch.export.export(model, inputs, dynamic_shapes=shapes, strict=strict)
     assert "tfops._" not in str(program.graph)
     model.assert_matches(program.module())
+    lowered = export.lower(program)
+    assert "tfops." not in str(lowered.graph)
+    model.assert_matches(lowered.module())
+
+
+@pytest.mark.exhaustive
+def test_onnx():
+    runtime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript")
+    model = Model(FEW, "vector", True)
+    inputs = model.inputs()
+    shapes = tree_map(lambda x: [Dim.AUTO] * x.ndim, inputs)
+    program = export.lower(torch.export.export(model, inputs, dynamic_shapes=shapes))
+    file = torch.onnx.export(program, verbose=False).model_proto.SerializeToString()
+    session = runtime.InferenceSession(file)
+
+    def run(inputs):
+        pairs = zip(session.get_inputs(), tree_leaves(inputs), strict=False)
+        return session.run(None, {slot.name: x.detach().numpy() for slot, x in pairs})
+
+    inputs = model.inputs(length=11, size=6)
+    assert_close(list(map(torch.tensor, run(inputs))), tree_leaves(model(*inputs)))
+    for member in 0, 2:  # an index, and offsets
+        inputs = model.inputs()
+        inputs[0][member][1][1] = -1
+        with pytest.raises(Exception, match="out of data bounds"):
+            run(inputs)

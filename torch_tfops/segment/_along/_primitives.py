@@ -20,7 +20,7 @@ from torch_tfops._core.rules import batch_first
 from torch_tfops._dtensor.rules import Layout, replicated
 from torch_tfops._torch.tracing import is_static
 from torch_tfops.segment._along import _portable
-from torch_tfops.segment._ids._primitives import _size_from_data
+from torch_tfops.segment._ids._primitives import size_from_data
 from torch_tfops.segment._rows._primitives import Add
 
 ALONG = "Tensor src, Tensor index, int dim, SymInt? dim_size"
@@ -32,7 +32,7 @@ class _Along(Primitive, is_base=True):
     def fake(src: Tensor, index: Tensor, dim: int, size: int | None, *rest: Any) -> Any:
         check_one_device(src, index)
         shape = list(src.shape)
-        shape[dim] = _size_from_data(rest[-1], "dim_size must be given") if size is None else size
+        shape[dim] = size_from_data(rest[-1], "dim_size must be given") if size is None else size
         return src.new_empty(shape)
 
     @classmethod
@@ -116,7 +116,7 @@ class RunIds(NoDerivative):
 
     @staticmethod
     def fake(indptr: Tensor, length: int | None, op: str) -> Tensor:
-        length = _size_from_data(op, "out must be given") if length is None else length
+        length = size_from_data(op, "out must be given") if length is None else length
         return indptr.new_empty((*indptr.shape[:-1], length), dtype=torch.int64)
 
     @staticmethod

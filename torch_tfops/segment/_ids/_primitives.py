@@ -62,7 +62,7 @@ class SortedEnds(_OfIds):
     @staticmethod
     def fake(ids: Tensor, count: int | None, op: str) -> Tensor:
         if count is None:
-            count = _size_from_data(op, "num_segments must be given")
+            count = size_from_data(op, "num_segments must be given")
         return _new_positions(ids, count)
 
     @classmethod
@@ -111,14 +111,14 @@ class IdsFromOffsets(_OfIds):
 
     @staticmethod
     def fake(offsets: Tensor, op: str) -> Tensor:
-        return _new_positions(offsets, _size_from_data(op, "offsets cannot be on meta"))
+        return _new_positions(offsets, size_from_data(op, "offsets cannot be on meta"))
 
 
 def _new_positions(like: Tensor, size: int) -> Tensor:
     return like.new_empty((*like.shape[:-1], size), dtype=torch.int64)
 
 
-def _size_from_data(op: str, missing: str) -> Any:
+def size_from_data(op: str, missing: str) -> Any:
     try:
         return torch.library.get_ctx().new_dynamic_size()
     except RuntimeError as error:

@@ -1,5 +1,6 @@
 """torch_scatter's functions on DTensors: any dimension but the reduced one stays cut."""
 
+import pytest
 import torch
 from torch.distributed.tensor import Replicate, Shard
 
@@ -9,6 +10,7 @@ from distributed_checks import check
 from distributed_ranks import on_ranks
 
 
+@pytest.mark.exhaustive
 @on_ranks(2)
 def test_each_placement(mesh):
     src = torch.randn(3, 5, 2).double()

@@ -160,7 +160,11 @@ def test_compile_with_out_and_a_size_from_data(fullgraph):
 
 @pytest.mark.parametrize(
     ("names", "form", "finds_size", "strict"),
-    [(FEW, "batched", True, False), slow("vector", False, False), slow("vector", True, True)],
+    [
+        (["scatter_max"], "batched", True, False),
+        slow("vector", False, False),
+        slow("vector", True, True),
+    ],
 )
 def test_export(names, form, finds_size, strict):
     model = Model(names, form, finds_size)

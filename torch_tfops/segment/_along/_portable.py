@@ -8,7 +8,9 @@ runtime refuses, while some would count a negative one from the end.
 import torch
 from torch import Tensor
 
+from torch_tfops._core.traceable import checked
 from torch_tfops._torch.autograd import is_ordinary
+from torch_tfops._torch.lowering import is_lowering
 
 
 def add(
@@ -73,7 +75,8 @@ def run_ids(indptr: Tensor, length: int | None, op: str) -> Tensor:
         if bool(falls.any()):
             found, earlier = _first(offsets, falls, -1), int(before[falls][0])
             raise ValueError(f"{op}: indptr has {found}, after {earlier}, but must not decrease")
-    slots = offsets.masked_fill(is_outside | falls, count + 1)
+    rule = f"{op}: indptr must not decrease, or leave src"
+    slots = _refused(offsets, is_outside | falls, count + 1, rule)
     starts = _sum(torch.ones_like(offsets), slots, -1, count + 1)
     ids = starts.cumsum(-1).narrow(-1, 0, count) - 1
     return ids.masked_fill(ids >= offsets.size(-1) - 1, -1)
@@ -92,10 +95,14 @@ def checked_slots(
 ) -> Tensor:
     ids = aligned(index, src.dim(), dim).long()
     is_outside = (ids < 0) | (ids >= count)
-    if not may_drop and _can_read(ids) and bool(is_outside.any()):
+    if may_drop:
+        return ids.masked_fill(is_outside, count)
+    if _can_read(ids) and bool(is_outside.any()):
         found = f"{_first(ids, is_outside, dim)} of dimension {dim % src.dim()}"
         raise IndexError(f"{op}: index has {found}, but must be at least 0 and less than {count}")
-    return ids.masked_fill(is_outside, count)
+    return _refused(
+        ids, is_outside, count, f"{op}: index must be at least 0 and less than dim_size"
+    )
 
 
 def extent(index: Tensor) -> int:
@@ -112,6 +119,13 @@ def _largest(values: Tensor, lowest: int) -> int:
     if torch.jit.is_scripting():
         return int(top)
     return top if torch.jit.is_tracing() else top.item()  # type: ignore[return-value]
+
+
+def _refused(ids: Tensor, is_bad: Tensor, past_the_end: int, rule: str) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a whole statement)
+        if is_lowering():
+            ids = checked(ids, is_bad, rule)
+    return ids.masked_fill(is_bad, past_the_end)
 
 
 def _can_read(values: Tensor) -> bool:

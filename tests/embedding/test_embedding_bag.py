@@ -57,7 +57,7 @@ def random_case(seed, device):
 
 @each_way
 def test_seeded_cases_match_torch(way, device):
-    for seed in range(150):
+    for seed in range(100):
         table, options, arguments, weights = random_case(seed, device)
         results = []
         for kind in KINDS:

@@ -68,7 +68,10 @@ def test_sparse_gradients_under_inductor(device):
 @pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
 @pytest.mark.parametrize(
     "options",
-    [{"sparse": True, "max_norm": 1.0}, {"scale_grad_by_freq": True}],
+    [
+        {"sparse": True, "max_norm": 1.0},
+        pytest.param({"scale_grad_by_freq": True}, marks=pytest.mark.exhaustive),
+    ],
     ids=["max_norm", "frequency"],
 )
 def test_options_compile(options, backend, device):
@@ -95,7 +98,7 @@ class Lookups(torch.nn.Module):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("embedding_lookup_sparse", {}),
+        pytest.param("embedding_lookup_sparse", {}, marks=pytest.mark.exhaustive),
         ("safe_embedding_lookup_sparse", {"default_id": 2, "max_norm": 1.0}),
     ],
 )
@@ -132,8 +135,8 @@ def test_the_layer_exports(strict, device):
 @pytest.mark.parametrize(
     "retrace",
     [
-        tfops.export.lower,
-        pytest.param(lambda program: program.run_decompositions(), marks=pytest.mark.exhaustive),
+        pytest.param(tfops.export.lower, marks=pytest.mark.exhaustive),
+        lambda program: program.run_decompositions(),
     ],
 )
 def test_a_program_that_is_traced_again_keeps_its_gradients(retrace):

@@ -14,6 +14,7 @@ from torch_tfops._torch.tracing import is_static, may_be_differentiated
 from torch_tfops.embedding._lookup import as_factors, integers, is_making_a_program, look_up
 from torch_tfops.embedding._primitives import Bags, CheckedRange, DivideDerivative
 from torch_tfops.segment import _checks
+from torch_tfops.segment._along._primitives import TakeAlong
 from torch_tfops.segment._edges._attempts import attempt_edges
 from torch_tfops.segment._edges._gathering import reduce_edges
 from torch_tfops.segment._edges._ops import GROUPED
@@ -90,11 +91,9 @@ def _largest(gather: Gather, table: Tensor) -> Tensor:
     indices, ids, order, ends = gather.edges
     assert indices is not None
     winners = GROUPED(table.detach(), ids, ends, order, "argmax", indices)
-    # An empty bag's winner is -1, whose elements are negative and so give 0.
-    starts = pad(indices, (1, 0), value=-1) * table.shape[1]
-    starts = starts.gather(0, winners.flatten() + 1).view(winners.shape)
-    elements = starts + torch.arange(table.shape[1], device=table.device)
-    return Spread.op(table.flatten(), elements.flatten(), "sum").view(winners.shape)
+    # An empty bag's winner is -1, and so is its row, which is dropped.
+    rows = pad(indices, (1, 0), value=-1).gather(0, winners.flatten() + 1).view(winners.shape)
+    return TakeAlong.op(table, rows, 0, table.shape[0], False, True, OP)
 
 
 def _divided_by_frequency(gather: Gather, indices: Tensor, table: Tensor) -> tuple[Gather, Tensor]:

@@ -83,10 +83,10 @@ def measure(workloads: list[Workload], bags: int, options: harness.Options) -> I
         sparse = workload.sparse and workload.optimiser is not None
         steps = {}
         for key, kind in LAYERS.items():
-            layer = kind(*table.shape, mode=workload.mode, sparse=sparse)
+            layer = kind(workload.rows, workload.width, mode=workload.mode, sparse=sparse)
             layer.load_state_dict({"weight": table})
             steps[key] = stepper(layer, workload, batches, grad)
-        if not torch.allclose(*(step() for step in steps.values()), 1e-4, 1e-5):
+        if not torch.allclose(steps[harness.OURS](), steps["torch"](), 1e-4, 1e-5):
             raise AssertionError(f"{name}: torch disagrees with {harness.OURS}")
         ours, theirs = harness.race(steps, options.rounds).values()
         yield Figure(name, ours * 1e3, "torch", theirs * 1e3)

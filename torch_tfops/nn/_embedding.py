@@ -53,7 +53,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
             self.include_last_offset,
             self.padding_idx,
         )
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             if self.sparse and is_ordinary(weight) and weight.requires_grad:
                 keep_gradient_coalesced(weight)
             return embedding_bag(*arguments)

@@ -80,6 +80,30 @@ def assigned_rows(xs, w, n):
     return tfops.while_loop(lambda i, *_: i < n, step, (0, xs * 2, xs))[1]
 
 
+def one_row(xs, w, n):
+    """Each weight's gradient is one product, after the loop."""
+    other, h = w.cos(), xs[:1]
+
+    def step(h):
+        return torch.tanh(torch.nn.functional.linear(h @ w, other))
+
+    return repeat(step, h, n), tfops.scan(lambda h, x: step(h) + x, xs[:, None], reverse=True)
+
+
+def old_versions(xs, w, n):
+    """Each array is read as it was before a write, after that write."""
+
+    def step(i, a, b):
+        new_b = b.write(i, a.read(i) @ w)
+        new_a = a.write(i, a.read(i + new_b.size() - 4) * 2 + new_b.read(i))
+        newer_b = new_b.write(0, b.read(i) + new_a.read(i))
+        return i + 1, new_a, newer_b
+
+    a, b = (tfops.TensorArray(xs.dtype, 4).unstack(rows) for rows in (xs, xs.cos()))
+    _, a, b = tfops.while_loop(lambda i, *_: i < n, step, (0, a, b))
+    return a.stack(), b.stack()
+
+
 def transposed_steps(xs, w, n):
     return repeat(
         lambda h: (h.T.sin().T.contiguous().T * xs.T).exp().T.flatten().view(-1, 3), xs / 9, n
@@ -136,11 +160,19 @@ def many_steps(xs, w, n):
 
 BODIES = [
     *(two_views, checkpointed, checkpointed_steps, while_in_scans, nested_writes, our_ops),
-    *(assigned_rows, transposed_steps, complex_weights, unused_error, own_derivative),
+    *(
+        one_row,
+        old_versions,
+        assigned_rows,
+        transposed_steps,
+        complex_weights,
+        unused_error,
+        own_derivative,
+    ),
     *(selected_rows, branches, map_of_nothing, many_steps),
 ]
 QUICK = {
-    "aot_eager": [while_in_scans, unused_error, own_derivative, assigned_rows],
+    "aot_eager": [one_row, unused_error, own_derivative],
     "export": [two_views],
     "inductor": [many_steps],
 }
@@ -185,6 +217,16 @@ def test_backward_sees_the_random_numbers_of_forward(program, way):
     # Each step, row and call has a mask of its own.
     assert abs(result.bool().float().mean() - 0.75**3) < 0.05
     assert not (result[0].equal(result[1]) or result.equal(function(x, T(3))))
+
+
+@slow
+def test_a_compiled_step_has_an_accurate_tanh():
+    x = torch.cat([torch.linspace(0, 10, 9_995), torch.logspace(-30, 0, 1_000)])
+    x = torch.cat([x, T([0.5, 90, 1e30, torch.inf, torch.nan])])
+    x = torch.stack([x, -x])
+    found = compiled(lambda x: tfops.map_fn(torch.tanh, x), "inductor")(x)
+    assert_close(found.double(), x.double().tanh(), rtol=2 * 2**-23, atol=0, equal_nan=True)
+    assert found[1, 0].signbit()
 
 
 def test_a_memory_budget_is_refused_if_it_could_change_a_mask():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tfops._torch.loops import for_inductor, legacy, operator
+from torch_tfops._torch.loops import for_inductor, legacy, operator, stacks
 from torch_tfops.tensor_array import _nest
 from torch_tfops.tensor_array._carry import Carry
 from torch_tfops.tensor_array._indexing import indexing_by_tensor
@@ -71,9 +71,7 @@ def _check_in_the_step(indices: Tensor, sizes: Tensor | None, capacity: int, *ot
         return CheckedIndices.portable(*args)
     limit = capacity if sizes is None else sizes.clamp(max=capacity)
     is_wrong = ((indices < 0) | (indices >= limit)).any()
-    return for_inductor.rarely(
-        is_wrong, indices.long().contiguous(), CheckedIndices.overload, *args
-    )
+    return stacks.rarely(is_wrong, indices.long().contiguous(), CheckedIndices.overload, *args)
 
 
 for_inductor.SUBSTITUTES[CheckedIndices.overload] = _check_in_the_step

@@ -99,6 +99,11 @@ def empty(like: Tensor, shape: Sequence[Any]) -> Tensor:
     return torch.empty(shape, dtype=like.dtype, device=like.device)
 
 
+def guess(size: Any) -> int:
+    """Its value in the call that is being traced, for a choice that changes no result."""
+    return (size.node.hint or 1) if isinstance(size, torch.SymInt) else size
+
+
 def are_fake(values: Sequence[Any]) -> bool:
     return any(isinstance(x, (lazy.FakeTensor, lazy.FunctionalTensor)) for x in values)
 
@@ -116,7 +121,8 @@ def apart(values: Sequence[Any]) -> Iterator[None]:
     with (
         lazy.suspend_functionalization(),
         lazy.disable_current_modes(),
-        fake_mode_of(values) or lazy.FakeTensorMode(shape_env=ShapeEnv()),
+        fake_mode_of(values)
+        or lazy.FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True),
         torch.autograd.graph.saved_tensors_hooks(_same, _same),
     ):
         yield

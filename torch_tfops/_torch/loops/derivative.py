@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from torch_tfops._torch.loops import graphs, tape
+from torch_tfops._torch.loops import backward, graphs, tape
 from torch_tfops._torch.loops.call import Loop, are_fake, empty, new_length
 from torch_tfops._torch.loops.joint import Joint, find_activity
 from torch_tfops._torch.loops.views import with_views_outside
@@ -93,8 +93,10 @@ class TfopsLoop(torch.autograd.Function):
     @staticmethod
     def _gradients(ctx: Any, grads: tuple[Tensor | None, ...]) -> list[Tensor | None]:
         joint, saved = ctx.joint, dict(zip(ctx.names, ctx.saved_tensors, strict=True)) | ctx.numbers
-        given = [p for p, grad in enumerate(grads) if grad is not None and p in joint.tangents]
-        plan = joint.backward(given)
+        given = tuple(p for p in joint.tangents if grads[p] is not None)
+        if given not in joint.backwards:
+            joint.backwards[given] = backward.build(joint, given)
+        plan, rows = joint.backwards[given], ()
 
         def zeros(shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
@@ -103,6 +105,8 @@ class TfopsLoop(torch.autograd.Function):
             match kind:
                 case "gradient":
                     return grads[which]
+                case "row":
+                    return rows[which]
                 case "size":
                     return which
                 case "zeros":
@@ -118,11 +122,16 @@ class TfopsLoop(torch.autograd.Function):
         state += [saved["last", place] for place in plan.previous]
         steps = saved["tape", 0].shape[0] if ctx.steps is None else ctx.steps
         sliced, closed_over = ([find(*source) for source in part] for part in plan[-2:])
-        found: dict[int, Tensor] = {}
-        if plan.carried or plan.summed or plan.stacked:
-            with torch._C._DisableAutocast():
-                ends = Loop(plan.body, steps, state, sliced, closed_over, not ctx.reverse).run()
-            found = dict(zip(plan.carried + plan.summed, ends, strict=False))
-            found |= dict(zip(plan.stacked, ends[len(state) :], strict=True))
+        with torch._C._DisableAutocast():
+            loop = Loop(plan.body, steps, state, sliced, closed_over, not ctx.reverse)
+            ends = loop.run() if graphs.outputs_of(plan.body.graph) else ()
+            found, rows = (
+                dict(zip(plan.carried + plan.summed, ends, strict=False)),
+                ends[len(state) :],
+            )
+            found.update(zip(plan.stacked, rows, strict=False))
+            for place, factors in plan.products.items():
+                left, right = (find(*source).flatten(0, 1) for source in factors)
+                found[place] = left.T @ right
         needs = ctx.needs_input_grad[2:]
         return [found.get(place) if needed else None for place, needed in enumerate(needs)]

@@ -1,7 +1,6 @@
 """Turns the loop into torch's `while_loop` for Inductor, with state that changes in place."""
 
 import functools
-import math
 import sys
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -12,8 +11,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from torch_tfops._torch import inductor, lazy
-from torch_tfops._torch.loops import in_place, tape
-from torch_tfops._torch.loops.call import NAME, Loop, empty, loop_at, operator
+from torch_tfops._torch.loops import in_place
+from torch_tfops._torch.loops.call import NAME, Loop, loop_at, operator
+from torch_tfops._torch.loops.stacks import Stacks
 from torch_tfops._torch.rewriting import value
 from torch_tfops._torch.tracing import pytree
 
@@ -23,8 +23,11 @@ IS_BODY = "tfops_is_loop_body"  # in the `meta` of a graph
 # What a step computes in place of an op. Each takes the op's arguments.
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
 
-_BLOCK_BYTES = 1 << 20  # so that a tape's block stays in cache
-_BLOCK_ROWS = 256
+# The odd terms of tanh's series, from the last that counts in float32 below 1/2.
+_TANH_SERIES = (
+    *(-929569 / 638512875, 21844 / 6081075, -1382 / 155925),
+    *(62 / 2835, -17 / 315, 2 / 15, -1 / 3),
+)
 
 
 def install() -> None:
@@ -70,19 +73,6 @@ def _lower(node: Node) -> None:
     rebind_unbacked(fake_mode.shape_env, node, results)
 
 
-def rarely(is_needed: Tensor, usual: Tensor, op: Any, *args: Any) -> Tensor:
-    """`op(*args) if is_needed else usual`. A call into Python costs more than a small step."""
-    leaves, structure = pytree.tree_flatten(args)
-    places = [p for p, x in enumerate(leaves) if isinstance(x, (Tensor, torch.SymInt))]
-
-    def call(_: Tensor, *operands: Any) -> tuple[Tensor]:
-        given = dict(zip(places, operands, strict=True))
-        return (op(*structure.unflatten([given.get(p, x) for p, x in enumerate(leaves)])),)
-
-    operands = usual, *(leaves[place] for place in places)
-    return torch.ops.higher_order.cond(is_needed, call, lambda x, *_: (x.clone(),), operands)[0]
-
-
 def _put(base: Tensor, indices: Sequence[Any], rows: Tensor, accumulate: bool = False) -> Tensor:
     """Inductor adds atomically, one number at a time, which a single index does not need."""
     if accumulate and all(
@@ -90,6 +80,19 @@ def _put(base: Tensor, indices: Sequence[Any], rows: Tensor, accumulate: bool = 
     ):
         rows, accumulate = aten.index(base, indices) + rows, False
     return aten.index_put_(base, indices, rows, accumulate)
+
+
+def _tanh(x: Tensor) -> Tensor:
+    """Within 2 units in the last place. Inductor's own takes as long as an RNN's matrix product."""
+    if x.dtype != torch.float32 or not x.is_cpu:
+        return x.tanh()
+    square, decay = x * x, (-2 * x.abs()).exp()
+    series = functools.reduce(lambda total, term: (total + term) * square, _TANH_SERIES, 0.0)
+    far = 1 - 2 * decay / (1 + decay)
+    return torch.where(square < 0.25, x * (1 + series), torch.where(x < 0, -far, far))
+
+
+SUBSTITUTES.update({aten.index_put_.default: _put, aten.tanh.default: _tanh})
 
 
 def _as_while(
@@ -100,11 +103,10 @@ def _as_while(
     def inner_loop(*args: Any, owned: Collection[int] = ()) -> list[Tensor]:
         return _as_while(symbols, *args, owned=owned)
 
-    substitutes = {**SUBSTITUTES, operator(): inner_loop, aten.index_put_.default: _put}
-    plan = in_place.plan(loop, substitutes)
+    plan = in_place.plan(loop, {**SUBSTITUTES, operator(): inner_loop})
     count, samples = len(loop.state), loop.sample_rows()
     kept = [place for place in range(len(samples)) if used is None or count + place in used]
-    writer = _Stacks(loop, samples, kept)
+    writer = Stacks(loop, samples, kept)
     moving = [place for place in range(count) if place not in plan.unchanged]
     state = {
         place: x if place in owned else x.clone(memory_format=torch.contiguous_format)
@@ -165,71 +167,3 @@ def _while(
     first = tuple(state[place] for place in order)
     operands = *(leaves[place] for place in places), *symbols
     return as_nest(torch.ops.higher_order.while_loop(lambda goes, *_: goes, body, first, operands))
-
-
-class _Stacks:
-    """Collects the rows that the steps return, at the `kept` places.
-
-    With a known number of steps, a block is the whole result. Otherwise full blocks go on a shelf,
-    as each step's piece of a joined result does.
-    """
-
-    def __init__(self, loop: Loop, samples: Sequence[Tensor], kept: list[int]) -> None:
-        self.samples, self.steps, self.plain = samples, loop.steps, len(samples) - loop.joined
-        stacked = {place: samples[place] for place in kept if place < self.plain}
-        self.grows = loop.steps is None and bool(stacked)
-        self.rows = _rows_in_a_block(stacked.values()) if self.grows else loop.steps
-        zero = functools.partial(torch.zeros, (), dtype=torch.int64, device="cpu")
-        self.start: dict[str, Any] = {
-            "blocks": {place: empty(x, (self.rows, *x.shape)) for place, x in stacked.items()},
-            "ticket": [zero()] if self.grows else [],
-            "pieces": {place: [zero(), zero()] for place in kept if place >= self.plain},
-        }
-        self.shelf = tape.OPEN(zero()) if self.grows or self.start["pieces"] else None
-
-    def write(self, old: Any, index: Tensor, shelf: Tensor, rows: Sequence[Tensor]) -> Any:
-        slot = index % self.rows if self.grows else index
-        blocks = {
-            place: lazy.put_unchecked(block, [slot.to(block.device)], rows[place].unsqueeze(0))
-            for place, block in old["blocks"].items()
-        }
-        ticket = [
-            rarely(slot[0] == self.rows - 1, x, tape.ADD, shelf, x, list(blocks.values()))
-            for x in old["ticket"]
-        ]
-        pieces = {
-            place: [tape.ADD(shelf, x, [rows[place]]), length + rows[place].shape[0]]
-            for place, (x, length) in old["pieces"].items()
-        }
-        return {"blocks": blocks, "ticket": ticket, "pieces": pieces}
-
-    def finish(self, end: Any) -> list[Tensor]:
-        steps = _as_size(end["step"]) if self.steps is None and self.plain else self.steps
-        found = dict(end["blocks"])
-        for ticket in end["ticket"]:
-            for column, (place, block) in enumerate(end["blocks"].items()):
-                found[place] = tape.JOIN(self.shelf, ticket, block, column, steps)
-        for place, sample in enumerate(self.samples):
-            if place in end["pieces"]:
-                ticket, length = end["pieces"][place]
-                rest = empty(sample, (0, *sample.shape[1:]))
-                found[place] = tape.JOIN(self.shelf, ticket, rest, 0, _as_size(length))
-            elif place not in found:  # nothing uses it
-                is_plain = place < self.plain
-                shape = (steps, *sample.shape) if is_plain else (0, *sample.shape[1:])
-                found[place] = empty(sample, shape)
-        return [found[place] for place in range(len(self.samples))]
-
-
-def _as_size(count: Tensor) -> Any:
-    size = count.item()
-    lazy.constrain_size(size)
-    return size
-
-
-def _rows_in_a_block(rows: Collection[Tensor]) -> int:
-    def guess(size: Any) -> int:
-        return (size.node.hint or 1) if isinstance(size, torch.SymInt) else size
-
-    total = sum(math.prod(map(guess, row.shape)) * row.element_size() for row in rows)
-    return max(2, min(_BLOCK_ROWS, _BLOCK_BYTES // max(total, 1)))

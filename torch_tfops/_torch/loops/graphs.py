@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch_tfops._torch import lazy
 from torch_tfops._torch.loops.call import Loop
 from torch_tfops._torch.rewriting import are_equal, is_call, value
-from torch_tfops._torch.tracing import pytree
+from torch_tfops._torch.tracing import is_known, pytree
 
 aten = torch.ops.aten
 _Made = TypeVar("_Made")
@@ -96,12 +96,30 @@ def _decompositions() -> dict[Any, Any]:
 
 
 def drop_copies(graph: Graph) -> None:
-    """In a graph that nothing changes in place or differentiates any more."""
+    """In a graph that nothing differentiates any more. Inductor may have put writes in it."""
+    touched = {base_of(x) for node in graph.nodes for x in changed_by(node)}
     for node in list(graph.nodes):
-        is_copy = is_call(node, *_COPIES) and "val" in node.meta and "val" in node.args[0].meta
-        if is_copy and are_equal(value(node).stride(), value(node.args[0]).stride()):
-            node.replace_all_uses_with(node.args[0])
+        if not is_call(node, *_COPIES) or not touched.isdisjoint((node, base_of(node.args[0]))):
+            continue
+        [source] = node.all_input_nodes
+        are_known = "val" in node.meta and "val" in source.meta
+        if are_known and are_equal(value(node).stride(), value(source).stride()):
+            node.replace_all_uses_with(source)
             graph.erase_node(node)
+
+
+def changed_by(node: Node) -> list[Node]:
+    """What this may change in place."""
+    if node.target is aten.index_put_.default:
+        return node.all_input_nodes[:1]
+    is_mutable = hasattr(node.target, "_schema") and node.target._schema.is_mutable
+    return node.all_input_nodes if is_mutable else []
+
+
+def base_of(node: Node) -> Node:
+    while is_view(node) or node.target is aten.index_put_.default:
+        node = node.all_input_nodes[0]
+    return node
 
 
 def copy_of(module: GraphModule) -> tuple[Graph, dict[Node, Node]]:
@@ -161,6 +179,15 @@ def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.args[0])
     return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+
+
+def is_dense(node: Node) -> bool:
+    fake, step = value(node), 1
+    for size, stride in zip(fake.shape[::-1], fake.stride()[::-1], strict=True):
+        if not (is_known(size == 1) or is_known(stride == step)):
+            return False
+        step = step * size
+    return True
 
 
 def is_fixed_size(node: Node) -> bool:

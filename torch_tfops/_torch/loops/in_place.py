@@ -1,5 +1,6 @@
 """Lets a step write to its state in place, so that a write costs the same at any size."""
 
+import itertools
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -28,19 +29,16 @@ def plan(loop: Loop, substitutes: Mapping[Any, Callable[..., Any]]) -> Plan:
     """`substitutes` replace ops. That of the loop is told by `owned` what it may overwrite."""
     graph, _ = graphs.copy_of(loop.body)
     graphs.drop_copies(graph)
-    changed, unchanged = [], []
-    for place, start in enumerate(graphs.inputs_of(graph)[: len(loop.state)]):
-        writes = writes_between(start, graphs.outputs_of(graph)[place])
-        if writes == []:
-            unchanged.append(place)
-        elif (
-            writes
-            and _is_returned_once(graph, place)
-            and all(_follow_readers(graph, *write) for write in writes)
-        ):
-            changed.append(place)
-            for node, base in writes:
-                _overwrite(node, base)
+    starts, ends = graphs.inputs_of(graph)[: len(loop.state)], graphs.outputs_of(graph)
+    ways = dict(enumerate(map(writes_between, starts, ends)))
+    unchanged = [place for place, writes in ways.items() if writes == []]
+    found = {p: writes for p, writes in ways.items() if writes and _is_returned_once(graph, p)}
+    for write, base in itertools.chain(*found.values()):
+        _move_after_readers(write, base)
+    # Only now, since one move can undo another.
+    changed = [p for p, writes in found.items() if all(_is_last_use(*write) for write in writes)]
+    for write, base in itertools.chain(*map(found.__getitem__, changed)):
+        _overwrite(write, base)
     for node in graph.nodes:
         if node.op == "call_function":
             node.target = substitutes.get(node.target, node.target)
@@ -88,23 +86,30 @@ def _is_returned_once(graph: Graph, place: int) -> bool:
     return _mentions(graph.output_node(), _aliases(graphs.outputs_of(graph)[place])) == 1
 
 
-def _follow_readers(graph: Graph, write: Node, base: Node) -> bool:
-    """Moves a write after all that reads the old value, unless one of those needs the new."""
-    aliases = _aliases(base)
-    readers = {user for alias in aliases for user in alias.users} - {write}
-    if _mentions(write, aliases) > 1 or graph.output_node() in readers:
-        return False
-    nodes = list(graph.nodes)
-    later = nodes[nodes.index(write) : max(map(nodes.index, readers), default=0) + 1]
-    moved = [write]
-    for node in later[1:]:
+def _readers(write: Node, base: Node) -> set[Node]:
+    return {user for alias in _aliases(base) for user in alias.users} - {write}
+
+
+def _is_last_use(write: Node, base: Node) -> bool:
+    return _mentions(write, _aliases(base)) == 1 and all(x < write for x in _readers(write, base))
+
+
+def _move_after_readers(write: Node, base: Node) -> None:
+    """With all that needs the new value, unless the order of other writes forbids it."""
+    readers, nodes = _readers(write, base), list(write.graph.nodes)
+    span = nodes[nodes.index(write) : max(map(nodes.index, readers), default=0) + 1]
+    moved, read = [write], set(map(graphs.base_of, write.all_input_nodes))
+    for node in span[1:]:
+        changed = graphs.changed_by(node)
         if any(argument in moved for argument in node.all_input_nodes):
+            if node in readers or (changed and node.target is not aten.index_put_.default):
+                return
             moved.append(node)
-    if not readers.isdisjoint(moved):
-        return False
-    for node in reversed(moved) if later else ():
-        later[-1].append(node)
-    return True
+            read.update(map(graphs.base_of, node.all_input_nodes))
+        elif node.op == "output" or not read.isdisjoint(map(graphs.base_of, changed)):
+            return
+    for node in reversed(moved) if span else ():
+        span[-1].append(node)
 
 
 def _overwrite(write: Node, base: Node) -> None:

@@ -1,17 +1,16 @@
-"""Splits one step and its derivative into the bodies of two loops, and a tape between them."""
+"""Traces a step together with its derivative, and chooses what goes on the tape between them."""
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Node
 
-from torch_tfops._torch.loops import call, graphs, sparse, tape
+from torch_tfops._torch.loops import call, graphs, tape
 from torch_tfops._torch.loops.call import Loop, apart, forgetting_symbols
 from torch_tfops._torch.rewriting import is_call, value
-from torch_tfops._torch.tracing import is_known
 
 aten = torch.ops.aten
 
@@ -44,22 +43,6 @@ def _as_leaves(values: Sequence[Any], active: Sequence[bool]) -> list[Any]:
     return [x.detach().requires_grad_() if a else x for x, a in zip(values, active, strict=True)]
 
 
-class Backward(NamedTuple):
-    """The backward loop's body, and where each of its operands comes from.
-
-    Its state is the gradients of `carried`, the totals of `summed`, and the values of `previous`.
-    It returns the gradients of `stacked` as rows. All four are places among the forward operands.
-    """
-
-    body: GraphModule
-    carried: list[int]
-    summed: list[int]
-    previous: list[int]
-    stacked: list[int]
-    sliced: list[tuple[str, Any]]
-    closed_over: list[tuple[str, Any]]
-
-
 class Joint:
     """`forward` is the step, which also returns what backward needs of it, as further rows."""
 
@@ -69,7 +52,7 @@ class Joint:
         with apart(loop.operands):
             self._trace(loop)
             self._choose_tapes(loop)
-        self._backwards: dict[frozenset[int], Backward] = {}
+        self.backwards: dict[tuple[int, ...], Any] = {}  # by the results that have gradients
 
     def _trace(self, loop: Loop) -> None:
         from torch.fx.experimental.proxy_tensor import get_proxy_mode
@@ -125,7 +108,7 @@ class Joint:
         self.previous = {
             new: place
             for place, (old, new) in enumerate(zip(state, self.results, strict=False))
-            if old in kept and new in kept and new not in state and _is_dense(new)
+            if old in kept and new in kept and new not in state and graphs.is_dense(new)
         }
         self.used_operands = {
             place
@@ -156,134 +139,5 @@ class Joint:
             return False
         return not (graphs.is_view(node) or graphs.symbols_of_one_step(node.graph, fake.shape[1:]))
 
-    def backward(self, given: Collection[int]) -> Backward:
-        """For gradients of the results at these places. Zeros for the rest could turn into NaN."""
-        key = frozenset(given)
-        if key not in self._backwards:
-            self._backwards[key] = self._build_backward(*self._find_live(set(given)))
-        return self._backwards[key]
-
-    def _find_live(self, live: set[int]) -> tuple[list[int], set[Node]]:
-        while True:
-            nodes = graphs.descendants(self.module.graph, [self.tangents[p] for p in live])
-            found = {p for p, grad in self.grads.items() if p < self.carried and grad in nodes}
-            if found <= live:
-                return sorted(live), nodes
-            live |= found
-
-    def _build_backward(self, live: list[int], flowing: set[Node]) -> Backward:
-        graph, copies = graphs.copy_of(self.module)
-        carried = [place for place in live if place < self.carried]
-        reached = [place for place, grad in self.grads.items() if grad in flowing]
-        stacked = [p for p in reached if self.carried <= p < self.carried + self.sliced]
-        summed = [place for place in reached if place >= self.carried + self.sliced]
-
-        def argument(fake: Tensor) -> Node:
-            with graph.inserting_before(next(iter(graph.nodes))):
-                node = graph.placeholder("extra")
-            node.meta["val"] = fake
-            return node
-
-        def grad_of(place: int) -> Node:
-            if place in reached:
-                return copies[self.grads[place]]
-            tangent = copies[self.tangents[place]]
-            return sparse.call(graph, value(tangent), aten.zeros_like.default, tangent)
-
-        with apart([value(x) for x in self.inputs]):
-            fakes = [value(self.inputs[place]) for place in summed]
-            totals = [argument(call.empty(fake, fake.shape)) for fake in fakes]
-            end = graph.output_node()
-            with graph.inserting_before(end):
-                sums = [
-                    sparse.call(graph, value(total), aten.add.Tensor, total, grad_of(place))
-                    for total, place in zip(totals, summed, strict=True)
-                ]
-                earlier = [copies[self.inputs[place]] for place in self.previous.values()]
-                end.args = ([*map(grad_of, carried), *sums, *earlier, *map(grad_of, stacked)],)
-            idle = graphs.descendants(self.module.graph, self.tangents.values()) - flowing
-            _cut_off(graph, {copies[node] for node in idle})
-            sparse.add_rows_to_totals(graph)
-
-            state = [copies[self.tangents[place]] for place in carried] + totals
-            state += [copies[node] for node in self.previous]
-            slices = {copies[x]: ("tape", place) for place, x in enumerate(self.taped)}
-            closed: dict[Node, tuple[str, Any]] = {}
-            for place, node in enumerate(self.inputs):
-                is_slice = self.carried <= place < self.carried + self.sliced
-                if is_slice or node not in self.varying:
-                    (slices if is_slice else closed)[copies[node]] = "operand", place
-            for place, node in self.tangents.items():
-                if place not in live:
-                    closed[copies[node]] = "zeros", value(node)
-                elif place >= self.carried:
-                    slices[copies[node]] = "gradient", place
-            for node in self.taped:
-                if not _is_dense(node):
-                    stored = argument(call.empty(value(node), value(node).shape))
-                    slices[stored] = slices.pop(copies[node])
-                    _replace(copies[node], tape.restride, stored, _order(value(node)))
-            for place, node in enumerate(self.ragged):
-                whole, bounds = argument(value(node)), argument(torch.empty(2, dtype=torch.int64))
-                closed[whole], slices[bounds] = ("ragged", place), ("bounds", place)
-                _replace(copies[node], tape.PIECE, whole, bounds)
-
-        outputs = graphs.outputs_of(graph)
-        given = {*state, *slices, *closed}
-        # A size that is no argument comes in as one, or its tensor would have to.
-        sizes = {x for x in graph.nodes if x not in given and _is_size(x, self.module.graph)}
-        needed = graphs.ancestors(outputs, lambda node: node in given or node in sizes)
-        closed |= {x: ("size", value(x)) for x in graph.nodes if x in sizes}
-        slices = {node: source for node, source in slices.items() if node in needed}
-        closed = {
-            node: source
-            for node, source in closed.items()
-            if node in needed or (source[0] == "operand" and isinstance(value(node), torch.SymInt))
-        }
-        body = graphs.extract(graph, [*state, *slices, *closed], outputs)
-        sources = list(slices.values()), list(closed.values())
-        return Backward(body, carried, summed, list(self.previous.values()), stacked, *sources)
-
-
-def _is_size(node: Node, original: Graph) -> bool:
-    number = node.meta.get("val")
-    return isinstance(number, torch.SymInt) and not graphs.symbols_of_one_step(original, number)
-
-
-def _is_dense(node: Node) -> bool:
-    fake, step = value(node), 1
-    for size, stride in zip(fake.shape[::-1], fake.stride()[::-1], strict=True):
-        if not (is_known(size == 1) or is_known(stride == step)):
-            return False
-        step = step * size
-    return True
-
-
-def _order(fake: Tensor) -> list[int]:
-    """The dimensions, from the outermost in memory."""
-    hints = [
-        size.node.hint or 0 if isinstance(size, torch.SymInt) else size for size in fake.stride()
-    ]
-    return sorted(range(fake.ndim), key=lambda dim: -hints[dim])
-
-
-def _replace(node: Node, function: Any, *args: Any) -> None:
-    with node.graph.inserting_after(node):
-        node.replace_all_uses_with(sparse.call(node.graph, value(node), function, *args))
-
-
-def _cut_off(graph: Graph, idle: set[Node]) -> None:
-    """These are gradients of results that nothing used, so they are 0."""
-    for node in list(graph.nodes):
-        if node in idle or idle.isdisjoint(node.all_input_nodes) or graphs.is_fixed_size(node):
-            continue
-        if sparse.is_plain_sum(node):
-            [kept] = [part for part in node.args if part not in idle]
-            if graphs.are_equal(value(kept).stride(), value(node).stride()):
-                node.replace_all_uses_with(kept)
-                continue
-        for part in node.all_input_nodes:
-            if part in idle and isinstance(value(part), Tensor):
-                with graph.inserting_before(node):
-                    zeros = sparse.call(graph, value(part), aten.zeros_like.default, part)
-                node.replace_input_with(part, zeros)
+    def is_slice(self, place: int) -> bool:
+        return self.carried <= place < self.carried + self.sliced

@@ -1,4 +1,4 @@
-"""examples/decoder.py learns its task, and its loop is TensorFlow's."""
+"""The examples' loops are TensorFlow's, and the decoder learns its task."""
 
 import importlib
 from pathlib import Path
@@ -41,3 +41,12 @@ def test_logits_and_gradients_match_tensorflow(example, is_compiled):
     assert len({len(model(prompt)) for prompt in prompts}) > 1
     for prompt in prompts:
         assert_matches_tensorflow(ours, theirs, (prompt, *weights))
+
+
+@pytest.mark.parametrize("name", ["beam_search", "rollout"])
+@pytest.mark.parametrize(
+    "options", [[], pytest.param(["--compile"], marks=pytest.mark.exhaustive)], ids=str
+)
+def test_a_long_loop_agrees_with_tensorflow(example, name, options, capsys):
+    importlib.import_module(name).main([*options, "--tensorflow"])
+    assert capsys.readouterr().out.endswith(f"{2 + len(options)} ways agree\n")

@@ -1,0 +1,185 @@
+"""Builds the body of the backward loop from a step's joint graph."""
+
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from torch_tfops._torch.loops import graphs, sparse, tape
+from torch_tfops._torch.loops.call import apart, empty, guess
+from torch_tfops._torch.loops.joint import Joint
+from torch_tfops._torch.rewriting import are_equal, is_call, value
+
+aten = torch.ops.aten
+
+# The kind of an operand, and which one of that kind.
+Source = tuple[str, Any]
+
+
+class Backward(NamedTuple):
+    """The backward loop's body, and where each of its operands comes from.
+
+    Its state is the gradients of `carried`, the totals of `summed`, and the values of `previous`.
+    Its first rows are the gradients of `stacked`. Those are all places among the forward operands,
+    as are the keys of `products`: such a gradient is `left.T @ right`, over the rows of all steps.
+    """
+
+    body: GraphModule
+    carried: list[int]
+    summed: list[int]
+    previous: list[int]
+    stacked: list[int]
+    products: dict[int, list[Source]]
+    sliced: list[Source]
+    closed_over: list[Source]
+
+
+def build(joint: Joint, given: Collection[int]) -> Backward:
+    """For gradients of the results at these places. Zeros for the rest could turn into NaN."""
+    live = set(given)
+    while True:
+        flowing = graphs.descendants(joint.module.graph, [joint.tangents[p] for p in live])
+        found = {p for p, grad in joint.grads.items() if p < joint.carried and grad in flowing}
+        if found <= live:
+            break
+        live |= found
+    with apart([value(x) for x in joint.inputs]):
+        return _Builder(joint, live, flowing).finish()
+
+
+class _Builder:
+    """Works on a copy of the joint graph."""
+
+    def __init__(self, joint: Joint, live: set[int], flowing: set[Node]) -> None:
+        self.joint, (self.graph, self.copies) = joint, graphs.copy_of(joint.module)
+        self.slices: dict[Node, Source] = {}
+        self.closed_over: dict[Node, Source] = {}
+        self.carried = sorted(place for place in live if place < joint.carried)
+        self.reached = [place for place, grad in joint.grads.items() if grad in flowing]
+        idle = graphs.descendants(joint.module.graph, joint.tangents.values()) - flowing
+        self._cut_off({self.copies[node] for node in idle})
+        self._find_operands(live)
+        self._find_tapes()
+
+    def finish(self) -> Backward:
+        joint, graph, end = self.joint, self.graph, self.graph.output_node()
+        grads = dict(zip(joint.grads, graphs.outputs_of(graph)[len(joint.results) :], strict=True))
+        stacked = [place for place in self.reached if joint.is_slice(place)]
+        rows = [grads[place] for place in stacked]
+        tangents = [self.copies[joint.tangents[place]] for place in self.carried]
+        summed, totals, products = [], [], {}
+        with graph.inserting_before(end):
+            results = [
+                grads[place] if place in self.reached else self._zeros_like(tangent)
+                for place, tangent in zip(self.carried, tangents, strict=True)
+            ]
+            for place in (p for p in self.reached if p >= joint.carried + joint.sliced):
+                if factors := self._factors(grads[place]):
+                    rows += [x for x in factors if x not in self.slices and x not in rows]
+                    products[place] = [
+                        self.slices.get(x) or ("row", rows.index(x)) for x in factors
+                    ]
+                    continue
+                fake = empty(value(grads[place]), value(grads[place]).shape)
+                summed.append(place)
+                totals.append(self._argument(fake))
+                results.append(sparse.call(graph, fake, aten.add.Tensor, totals[-1], grads[place]))
+        earlier = [self.copies[joint.inputs[place]] for place in joint.previous.values()]
+        end.args = ([*results, *earlier, *rows],)
+        sparse.add_rows_to_totals(graph)
+        body = self._extract([*tangents, *totals, *map(self.copies.__getitem__, joint.previous)])
+        places = self.carried, summed, list(joint.previous.values()), stacked, products
+        return Backward(body, *places, list(self.slices.values()), list(self.closed_over.values()))
+
+    def _cut_off(self, idle: set[Node]) -> None:
+        """These are gradients of results that nothing used, so they are 0."""
+        for node in list(self.graph.nodes):
+            if node in idle or node.op == "output" or idle.isdisjoint(node.all_input_nodes):
+                continue
+            if sparse.is_plain_sum(node):
+                [kept] = [part for part in node.all_input_nodes if part not in idle]
+                if are_equal(value(kept).stride(), value(node).stride()):
+                    node.replace_all_uses_with(kept)
+                    continue
+            for part in node.all_input_nodes:
+                if part in idle and isinstance(value(part), Tensor):
+                    with self.graph.inserting_before(node):
+                        node.replace_input_with(part, self._zeros_like(part))
+
+    def _find_operands(self, live: set[int]) -> None:
+        joint, copies = self.joint, self.copies
+        for place, node in enumerate(joint.inputs):
+            if joint.is_slice(place):
+                self.slices[copies[node]] = "operand", place
+            elif node not in joint.varying:
+                self.closed_over[copies[node]] = "operand", place
+        for place, node in joint.tangents.items():
+            if place not in live:
+                self.closed_over[copies[node]] = "zeros", value(node)
+            elif place >= joint.carried:
+                self.slices[copies[node]] = "gradient", place
+
+    def _find_tapes(self) -> None:
+        for place, node in enumerate(self.joint.taped):
+            row, fake = self.copies[node], value(node)
+            if not graphs.is_dense(node):
+                row = self._argument(empty(fake, fake.shape))
+                order = sorted(range(fake.ndim), key=lambda dim: -guess(fake.stride(dim)))
+                self._replace(node, tape.restride, row, order)
+            self.slices[row] = "tape", place
+        for place, node in enumerate(self.joint.ragged):
+            whole = self._argument(value(node))
+            bounds = self._argument(torch.empty(2, dtype=torch.int64))
+            self.closed_over[whole], self.slices[bounds] = ("ragged", place), ("bounds", place)
+            self._replace(node, tape.PIECE, whole, bounds)
+
+    def _factors(self, grad: Node) -> list[Node] | None:
+        """For a weight's gradient from a few rows. One product for all steps is much faster."""
+        order = 1
+        while is_call(grad, aten.t.default):
+            grad, order = grad.all_input_nodes[0], -order
+        if not is_call(grad, aten.mm.default):
+            return None
+        left, right = grad.args
+        shapes = value(left).shape, value(right).shape
+        if graphs.symbols_of_one_step(self.joint.module.graph, shapes):
+            return None
+        sizes = [math.prod(map(guess, shape)) for shape in (*shapes, value(grad).shape)]
+        if sizes[0] + sizes[1] > sizes[2]:
+            return None
+        if is_call(left, aten.t.default):
+            return [left.args[0], right][::order]
+        return [sparse.call(self.graph, value(left).t(), aten.t.default, left), right][::order]
+
+    def _extract(self, state: list[Node]) -> GraphModule:
+        """Leaves out the operands that nothing needs, but for symbols."""
+        given, outputs = {*state, *self.slices, *self.closed_over}, graphs.outputs_of(self.graph)
+        # A size comes in by itself, or its tensor would have to.
+        for old, node in self.copies.items():
+            if node not in given and graphs.is_fixed_size(old):
+                self.closed_over[node] = "size", value(node)
+        needed = graphs.ancestors(outputs, lambda x: x in given or x in self.closed_over)
+        self.slices = {node: source for node, source in self.slices.items() if node in needed}
+        self.closed_over = {
+            node: source
+            for node, source in self.closed_over.items()
+            if node in needed or (source[0] == "operand" and isinstance(value(node), torch.SymInt))
+        }
+        return graphs.extract(self.graph, [*state, *self.slices, *self.closed_over], outputs)
+
+    def _argument(self, fake: Tensor) -> Node:
+        with self.graph.inserting_before(next(iter(self.graph.nodes))):
+            node = self.graph.placeholder("extra")
+        node.meta["val"] = fake
+        return node
+
+    def _zeros_like(self, node: Node) -> Node:
+        return sparse.call(self.graph, value(node), aten.zeros_like.default, node)
+
+    def _replace(self, old: Node, function: Any, *args: Any) -> None:
+        node = self.copies[old]
+        with self.graph.inserting_after(node):
+            node.replace_all_uses_with(sparse.call(self.graph, value(node), function, *args))

@@ -63,7 +63,7 @@ def _lower(node: Node) -> None:
         found = dict(zip(given, values, strict=False))
         args = torch.fx.node.map_arg(node.args[1:], found.__getitem__)
         results[:] = _as_while(values[len(given) :], loop.body, *args, used=used)
-        return results
+        return results * 2  # a list of one would pass for a tensor
 
     fake_mode = lazy.V.fake_mode
     fake_mode.allow_scalar_outputs = True  # which only fullgraph would set

@@ -155,7 +155,26 @@ def map_of_nothing(xs, w, n):
 
 def many_steps(xs, w, n):
     """More than one block of tape holds."""
-    return repeat(lambda h: h + (h @ w).sin() / 300, xs, 256 * n + n // 3)
+
+    def step(i, h, out):
+        h = h + tfops.unsorted_segment_sum((h @ w).sin(), torch.arange(4) // 2, 4) / 300
+        return i + 1, h, out.write(i, h)
+
+    start = 0, xs, tfops.TensorArray(xs.dtype, 800)
+    return tfops.while_loop(lambda i, *_: i < 256 * n + n // 3, step, start)[2].stack()
+
+
+SETTINGS = {"rate": 0.25}
+
+
+def outer_numbers(xs, w, n):
+    rate, rows = SETTINGS["rate"] * 2, xs.shape[0] + 1
+    table = T([1.0, 2, 3, 4, 5, 6, 7, 8, 9]).double()
+
+    def step(h):
+        return (h * rate + T([3.0, 1, 4, 1, 5, 9, 2, 6, 5])[4:7] * table[:3]).sin() @ w / rows
+
+    return repeat(step, xs, n)
 
 
 BODIES = [
@@ -169,12 +188,12 @@ BODIES = [
         unused_error,
         own_derivative,
     ),
-    *(selected_rows, branches, map_of_nothing, many_steps),
+    *(selected_rows, branches, map_of_nothing, many_steps, outer_numbers),
 ]
 QUICK = {
     "aot_eager": [one_row, unused_error, own_derivative],
     "export": [two_views],
-    "inductor": [many_steps],
+    "cpp_wrapper": [many_steps],
 }
 
 
@@ -207,7 +226,7 @@ def dropped_in_a_checkpoint(x, n):
 @each(
     [dropped_in_a_while, dropped_in_a_map, dropped_in_a_checkpoint],
     ["aot_eager", "inductor", "cpp_wrapper", "export"],
-    {"aot_eager": [dropped_in_a_map, dropped_in_a_checkpoint]},
+    {"aot_eager": [dropped_in_a_map]},
 )
 def test_backward_sees_the_random_numbers_of_forward(program, way):
     x = torch.ones(4, 512, requires_grad=True)
@@ -275,6 +294,13 @@ def test_a_body_must_not_change_an_outer_tensor():
 
     with pytest.raises(Exception, match="input mutation"):
         compiled(function)(torch.ones(2))
+
+
+def test_an_exported_loop_runs_in_inference_mode():
+    args = arguments(3)
+    module = traced("export", assigned_rows, args)
+    with torch.inference_mode():
+        assert_close(module(*args), assigned_rows(*args))
 
 
 def test_an_exported_loop_has_forward_derivatives_and_refuses_a_second_backward():

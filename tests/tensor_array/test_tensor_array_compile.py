@@ -158,7 +158,7 @@ def test_export_survives_saving_and_differentiates(program, way, device):
     check(program, traced(way, program, arguments(1, device)), *arguments(3, device))
 
 
-@each([growing, scans, map_and_folds, while_in_while], ["cpp_wrapper"], {"cpp_wrapper": [growing]})
+@each([growing, scans, map_and_folds, while_in_while], ["cpp_wrapper"], {})
 def test_the_steps_run_from_cpp(program, way, device):
     function = traced(way, program, ())
     for n in 3, 0:

@@ -63,7 +63,7 @@ def allocated_bytes(call):
 @each(
     [arrays, growing_array, slices, nested, fold_into_an_array],
     ["aot_eager", "export", "inductor"],
-    {"aot_eager": [slices], "export": [arrays]},
+    {"export": [arrays]},
 )
 def test_ten_times_the_steps_allocate_ten_times_the_memory(program, way):
     def cost(steps):

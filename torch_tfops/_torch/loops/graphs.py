@@ -1,6 +1,7 @@
 """A loop's body as a graph of ATen ops, free of mutation, and questions about such graphs."""
 
 import operator
+import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ _Made = TypeVar("_Made")
 IS_FUNCTIONAL = "tfops_is_functional"  # in the `meta` of a body
 _COPIES = aten.clone.default, aten.detach.default, aten.alias.default
 _KEPT_FOR_A_BODY = 32
+_TRACING = threading.RLock()  # torch's tracer keeps its state in globals
 _MADE: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
 
@@ -27,9 +29,10 @@ def remembered(loop: Loop, purpose: Hashable, make: Callable[[], _Made]) -> _Mad
     """What `make` returned for this body before. The purpose must cover all else that it reads."""
     made = _MADE.setdefault(loop.body, {})
     if (found := made.get(purpose)) is None:
-        if len(made) >= _KEPT_FOR_A_BODY:
-            made.clear()
-        found = made[purpose] = make()
+        with _TRACING:
+            if len(made) >= _KEPT_FOR_A_BODY:
+                made.clear()
+            found = made[purpose] = make()
     return found
 
 

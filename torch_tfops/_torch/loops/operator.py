@@ -113,7 +113,7 @@ def _record(mode: Any, *args: Any) -> tuple[Tensor, ...]:
     rows = [node.meta["val"] for node in graphs.outputs_of(body.graph)[len(loop.state) :]]
     with apart(loop.operands):
         results = loop.empty_results(rows, new_length)
-    inductor.mend_graph_of(results[0])
+    inductor.mend_graph_of(examples[0])
     for_inductor.install()
     return track_tensor_tree(results, proxy, constant=None, tracer=tracer)
 

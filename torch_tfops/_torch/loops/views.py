@@ -15,8 +15,8 @@ from torch_tfops._torch.loops.call import Loop
 
 # By the name of the method, the function or the op. None can fail on some values, or make a NaN.
 _VIEWS = {
-    *("T", "mT", "t", "numpy_T", "transpose", "swapaxes", "permute", "movedim", "flip"),
-    *("select", "slice", "narrow", "squeeze", "unsqueeze", "getitem", "alias", "contiguous"),
+    *("T", "mT", "t", "numpy_T", "transpose", "swapaxes", "permute", "movedim"),
+    *("select", "slice", "narrow", "squeeze", "unsqueeze", "getitem", "alias"),
     *("view", "reshape", "flatten", "unflatten"),
 }
 

@@ -17,7 +17,7 @@ enum class Function { kOne, kExp, kHalfSquare, kRectifier, kStep };
 struct FormulaOperand {
   const void* data;
   Side side;
-  int64_t row_stride, head_stride;
+  int64_t rows, row_stride, head_stride;
   bool repeats;  // whether one element stands for its whole head; otherwise they are adjacent
 };
 

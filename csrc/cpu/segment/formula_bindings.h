@@ -129,7 +129,11 @@ class FormulaBindings : segment::GatherBindings<Device> {
     check_like(call.op, "an operand", tensor,
                {rows, heads == 1 ? 1 : whole.heads, width == 1 ? 1 : whole.width}, "data", like);
     if (width > 1 && tensor.stride(2) > 1) tensor = torch::stable::contiguous(tensor);
-    return {tensor.const_data_ptr(), side, tensor.stride(0), heads == 1 ? 0 : tensor.stride(1),
+    return {tensor.const_data_ptr(),
+            side,
+            rows,
+            tensor.stride(0),
+            heads == 1 ? 0 : tensor.stride(1),
             width == 1 || tensor.stride(2) == 0};
   }
 };

@@ -38,40 +38,42 @@ constexpr auto kMultiplyUnlessZero = [](auto value, auto x) TFOPS_INLINE_LAMBDA 
 };
 
 // Sets each element of the batch to combine(element, the operand's).
+template <class Shape, bool kRepeats, bool kOneHead, class T, class Combine>
+[[gnu::noinline]] void apply_to_heads(T* out, int64_t count, const HeadShape shape,
+                                      const FormulaOperand operand, const uint32_t* rows,
+                                      int64_t fetched, Combine combine) {
+  constexpr int kLanes = Shape::kLanes;
+  const int64_t width = Shape::known(shape.width), heads = kOneHead ? 1 : shape.heads;
+  const T* const data = static_cast<const T*>(operand.data);
+  for (int64_t edge = 0; edge < count; ++edge) {
+    if (fetched > 0) {
+      prefetch<T>(uintptr_t(data) + rows[edge + kAhead] * operand.row_stride * sizeof(T), fetched);
+    }
+    const T* in = data + rows[edge] * operand.row_stride;
+    for (int64_t head = 0; head < heads; ++head, in += operand.head_stride, out += width) {
+      const auto repeated = splat<kLanes>(kRepeats ? *in : T{});
+      fill_row<Shape>(out, width, [=](int64_t column) TFOPS_INLINE_LAMBDA {
+        return combine(load<T, kLanes>(out + column),
+                       kRepeats ? repeated : load<T, kLanes>(in + column));
+      });
+    }
+  }
+}
+
 template <class T, class Combine>
-[[gnu::noinline]] void apply(T* batch, int64_t count, HeadShape shape, FormulaOperand operand,
-                             const uint32_t* rows, Combine combine) {
+void apply(T* batch, int64_t count, HeadShape shape, FormulaOperand operand, const uint32_t* rows,
+           bool prefetches, Combine combine) {
   const int64_t extent =
       (shape.heads - 1) * operand.head_stride + (operand.repeats ? 1 : shape.width);
+  const int64_t fetched = prefetches ? std::min(extent, shape.size()) : 0;
   // Where it can, the whole row counts as one head.
   if (shape.width == 1 && operand.head_stride == 1) operand.repeats = false;
   if (operand.head_stride == (operand.repeats ? 0 : shape.width)) shape = {1, shape.size()};
-  const int64_t fetched = std::min(extent, shape.size());
-
   visit_row_shape<T>(shape.width, [&]<class Shape>(Shape) {
-    constexpr int kLanes = Shape::kLanes;
-    const auto run = [&, operand, shape](auto read) TFOPS_INLINE_LAMBDA {
-      const int64_t width = Shape::known(shape.width);
-      const T* const data = static_cast<const T*>(operand.data);
-      T* out = batch;
-      for (int64_t edge = 0; edge < count; ++edge) {
-        prefetch<T>(uintptr_t(data) + rows[edge + kAhead] * operand.row_stride * sizeof(T),
-                    fetched);
-        const T* in = data + rows[edge] * operand.row_stride;
-        for (int64_t head = 0; head < shape.heads; ++head) {
-          fill_row<Shape>(out, width, [=](int64_t column) TFOPS_INLINE_LAMBDA {
-            return combine(load<T, kLanes>(out + column), read(in, column));
-          });
-          in += operand.head_stride;
-          out += width;
-        }
-      }
-    };
-    if (operand.repeats) {
-      run([](const T* in, int64_t) TFOPS_INLINE_LAMBDA { return splat<kLanes>(*in); });
-    } else {
-      run([](const T* in, int64_t at) TFOPS_INLINE_LAMBDA { return load<T, kLanes>(in + at); });
-    }
+    const auto loop = operand.repeats    ? apply_to_heads<Shape, true, false, T, Combine>
+                      : shape.heads == 1 ? apply_to_heads<Shape, false, true, T, Combine>
+                                         : apply_to_heads<Shape, false, false, T, Combine>;
+    loop(batch, count, shape, operand, rows, fetched, combine);
   });
 }
 
@@ -120,9 +122,9 @@ void fold(T* batch, int64_t count, HeadShape shape, HeadShape result) {
 
 // Sets out[rows[edge] - first_row] to combine(itself, the edge's row of the batch).
 template <class T, class Combine>
-void emit(const T* batch, int64_t count, int64_t width, const uint32_t* rows, int64_t first_row,
-          T* out, Combine combine) {
-  visit_row_shape<T>(width, [&]<class Shape>(Shape) {
+[[gnu::noinline]] void emit(const T* batch, int64_t count, int64_t width, const uint32_t* rows,
+                            int64_t first_row, T* out, Combine combine) {
+  visit_row_shape<T>(width, [=]<class Shape>(Shape) {
     const int64_t size = Shape::known(width);
     for (int64_t edge = 0; edge < count; ++edge) {
       T* row = out + (rows[edge] - first_row) * size;
@@ -164,7 +166,11 @@ class Evaluator {
     const Formula& formula = formula_;
     const auto pass = [&](std::span<const FormulaOperand> operands, auto combine) {
       for (const FormulaOperand& operand : operands) {
-        apply(batch, count, formula.whole, operand, chunk.of(operand.side, first), combine);
+        // The processor follows rows that are read in order by itself.
+        const bool is_in_order = operand.side == (formula.by_edge ? Side::kEdge : Side::kId);
+        const bool is_far = operand.rows * operand.row_stride * sizeof(T) > kNearCacheBytes;
+        apply(batch, count, formula.whole, operand, chunk.of(operand.side, first),
+              is_far && !is_in_order, combine);
       }
     };
     std::span<const FormulaOperand> terms = formula.terms, factors = formula.factors;

@@ -85,10 +85,10 @@ def _averaged(gather: Gather, sums: Tensor) -> Tensor:
 def _operands(gather: Gather, *tensors: Tensor | None) -> tuple[torch.dtype, list[Any]]:
     """The dtype that they promote to, and each in that of its arithmetic."""
     present = [tensor for tensor in tensors if tensor is not None]
-    if any(tensor.ndim != 3 for tensor in present):
+    if {tensor.ndim for tensor in present} != {3}:
         shapes = [list(tensor.shape) for tensor in present]
         raise ValueError(f"{gather.op}: rows must be heads by width, got shapes {shapes}")
-    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in present))
+    dtype = functools.reduce(torch.promote_types, {tensor.dtype for tensor in present})
     wide = dtypes.accumulator(dtype)
     return dtype, [None if tensor is None else dtypes.cast(tensor, wide) for tensor in tensors]
 
@@ -99,9 +99,8 @@ def _define(op: str, arguments: str, function: Callable[..., Tensor]) -> Callabl
         _checks.check_data(op, data, dtypes.FLOATS)
         name, by_edge = ("data", data) if sources is None else ("sources", sources)
         _checks.check_length(op, name, by_edge, targets, "targets")
-        gather = Gather(op, Edges(sources, targets, order, ends), ends.shape[0])
-        if sources is not None:
-            gather = gather._replace(back=(source_order, source_ends))
+        back = (None, None) if sources is None else (source_order, source_ends)
+        gather = Gather(op, Edges(sources, targets, order, ends), ends.shape[0], back=back)
         return function(gather, data, *rest)
 
     return composite(f"{op}(Tensor data, {arguments}, {_GRAPH}) -> Tensor", call)

@@ -35,6 +35,10 @@ def _sum_like(operand: Tensor, side: str, formula: Formula, gather: Gather) -> T
     return sum_onto(side, formula, gather, operand.shape[1], operand.shape[2])
 
 
+def _has_columns_of(rows: Tensor | None, operand: Tensor) -> bool:
+    return rows is not None and rows.shape[1:] == operand.shape[1:]
+
+
 def _parts(args: tuple[Any, ...]) -> tuple[Formula, bool, int, int, Gather]:
     by_edge, heads, width, count = args[10:14]
     gather = Gather(args[20], Edges(*args[14:18]), count, back=args[18:20])
@@ -84,12 +88,16 @@ class Evaluate(Primitive):
         if not any(needs[3:7]) or (inner := formula.derivative()) is None:
             return tuple(grads)
         inner = inner.times(result, grad)
-        for at, side in enumerate(SIDES, 3):
-            is_scaled = side == formula.scaled_side
-            if needs[at]:
-                scaled = inner.times("edge", formula.scale if is_scaled else None)
-                grads[at] = _sum_like(operands[at], side, scaled, gather)
-            if is_scaled and needs[6]:
+        by_edge_term: Any = _sum_like(operands[5], "edge", inner, gather) if needs[5] else None
+        grads[5] = by_edge_term
+        for at, side in enumerate(SIDES[:2], 3):
+            scale = formula.scale if side == formula.scaled_side else None
+            if needs[at] and scale is None and _has_columns_of(by_edge_term, operands[at]):
+                towards = gather.transposed(operands[at].shape[0]) if side == "index" else gather
+                grads[at] = towards.of_own_rows().reduce(by_edge_term)  # in one pass
+            elif needs[at]:
+                grads[at] = _sum_like(operands[at], side, inner.times("edge", scale), gather)
+            if scale is not None and needs[6]:
                 grads[6] = _sum_like(operands[6], "edge", inner.times(side, operands[at]), gather)
         return tuple(grads)
 

@@ -14,6 +14,7 @@ from benchmarks.harness import run_torch
 from benchmarks.peers_jax import run_jax
 from benchmarks.peers_tensorflow import run_tensorflow
 from benchmarks.segment.gather_workloads import GRAPH, OTHER_GRAPH, OTHER_SPARSE, SPARSE, Problem
+from benchmarks.segment.statistics_workloads import STATISTICS
 
 
 def cases(makers: dict[str, Callable[[], Problem]], wanted: str) -> Iterator[harness.Case]:
@@ -59,6 +60,7 @@ TABLES = [
             ("Sparse reductions: other shapes", OTHER_SPARSE, 2.3),
             ("Sorted, softmax, messages", GRAPH, 2),
             ("Sorted, softmax, messages: other shapes", OTHER_GRAPH, 2),
+            ("Statistics and broadcast weights", STATISTICS, 2),
         ]
     ),
     harness.Table("Peak memory of message passing", peak_memory),

@@ -14,19 +14,21 @@ torch_geometric = pytest.importorskip("torch_geometric")
 
 from torch_geometric import nn as stock  # noqa: E402
 
-from torch_tfops import pyg, segment  # noqa: E402
+from torch_tfops import pyg  # noqa: E402
+from torch_tfops.segment._ids._primitives import Group  # noqa: E402
 
 
 @pytest.fixture
 def groupings(monkeypatch):
-    """A weak reference to the ids of each `Segments` that is made."""
-    made, original = [], segment.Segments.__init__
+    """A weak reference to each grouping that is made."""
+    made, original = [], Group.op
 
-    def recording(self, *args):
-        original(self, *args)
-        made.append(weakref.ref(self.segment_ids))
+    def recording(*args):
+        order, ends = original(*args)
+        made.append(weakref.ref(order))
+        return order, ends
 
-    monkeypatch.setattr(segment.Segments, "__init__", recording)
+    monkeypatch.setattr(Group, "op", recording)
     return made
 
 
@@ -120,4 +122,4 @@ def test_a_grouping_dies_with_its_graph(groupings):
     assert groupings[0]() is not None
     del graph
     gc.collect()
-    assert [ids() for ids in groupings] == [None, None]
+    assert [order() for order in groupings] == [None, None]

@@ -11,7 +11,6 @@ from torch_geometric.nn import Linear, conv
 from torch_geometric.utils.loop import compute_loop_attr
 from torch_geometric.utils.sparse import set_sparse_value
 
-from torch_tfops import segment
 from torch_tfops.pyg import _fusing
 from torch_tfops.pyg._aggregations import reduce_by_index
 from torch_tfops.pyg._graphs import EdgeList, Graph, graph_of, read_edges
@@ -119,19 +118,19 @@ class TransformerConv(conv.TransformerConv):
         if features is not None:
             # The projection is linear, so it can be applied to the queries and the sums instead.
             if _is_matrix(self.lin_edge) and features.shape[1] <= self.out_channels:
-                features, matrix = features.unsqueeze(1), _matrix_by_head(self)
-                query = torch.einsum("nhc,hcd->nhd", query, matrix)
-                features = features.to(query.dtype)  # as autocast would have
+                matrix = _block_diagonal(_matrix_by_head(self))
+                query = _by_head(self, query.flatten(1) @ matrix)
+                features = features.unsqueeze(1).to(query.dtype)  # as autocast would have
             else:
                 features = _by_head(self, self.lin_edge(features))
             scores = scores + _graph_ops.DOT(features, query, *graph.from_edges())
-        self._alpha = segment.segment_softmax(scores, graph.targets)
+        self._alpha = graph.softmax(scores)
         shares = functional.dropout(self._alpha, self.dropout, self.training)
-        out = _graph_ops.REDUCE(value, shares, reduction, *graph.from_nodes(value))
+        out = graph.reduce(value, shares, reduction)
         if features is None:
             return out
         sums = _graph_ops.REDUCE(features, shares, reduction, *graph.from_edges())
-        return out + (sums if matrix is None else torch.einsum("nhd,hcd->nhc", sums, matrix))
+        return out + (sums if matrix is None else _by_head(self, sums.flatten(1) @ matrix.T))
 
 
 def _prepare(
@@ -205,10 +204,10 @@ def _attend(
     shown: Tensor | None,
 ) -> Any:
     """The rest of either GAT."""
-    shares = segment.segment_softmax(scores, graph.targets)
+    shares = graph.softmax(scores)
     shares = functional.dropout(shares, layer.dropout, layer.training)
     reduction = _fusing.reduction_of(layer.aggr_module)
-    out = _graph_ops.REDUCE(sources, shares, reduction, *graph.from_nodes(sources))
+    out = graph.reduce(sources, shares, reduction)
     out = out.flatten(1) if layer.concat else out.mean(1)
     if layer.res is not None and receivers is not None:
         out = out + layer.res(receivers)
@@ -236,5 +235,12 @@ def _matrix_by_head(layer: Any) -> Tensor:
     return layer.lin_edge.weight.view(layer.heads, layer.out_channels, -1)
 
 
+def _block_diagonal(blocks: Tensor) -> Tensor:
+    """One product with this is quicker than a batch of narrow ones."""
+    heads, rows, columns = blocks.shape
+    diagonal = torch.eye(heads, dtype=blocks.dtype, device=blocks.device).view(heads, 1, heads, 1)
+    return (blocks.unsqueeze(2) * diagonal).view(heads * rows, heads * columns)
+
+
 def _by_head(layer: Any, rows: Tensor) -> Tensor:
-    return rows.unflatten(1, (layer.heads, layer.out_channels))
+    return rows.view(rows.shape[0], layer.heads, rows.shape[1] // layer.heads)

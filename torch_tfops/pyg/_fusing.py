@@ -41,13 +41,19 @@ def reduction_of(module: Any) -> str:
 
 def is_plain(layer: Any) -> bool:
     """Whether no subclass, explainer, patch or hook could want to see or change the messages."""
-    return (
-        type(layer).__module__ == "torch_tfops.pyg"
-        and not layer.explain
-        and not any(len(getattr(layer, name)) for name in _HOOKS)
-        and not any(name in vars(layer) for name in _PATCHABLE)
-        and not any(has_hooks(module) for module in layer.aggr_module.modules())
-    )
+    state = vars(layer)
+    if type(layer).__module__ != "torch_tfops.pyg" or layer.explain:
+        return False
+    for name in _HOOKS:
+        if len(state[name]):
+            return False
+    for name in _PATCHABLE:
+        if name in state:
+            return False
+    module = layer.aggr_module
+    if type(module) is not aggr.MultiAggregation:
+        return not has_hooks(module)
+    return not any(has_hooks(part) for part in module.modules())
 
 
 def has_patched_propagate(layer: Any) -> bool:

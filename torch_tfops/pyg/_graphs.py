@@ -1,21 +1,28 @@
 """Reads a layer's edges, and groups them once for all the layers and steps that share them."""
 
-import threading
+import contextlib
+import functools
+import weakref
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 from torch_geometric import EdgeIndex
 from torch_geometric.utils import to_edge_index
 
-from torch_tfops import segment
 from torch_tfops._torch.autograd import is_ordinary
+from torch_tfops.segment._edges._ops import SOFTMAX
+from torch_tfops.segment._edges._primitives import Gather
+from torch_tfops.segment._edges._terms import Edges
+from torch_tfops.segment._formulas._graph_ops import REDUCE
+from torch_tfops.segment._ids._ops import FROM_IDS
+from torch_tfops.segment._ids._primitives import Group
+from torch_tfops.segment._rows._primitives import LINEAR
 
 _FORMS_OF_A_GRAPH = 4  # with and without loops, in either direction
-# By the tensor that the user holds, and then by form: the edges as they were, and their `Graph`.
-_GRAPHS = WeakIdKeyDictionary()
-_LOCK = threading.Lock()
+# By the id of the tensor that the user holds: a reference to it, and for each form the edges as
+# they were and their `Graph`. Torch's weak dictionary of tensors is too slow for a small layer.
+_GRAPHS: dict[int, tuple[Any, dict[Any, tuple[Tensor, "Graph"]]]] = {}
 
 
 class EdgeList(NamedTuple):
@@ -87,10 +94,11 @@ class Graph:
                 self._picks = is_kept.nonzero()[:, 0]
             if self._picks is not None:
                 pairs = torch.stack([row.index_select(0, self._picks) for row in pairs])
-        self.targets = segment.Segments(pairs[1 - edges.source_row], edges.num_targets)
-        self._sources = pairs[edges.source_row].masked_fill(self.targets.segment_ids < 0, -1)
-        self._num_sources = edges.num_sources
-        self._back: tuple[Any, Any] = None, None
+        rows = pairs.unbind()
+        self._sources, self._targets = rows[edges.source_row], rows[1 - edges.source_row]
+        self._num_sources, self._is_compact = edges.num_sources, is_compact
+        self._by_target = self._grouped(self._targets, edges.num_targets)
+        self._by_source: tuple[Any, ...] = self._sources, None, None
 
     def with_loops(self, rows: Tensor, loop_rows: Tensor) -> Tensor:
         """A row for each edge, from those of the given edges and of the added loops."""
@@ -100,16 +108,38 @@ class Graph:
     def without_old_loops(self, rows: Tensor) -> Tensor:
         return rows if self._is_kept is None else rows[self._is_kept]
 
+    def reduce(self, table: Tensor, weights: Tensor | None, reduction: str) -> Tensor:
+        """Each target's reduction of its sources' rows."""
+        graph = self.from_nodes(table)
+        if self._is_compact and weights is None and reduction in LINEAR and is_ordinary(table):
+            # The kernel checks this call by itself, and the op's checks are much of a small one.
+            sources, targets, ends, order, source_ends, source_order = graph
+            edges, back = Edges(sources, targets, order, ends), (source_order, source_ends)
+            return Gather("graph_reduce", edges, ends.shape[0], back=back).reduce(
+                table, None, reduction
+            )
+        return REDUCE(table, weights, reduction, *graph)
+
+    def softmax(self, scores: Tensor) -> Tensor:
+        return SOFTMAX["segment_softmax"](scores, self._targets, None, *self._by_target)
+
     def from_nodes(self, table: Tensor) -> tuple[Any, ...]:
         """The last arguments of a graph op that reads `table` by source."""
-        if self._back[0] is None and table.requires_grad and torch.is_grad_enabled():
-            grouped = segment.Segments(self._sources, self._num_sources)
-            self._back = grouped._ends, grouped._order
-        return self._sources, *self.from_edges()[1:4], *self._back
+        if self._by_source[1] is None and table.requires_grad and torch.is_grad_enabled():
+            sources = self._sources.masked_fill(self._targets < 0, -1)
+            self._by_source = sources, *self._grouped(sources, self._num_sources)
+        sources, *grouping = self._by_source
+        return sources, self._targets, *self._by_target, *grouping
 
     def from_edges(self) -> tuple[Any, ...]:
         """Those of an op whose data has a row for each edge."""
-        return None, self.targets._ids, self.targets._ends, self.targets._order, None, None
+        return None, self._targets, *self._by_target, None, None
+
+    def _grouped(self, nodes: Tensor, count: int) -> tuple[Any, ...]:
+        """`ends` and `order`. The public op, which a tracer must see, also copies the nodes."""
+        if self._is_compact:
+            return Group.op(nodes, count, "edge_index")[::-1]
+        return FROM_IDS(nodes, count)[1:]
 
 
 def graph_of(owner: Tensor, edges: EdgeList, loops: int | None = None) -> Graph:
@@ -122,17 +152,19 @@ def graph_of(owner: Tensor, edges: EdgeList, loops: int | None = None) -> Graph:
     if not is_ordinary(pairs) or pairs.is_meta or _is_being_captured(pairs):
         return Graph(edges, loops, is_compact=False)
     form = pairs.shape, pairs.device, *edges[1:4], edges.values is None, loops
-    with _LOCK:
-        forms = _GRAPHS.setdefault(owner, {})
-        seen, graph = forms.get(form, (None, None))
-    if seen is not None and torch.equal(seen, pairs):
-        return graph
-    with torch.inference_mode(False):  # so that a later backward pass can save it
-        seen, graph = pairs.clone(), Graph(edges, loops, is_compact=True)
-    with _LOCK:
-        forms[form] = seen, graph
-        if len(forms) > _FORMS_OF_A_GRAPH:
-            del forms[next(iter(forms))]
+    key = id(owner)
+    if key not in _GRAPHS:
+        _GRAPHS[key] = weakref.ref(owner, functools.partial(_GRAPHS.pop, key)), {}
+    forms = _GRAPHS[key][1]
+    if (known := forms.get(form)) is not None and torch.equal(known[0], pairs):
+        return known[1]
+    is_inferring = torch.is_inference_mode_enabled()  # whose tensors no backward pass could save
+    with torch.inference_mode(False) if is_inferring else contextlib.nullcontext():
+        seen = pairs.clone(memory_format=torch.contiguous_format)
+        graph = Graph(EdgeList(seen, *edges[1:]), loops, is_compact=True)
+    if len(forms) >= _FORMS_OF_A_GRAPH and known is None:
+        forms.clear()
+    forms[form] = seen, graph
     return graph
 
 

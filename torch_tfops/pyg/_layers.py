@@ -38,9 +38,9 @@ def _fused(
             return None
         weights = weights.flatten()
     table = _moved(nodes, dim, 0)
-    graph = graph_of(owner, edges).from_nodes(table)
+    graph = graph_of(owner, edges)
     outs = [
-        _moved(_graph_ops.REDUCE(table, weights, reduction, *graph), 0, dim).contiguous()
+        _moved(graph.reduce(table, weights, reduction), 0, dim).contiguous()
         for reduction in reductions
     ]
     return layer.aggr_module.combine(outs) if is_multiple else outs[0]
@@ -120,7 +120,9 @@ class GINEConv(conv.GINEConv):
 
 def _by_batch(x: Tensor) -> Tensor:
     """As rows by batch by width."""
-    return _moved(x, -2, 0).reshape(x.shape[-2], math.prod(x.shape[:-2]), x.shape[-1])
+    if x.ndim == 2:
+        return x.unsqueeze(1)
+    return x.movedim(-2, 0).reshape(x.shape[-2], math.prod(x.shape[:-2]), x.shape[-1])
 
 
 class GCNConv(conv.GCNConv):

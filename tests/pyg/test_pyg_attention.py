@@ -165,6 +165,15 @@ def test_gine_takes_batches_and_a_gat_takes_one_feature_as_a_vector():
         assert_all_agree(both(name, edge_dim=1), features(NODES), graph, features(width=EDGES))
 
 
+@pytest.mark.usefixtures("fused")
+@each_layer
+def test_no_nodes_and_one_node(name):
+    layers = both(name, edge_dim=2)
+    for count in 0, 1:
+        graph = torch.zeros(2, count, dtype=torch.int64)
+        assert_all_agree(layers, features(count), graph, features(count, width=2))
+
+
 def test_attention_by_arithmetic():
     layer = pyg.GATConv(1, 1, bias=False)
     weights = {"lin.weight": [[1.0]], "att_src": [[[1.0]]], "att_dst": [[[0.0]]]}
@@ -213,6 +222,8 @@ def test_pyg_serves_hooks_patches_explainers_and_other_aggregations(name, flow):
 def test_pyg_is_told_the_size_of_a_gats_result():
     layers = both("GATConv", aggr="std")
     assert_all_agree(layers, (features(5), None), edges(5, NODES), size=(5, NODES))
+    graph = EdgeIndex(edges(NODES, 5), sparse_size=(NODES, 5))
+    assert_all_agree(both("GATConv"), (features(NODES), None), graph)
 
 
 @pytest.mark.parametrize("name", ATTENTION)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch_geometric import utils
+from torch_geometric import EdgeIndex, utils
 from torch_geometric.nn import Linear, conv
 from torch_geometric.utils.loop import compute_loop_attr
 from torch_geometric.utils.sparse import set_sparse_value
@@ -152,6 +152,8 @@ def _prepare(
     is_matrix, fill = edges.values is not None, layer.fill_value
     if layer.add_self_loops and is_matrix and features is not None:
         return None  # the loops would have no place among the features
+    if layer.add_self_loops and receivers is None and isinstance(edge_index, EdgeIndex):
+        return None  # the loops may change its size, which is then the result's
     features = None if layer.lin_edge is None else edges.features if features is None else features
     if features is not None:
         features = features.unsqueeze(1) if features.ndim == 1 else features

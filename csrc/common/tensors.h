@@ -9,6 +9,9 @@
 #include <vector>
 
 #include "common/dtypes.h"
+#ifdef USE_CUDA
+#include "cuda/allocation.h"
+#endif
 
 namespace tfops {
 
@@ -73,16 +76,35 @@ inline void check_like(const char* op, const char* name, const Tensor& tensor, S
   }
 }
 
+inline int32_t dtype_code(ScalarType dtype) {
+  return torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
+}
+
+// For an allocation that failed. On a GPU this raises the allocator's own error, or else returns
+// for a second try. On the CPU, lack of memory is the only cause.
+inline void raise_allocation_error(const Tensor& like, Shape shape, ScalarType dtype) {
+#ifdef USE_CUDA
+  double bytes = aoti_torch_dtype_element_size(dtype_code(dtype));
+  for (const int64_t size : shape) bytes *= size;
+  cuda::raise_why_allocation_fails(like.get_device_index(), bytes);
+#else
+  throw std::bad_alloc();
+#endif
+}
+
 // An uninitialised tensor on the device of `like`. This skips the dispatcher, which would cost a
 // small op a tenth of its time.
 inline Tensor allocate_strided(const Tensor& like, Shape shape, Shape strides, ScalarType dtype) {
-  using torch::stable::detail::from, torch::stable::detail::to;
   int32_t device_type;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device_type));
   AtenTensorHandle handle;
-  if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), to<int32_t>(from(dtype)),
-                               device_type, like.get_device_index(), &handle) != TORCH_SUCCESS) {
-    throw std::bad_alloc();
+  const auto try_allocating = [&] {
+    return aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype_code(dtype),
+                                    device_type, like.get_device_index(), &handle);
+  };
+  if (try_allocating() != TORCH_SUCCESS) {
+    raise_allocation_error(like, shape, dtype);
+    TORCH_ERROR_CODE_CHECK(try_allocating());
   }
   return Tensor(handle);
 }
@@ -100,13 +122,24 @@ inline Tensor allocate(const Tensor& like, Shape shape, ScalarType dtype) {
   return allocate_strided(like, shape, {strides, shape.size()}, dtype);
 }
 
+inline Tensor contiguous(const Tensor& tensor) {
+  if (tensor.is_contiguous()) return tensor;
+  Tensor copy = allocate(tensor, tensor.sizes(), tensor.scalar_type());
+  return torch::stable::copy_(copy, tensor);
+}
+
 // torch.empty_like. Only torch knows exactly how it orders dimensions that have gaps or repeats.
 inline Tensor allocate_like(const char* op, const char* name, const Tensor& like) {
   try {
     return torch::stable::empty_like(like);
   } catch (const std::runtime_error&) {
+#ifdef USE_CUDA
+    raise_allocation_error(like, like.sizes(), like.scalar_type());
+    return torch::stable::empty_like(like);
+#else
     fail<std::runtime_error>(op, ": out of memory for ", name, " of shape ",
                              shape_text(like.sizes()));
+#endif
   }
 }
 

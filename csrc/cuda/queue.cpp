@@ -1,7 +1,20 @@
 #include "cuda/queue.h"
+
+#include <algorithm>
+#include <utility>
+
 #include "common/errors.h"
+#include "cuda/allocation.h"
+
+// The emulator guards the gaps between arrays that share an allocation.
+#ifndef TFOPS_FORBID_MEMORY
+#define TFOPS_FORBID_MEMORY(memory, bytes)
+#define TFOPS_ALLOW_MEMORY(memory, bytes)
+#endif
 
 namespace tfops::cuda {
+
+constexpr size_t kScratchAlignment = 256;
 
 Queue::Queue(const char* op, int32_t device_index)
     : op_(op), device_index_(device_index), guard_(device_index) {
@@ -29,26 +42,41 @@ void Queue::fill_with_zeros(void* memory, int64_t bytes) const {
   check(cudaMemsetAsync(memory, 0, bytes, stream_));
 }
 
-void* Queue::allocate(int64_t bytes) {
+void Queue::expect_scratch(int64_t bytes) { expected_bytes_ = bytes + 8 * kScratchAlignment; }
+
+void* Queue::allocate(size_t bytes) {
   if (bytes == 0) return nullptr;
+  if (bytes > spare_.size()) {
+    const size_t size = std::max(bytes, std::exchange(expected_bytes_, 0));
+    spare_ = {borrow_from_torch(size), size};
+    TFOPS_FORBID_MEMORY(spare_.data(), size);
+  }
+  void* memory = spare_.data();
+  const size_t with_gap = (bytes / kScratchAlignment + 1) * kScratchAlignment;
+  spare_ = spare_.subspan(std::min(with_gap, spare_.size()));
+  TFOPS_ALLOW_MEMORY(memory, bytes);
+  return memory;
+}
+
+char* Queue::borrow_from_torch(size_t bytes) {
   void* memory;
   if (aoti_torch_cuda_caching_allocator_raw_alloc(bytes, &memory) != AOTI_TORCH_SUCCESS) {
-    throw std::bad_alloc();
+    raise_why_allocation_fails(device_index_, bytes);
+    TORCH_ERROR_CODE_CHECK(aoti_torch_cuda_caching_allocator_raw_alloc(bytes, &memory));
   }
-  return scratch_.emplace_back(memory).get();
+  return static_cast<char*>(scratch_.emplace_back(memory).get());
 }
 
 void Queue::Release::operator()(void* memory) const {
   aoti_torch_cuda_caching_allocator_raw_delete(memory);
 }
 
-cudaLaunchConfig_t Queue::configure(int64_t threads) const {
-  const int64_t blocks = ceil_div(threads, kBlockSize);
+cudaLaunchConfig_t Queue::configure(int64_t blocks, int block_size) const {
   if (blocks > INT32_MAX)
     fail<std::runtime_error>(op_, ": ", blocks, " blocks exceed CUDA's limit");
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(blocks);
-  config.blockDim = dim3(kBlockSize);
+  config.blockDim = dim3(block_size);
   config.stream = stream_;
   return config;
 }

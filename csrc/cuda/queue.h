@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "common/integers.h"
@@ -29,13 +30,22 @@ class Queue {
     return static_cast<T*>(allocate(count * sizeof(T)));
   }
 
+  // Lets the next few calls of `scratch` share one allocation, if they ask for no more than this.
+  void expect_scratch(int64_t bytes);
+
   void fill_with_zeros(void* memory, int64_t bytes) const;
 
   // Runs whole blocks, so the kernel must expect up to kBlockSize - 1 threads too many.
   template <class... Parameters, class... Arguments>
   void launch(void (*kernel)(Parameters...), int64_t threads, const Arguments&... arguments) const {
-    if (threads == 0) return;
-    const cudaLaunchConfig_t config = configure(threads);
+    launch_blocks(kernel, ceil_div(threads, kBlockSize), kBlockSize, arguments...);
+  }
+
+  template <class... Parameters, class... Arguments>
+  void launch_blocks(void (*kernel)(Parameters...), int64_t blocks, int block_size,
+                     const Arguments&... arguments) const {
+    if (blocks == 0) return;
+    const cudaLaunchConfig_t config = configure(blocks, block_size);
     check(cudaLaunchKernelEx(&config, kernel, arguments...));
   }
 
@@ -44,14 +54,17 @@ class Queue {
     void operator()(void* memory) const;
   };
 
-  void* allocate(int64_t bytes);
-  cudaLaunchConfig_t configure(int64_t threads) const;
+  void* allocate(size_t bytes);
+  char* borrow_from_torch(size_t bytes);
+  cudaLaunchConfig_t configure(int64_t blocks, int block_size) const;
 
   const char* op_;
   int32_t device_index_;
   torch::stable::accelerator::DeviceGuard guard_;
   cudaStream_t stream_;
   std::vector<std::unique_ptr<void, Release>> scratch_;
+  std::span<char> spare_;  // the rest of the last allocation
+  size_t expected_bytes_ = 0;
 };
 
 }  // namespace tfops::cuda

@@ -18,6 +18,14 @@ __device__ __forceinline__ int64_t thread_index() {
   return int64_t{blockIdx.x} * kBlockSize + threadIdx.x;
 }
 
+template <class To, class From>
+__device__ __forceinline__ To same_bits(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  To result;
+  memcpy(&result, &value, sizeof(To));
+  return result;
+}
+
 // The `value` of the lane whose index differs by the bits of `mask`. The whole warp must call this.
 template <class T>
 __device__ __forceinline__ T shuffle_xor(T value, int mask) {

@@ -23,6 +23,12 @@ if not EMULATOR and not (torch.cuda.is_available() and "cuda" in native.DEVICES)
 
 emulator_only = pytest.mark.skipif(not EMULATOR, reason="needs the emulator's controls")
 
+SETTINGS = [
+    *("runs_backwards", "threads_to_fill_a_gpu", "calls_until_error", "allocations_until_error"),
+    *("largest_32_bit_index", "most_small_rows", "fewest_atomic_rows"),
+    "fewest_rows_for_narrow_bins",
+]
+
 
 def control(name):
     return ctypes.c_int64.in_dll(EMULATOR, f"emulator_{name}")
@@ -32,8 +38,7 @@ def control(name):
 def clean_state():
     """Import this to use it."""
     torch.manual_seed(0)
-    names = ("runs_backwards", "largest_32_bit_index", "calls_until_error") if EMULATOR else ()
-    saved = {name: control(name).value for name in names}
+    saved = {name: control(name).value for name in SETTINGS if EMULATOR}
     yield
     for name, value in saved.items():
         control(name).value = value

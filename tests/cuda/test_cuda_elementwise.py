@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import torch_tfops  # noqa: F401
 
-from cuda_harness import assert_same, clean_state, run_cuda  # noqa: F401
+from cuda_harness import assert_same, clean_state, emulator_only, run_cuda  # noqa: F401
 
 sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("", "elementwise")]
 
@@ -41,3 +41,10 @@ def test_any_strides(shape, dtype):
 
 def test_a_scalar():
     assert run_cuda(GRADIENT, torch.tensor(2.0), torch.tensor(1.0), "sqrt", 0.0) == 0.25
+
+
+@emulator_only
+def test_the_allocators_own_error_passes():
+    huge = torch.ones(1).expand(2**58)
+    with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
+        run_cuda(GRADIENT, huge, huge, "relu", 0.0)

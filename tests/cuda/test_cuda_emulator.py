@@ -40,10 +40,11 @@ class Emulator:
         sources = build_script.cuda_sources(family)
         for source in sources:
             ninja.compile(source, "host", self.command)
-        sources.append(HERE / "emulator/traffic.cpp")
         plain = [*self.compiler, "-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden"]
         with mock.patch.object(build_script, "SOURCES", HERE):
-            ninja.compile(sources[-1], "plain", plain)
+            for source in sorted(HERE.glob("emulator/*.cpp")):
+                sources.append(source)
+                ninja.compile(source, "plain", plain)
         ninja.link(self.library.name, self.compiler, LINK_FLAGS)
         self.folder.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(self.folder / "lock"):  # pytest's workers share the build
@@ -82,7 +83,8 @@ class Emulator:
             "LD_PRELOAD": " ".join(runtimes),
             # Fresh memory is filled with ones: NaN as a float, and out of bounds as an index.
             "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:protect_shadow_gap=0:"
-            "malloc_fill_byte=255:max_malloc_fill_size=16777216:malloc_context_size=2",
+            "malloc_fill_byte=255:max_malloc_fill_size=16777216:malloc_context_size=2:"
+            "allocator_may_return_null=1",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "OMP_NUM_THREADS": "1",
         }
@@ -126,10 +128,10 @@ def test_kernels_match_the_cpu(build_script, family, dtypes):
             id="off by one",
         ),
         pytest.param(
-            "cuda/segment/ids.cu",
+            "cuda/segment/small_groups.cu",
             "__syncthreads();",
             "",
-            "test_counts_of_segments_that_share_a_slot",
+            "test_grouping_is_a_stable_sort",
             "Tensor-likes are not equal",
             id="missing barrier",
         ),

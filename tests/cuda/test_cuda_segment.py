@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from torch_tfops._core import native
+from torch_tfops._core import dtypes, native
 
 from cuda_harness import (
     EMULATOR,
@@ -16,72 +16,46 @@ from cuda_harness import (
     run_cuda,
     take_failed_assertions,
 )
+from segment_cases import (
+    JVP,
+    KINDS,
+    REDUCE,
+    REDUCTIONS,
+    SPREAD,
+    VJP,
+    calls,
+    check,
+    exact_data,
+    ids_with_lengths,
+    method,  # noqa: F401
+    mixed_ids,
+    use_method,
+)
 
 pytestmark = pytest.mark.kernel
-
-REDUCE = torch.ops.tfops._segment_reduce.default
-SPREAD = torch.ops.tfops._segment_spread.default
-JVP = torch.ops.tfops._segment_reduce_jvp.default
-VJP = torch.ops.tfops._segment_reduce_vjp.default
-LINEAR = ("sum", "mean", "sqrt_n")
-REDUCTIONS = (*LINEAR, "prod", "min", "max")
-# One of each kind of derivative.
-KINDS = ("mean", "prod", "max")
-
-
-def exact_data(shape, dtype, reduction="sum"):
-    """Values whose reduction does not round, so that any order gives the CPU's result exactly."""
-    if not (dtype.is_floating_point or dtype.is_complex):
-        return (torch.randint(-(2**63), 2**63 - 1, shape) | (reduction == "prod")).to(dtype)
-    if reduction == "prod":
-        values = torch.randint(2, shape) * 2.0 - 1
-        values *= 2.0 ** (torch.randint(-1, 2, shape) * (torch.rand(shape) < 20 / (shape[0] + 1)))
-        if dtype.is_complex:
-            values = torch.where(torch.rand(shape) < 0.5, values, values * 1j)
-        return values.to(dtype)
-    values = torch.randint(-100, 100, (*shape, 2)).double()
-    return (torch.view_as_complex(values) if dtype.is_complex else values[..., 0]).to(dtype).clone()
-
-
-def calls(data, ids, count, reduction):
-    """The reduction and its derivatives, as ops and their arguments."""
-    forward = (data, ids, count, reduction, None)
-    yield REDUCE, forward
-    if data.is_floating_point() or data.is_complex():
-        grad = exact_data((count, *data.shape[1:]), data.dtype)
-        if reduction in LINEAR:
-            yield SPREAD, (grad, ids, reduction)
-        else:
-            point = (data, REDUCE(*forward), ids, reduction)
-            yield VJP, (grad, *point)
-            yield JVP, (exact_data(data.shape, data.dtype), *point)
-
-
-def check(data, ids, count, reduction):
-    for op, args in calls(data, ids, count, reduction):
-        assert_same(run_cuda(op, *args), op(*args))
-
-
-def ids_with_lengths(lengths, dropped=0):
-    ids = torch.arange(-1, len(lengths)).repeat_interleave(torch.tensor([dropped, *lengths]))
-    return ids[torch.randperm(len(ids))]
-
-
-def mixed_ids():
-    """Seven segments: empty, short, and long enough for nodes of the tree."""
-    return ids_with_lengths([3, 0, 200, 1, 9, 70, 0], dropped=5)
 
 
 @pytest.mark.parametrize("name", native.DTYPES)
 @pytest.mark.parametrize("width", [1, 2, 3, 12, 16])
 def test_every_dtype_and_pack_size(name, width):
+    use_method("radix sort")
     dtype, ids = getattr(torch, name), mixed_ids()
     for reduction in REDUCTIONS[:4] if dtype.is_complex else REDUCTIONS:
         check(exact_data((len(ids), width), dtype, reduction), ids, 7, reduction)
 
 
+@pytest.mark.parametrize("name", native.DTYPES)
+@pytest.mark.parametrize("way", ["counting sort", "atomics"])
+def test_every_dtype_by_the_other_methods(name, way):
+    use_method(way)
+    dtype, ids = getattr(torch, name), mixed_ids()
+    for reduction in REDUCTIONS[:4] if dtype.is_complex else REDUCTIONS:
+        check(exact_data((len(ids), 3), dtype, reduction), ids, 7, reduction)
+
+
 @pytest.mark.parametrize("rows", [0, 1, 2, 31, 33, 63, 64, 65, 127, 128, 129, 255, 257, 513])
 @pytest.mark.parametrize("count", [1, 2, 255, 256, 257])
+@pytest.mark.usefixtures("method")
 def test_awkward_numbers_of_rows_and_segments(rows, count):
     ids = torch.randint(-(count > 1), count, (rows,))
     for reduction, width in zip(KINDS, (1, 3, 4), strict=True):
@@ -91,6 +65,7 @@ def test_awkward_numbers_of_rows_and_segments(rows, count):
 @pytest.mark.parametrize("width", [5, 8, 31, 32, 33, 64, 75, 132, 257, 1028])
 @pytest.mark.parametrize("reduction", KINDS)
 def test_awkward_widths(width, reduction):
+    use_method("radix sort")
     ids = mixed_ids()
     check(exact_data((len(ids), width), torch.float32, reduction), ids, 7, reduction)
 
@@ -109,6 +84,7 @@ def test_awkward_widths(width, reduction):
     ids=str,
 )
 def test_segments_that_end_beside_a_node(lengths, width):
+    use_method("radix sort")
     ids = ids_with_lengths(lengths, dropped=130 * (len(lengths) > 1))
     for reduction in KINDS:
         data = exact_data((len(ids), width), torch.float32, reduction)
@@ -116,6 +92,7 @@ def test_segments_that_end_beside_a_node(lengths, width):
 
 
 def test_three_levels_of_nodes():
+    use_method("radix sort")
     ids = ids_with_lengths([4000, 2 * 64**3 + 4200, 5], dropped=3)
     args = (exact_data((len(ids),), torch.int32), ids, 3, "sum", None)
     assert_same(run_cuda(REDUCE, *args), REDUCE(*args))
@@ -125,12 +102,14 @@ def test_three_levels_of_nodes():
 @pytest.mark.parametrize(
     ("rows", "width", "count"), [(70, 3, 0), (70, 0, 4), (70, 3, 4), (0, 3, 0)]
 )
+@pytest.mark.usefixtures("method")
 def test_nothing_to_reduce(rows, width, count, reduction):
     check(torch.full((rows, width), math.nan), torch.full((rows,), -2), count, reduction)
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.usefixtures("method")
 def test_zeros_infinities_and_nans(dtype, reduction):
     ids = torch.cat([torch.randint(-1, 60, (200,)), torch.full((150,), 60)])
     values = torch.tensor([0, -0.0, math.inf, -math.inf, math.nan, *[1, -1] * 6], dtype=dtype)
@@ -164,10 +143,18 @@ def test_products_that_are_out_of_range(dtype, width):
 
 
 @pytest.mark.parametrize("reduction", ["min", "max"])
-@pytest.mark.parametrize(("dtype", "value"), [(torch.int64, 2**62 + 1), (torch.float16, -0.5)])
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [(torch.int64, 2**62 + 1), (torch.int32, 5), (torch.float32, 5), (torch.float16, -0.5)],
+)
+@pytest.mark.usefixtures("method")
 def test_empty_value(dtype, value, reduction):
     ids = mixed_ids()
-    args = (exact_data((len(ids), 8), dtype), ids, 7, reduction, torch.tensor(value, dtype=dtype))
+    data = exact_data((len(ids), 8), dtype)
+    # A segment of only these is not empty, though it holds where a max or a min starts.
+    limits = (-math.inf, math.inf) if dtype.is_floating_point else dtypes.LIMITS[dtype]
+    data[ids == 3, :2] = torch.tensor(limits, dtype=dtype)
+    args = (data, ids, 7, reduction, torch.tensor(value, dtype=dtype))
     assert_same(run_cuda(REDUCE, *args), REDUCE(*args))
 
 
@@ -175,7 +162,7 @@ def test_empty_value(dtype, value, reduction):
 def test_counts_of_segments_that_share_a_slot(backwards):
     if backwards:
         control("runs_backwards").value = 1
-    ids = torch.randint(-1, 40, (9000,)) + 1024 * torch.randint(3, (9000,))
+    ids = torch.randint(-1, 3000, (9000,))  # more than there are slots
     args = (torch.ones(3000), ids, "mean")
     assert_same(run_cuda(SPREAD, *args), SPREAD(*args))
 
@@ -191,9 +178,12 @@ def relaid(tensor, layout):
 
 
 @pytest.mark.parametrize("layout", ["offset", "transposed", "padded", "padded and aligned"])
-@pytest.mark.parametrize("width", [1, 8])
+@pytest.mark.parametrize(
+    ("width", "way"), [(1, "radix sort"), (8, "counting sort"), (2, "atomics")]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64], ids=str)
-def test_layout_changes_no_bit(dtype, width, layout):
+def test_layout_changes_no_bit(dtype, width, way, layout):
+    use_method(way)
     ids = mixed_ids()
     other_ids = torch.stack([ids, -ids], 1).int()[:, 0]
     for reduction in KINDS[:2] if dtype.is_complex else KINDS:
@@ -211,8 +201,11 @@ def rounding(dtype):
     return 2**-7 if dtype == torch.bfloat16 else 1e-4
 
 
-@pytest.mark.parametrize("width", [1, 20])
-def test_results_repeat_in_any_order_of_threads(width):
+@pytest.mark.parametrize(
+    ("width", "way"), [(1, "radix sort"), (20, "radix sort"), (4, "counting sort"), (1, "atomics")]
+)
+def test_results_repeat_in_any_order_of_threads(width, way):
+    use_method(way)
     ids = ids_with_lengths([5, 8200, 300, 0, 40], dropped=9)
     for reduction in KINDS:
         for op, args in calls(1 + torch.randn(len(ids), width) / 64, ids, 5, reduction):
@@ -239,6 +232,7 @@ def test_spread_of_a_table_larger_than_the_cache():
 @pytest.mark.parametrize("width", [1, 20])
 @pytest.mark.parametrize("reduction", KINDS)
 def test_64_bit_indices(width, reduction):
+    use_method("radix sort")
     control("largest_32_bit_index").value = 0
     ids = mixed_ids()
     check(exact_data((len(ids), width), torch.float32, reduction), ids, 7, reduction)
@@ -248,6 +242,7 @@ def test_64_bit_indices(width, reduction):
 @pytest.mark.parametrize("bad", ["num_segments", 2**32, 2**63 - 1])
 @pytest.mark.parametrize(("width", "count"), [(0, 7), (1, 7), (20, 7), (3, 0)])
 @pytest.mark.parametrize("reduction", ["sum", *KINDS])
+@pytest.mark.usefixtures("method")
 def test_a_bad_id_asserts_and_touches_nothing(bad, width, count, reduction):
     ids = torch.randint(-1, count, (150,))
     ids[-1] = -1
@@ -263,6 +258,7 @@ def test_a_bad_id_asserts_and_touches_nothing(bad, width, count, reduction):
 
 @emulator_only
 @pytest.mark.parametrize("reduction", KINDS)
+@pytest.mark.usefixtures("method")
 def test_every_launch_is_checked(reduction):
     ids, countdown = mixed_ids(), control("calls_until_error")
     for op, args in calls(torch.ones(len(ids), 4), ids, 7, reduction):

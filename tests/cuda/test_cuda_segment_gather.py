@@ -13,6 +13,7 @@ from cuda_harness import (
     run_cuda,
     take_failed_assertions,
 )
+from segment_cases import method, use_method  # noqa: F401
 
 pytestmark = pytest.mark.kernel
 
@@ -59,6 +60,7 @@ def weighted_calls(dtype, heads, width, edges, rows=6):
 
 @pytest.mark.parametrize("name", native.DTYPES)
 @pytest.mark.parametrize("kind", ["plain", "sorted", "grouped"])
+@pytest.mark.usefixtures("method")
 def test_without_weights(name, kind):
     dtype, (indices, *rest) = getattr(torch, name), make_edges(kind)
     for reduction, width in ("mean", 1), ("prod" if dtype.is_complex else "max", 8):
@@ -126,6 +128,28 @@ def test_bad_edges_assert_and_touch_nothing(argument, value, rows):
     assert take_failed_assertions() > 0
 
 
+@pytest.mark.parametrize("step", [1, 2])
+def test_sorted_ids_of_any_dtype_and_stride(step):
+    for dtype in torch.int32, torch.int64:
+        ids = make_ids((3, 0, 2200, 70, 0), dropped=0).sort().values.to(dtype)
+        ids = ids.repeat_interleave(step)[::step]
+        edges = None, ids, None, OPS._segment_sorted_ends(ids, 5, "test")
+        args = signs((len(ids), 4), torch.float32), None, 5, *edges, *NO_GATE, "mean", None, "test"
+        assert_same(run_cuda(GATHER, *args), GATHER(*args))
+
+
+@emulator_only
+@pytest.mark.parametrize("bad", [-1, -(2**31), 5, 2**31 - 1])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_sorted_ids_that_belie_their_ends_touch_nothing(dtype, bad):
+    use_method("radix sort")
+    indices, ids, _, ends = make_edges("sorted")
+    edges = indices, torch.full_like(ids, bad, dtype=dtype), None, ends
+    for op, args in weighted_calls(torch.float32, 1, 4, edges):
+        run_cuda(op, *args)
+    take_failed_assertions()
+
+
 def special_values(shape, dtype):
     data = torch.randint(-3, 4, shape).to(dtype)
     if dtype.is_floating_point:
@@ -137,6 +161,7 @@ def special_values(shape, dtype):
 
 @pytest.mark.parametrize("name", [name for name in native.DTYPES if "complex" not in name])
 @pytest.mark.parametrize("width", [3, 8])
+@pytest.mark.usefixtures("method")
 def test_winners(name, width):
     ids = make_ids()
     args = special_values((len(ids), width), getattr(torch, name)), ids, 5, width == 3
@@ -145,6 +170,7 @@ def test_winners(name, width):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize(("width", "count"), [(5, 5), (16, 5), (4, 0)])
+@pytest.mark.usefixtures("method")
 def test_softmax_and_logsumexp(dtype, width, count):
     ids = make_ids().clamp(max=count - 1)
     data = special_values((len(ids), width), dtype)

@@ -42,7 +42,7 @@ class RunningOperands {
   const void* dense(const char* name, const Tensor& tensor) {
     check(name, tensor);
     if (tensor.is_contiguous()) return tensor.const_data_ptr();
-    return copies_.emplace_back(torch::stable::contiguous(tensor)).const_data_ptr();
+    return copies_.emplace_back(tfops::contiguous(tensor)).const_data_ptr();
   }
 
   void check(const char* name, const Tensor& tensor) const {

@@ -103,7 +103,7 @@ class GatherBindings {
       fail(call.op, ": ", name, " must be ", dtype_name(dtype), " of shape ", shape_text(shape),
            ", got ", dtype_name(tensor->scalar_type()), " of shape ", shape_text(tensor->sizes()));
     }
-    if (!tensor->is_contiguous()) tensor = torch::stable::contiguous(*tensor);
+    if (!tensor->is_contiguous()) tensor = tfops::contiguous(*tensor);
     return tensor->const_data_ptr();
   }
 

@@ -1,8 +1,8 @@
-// The derivatives of prod, min and max. One sort serves all the passes of a call.
+// The derivatives of prod, min and max.
 #include "common/segment/products.h"
 #include "cuda/segment/kernels.h"
 #include "cuda/segment/map_rows.h"
-#include "cuda/segment/reduce_rows.h"
+#include "cuda/segment/reduce.h"
 
 namespace tfops::cuda {
 namespace {
@@ -91,8 +91,7 @@ class Derivative {
   using Value = Accumulator<T>;
 
  public:
-  explicit Derivative(const SegmentCall& call)
-      : call_(call), queue_(call.op, call.device_index), groups_(group_rows(queue_, call.ids)) {}
+  explicit Derivative(const SegmentCall& call) : call_(call), queue_(call.op, call.device_index) {}
 
   void extremum_jvp() {
     const auto terms = make_terms(CountedIfEqual{}, ByRow<T>{call_.values}, data(), result());
@@ -107,7 +106,8 @@ class Derivative {
   }
 
   void product_jvp() {
-    reduce<Sum<Value>>(times_others<false>(ByRow<T>{call_.values}), Into<T>{call_.out});
+    const auto terms = times_others<false>(ByRow<T>{call_.values});  // which groups the rows
+    reduce_rows<Sum<Value>>(queue_, call_, groups_, terms, Into<T>{call_.out});
   }
 
   void product_vjp() { map(times_others<true>(BySegment<T>{call_.values})); }
@@ -135,7 +135,7 @@ class Derivative {
 
   template <class Reducer, class RowTerms, class Sink>
   void reduce(const RowTerms& terms, const Sink& sink) {
-    reduce_rows<Reducer>(queue_, call_, groups_, terms, sink);
+    reduce_unsorted<Reducer>(queue_, call_, groups_, terms, sink);
   }
 
   template <class RowTerms>
@@ -145,7 +145,7 @@ class Derivative {
 
   const SegmentCall call_;
   Queue queue_;
-  const Groups groups_;
+  Groups groups_{};
 };
 
 }  // namespace

@@ -6,11 +6,8 @@
 #include "cuda/segment/groups.h"
 #include "cuda/segment/ids.h"
 #include "cuda/segment/kernels.h"
-
-// Tests lower this, to reach 64-bit indices with small inputs.
-#ifndef TFOPS_LARGEST_32_BIT_INDEX
-#define TFOPS_LARGEST_32_BIT_INDEX INT32_MAX
-#endif
+#include "cuda/segment/limits.h"
+#include "cuda/segment/small_groups.h"
 
 namespace tfops::cuda {
 namespace {
@@ -36,22 +33,11 @@ __global__ void make_pairs_kernel(SegmentIds ids, Payload payload, Index* keys, 
   values[row] = value;
 }
 
-// A search for each segment takes the same time however the ids are spread.
 template <class Index>
-__global__ void find_offsets_kernel(const Index* keys, Index rows, int64_t num_segments,
-                                    Index* offsets) {
+__global__ void find_ends_kernel(const Index* keys, int64_t rows, int64_t num_segments,
+                                 Index* ends) {
   const int64_t segment = thread_index();
-  if (segment > num_segments) return;
-  Index low = 0, high = rows;
-  while (low < high) {
-    const Index middle = low + (high - low) / 2;
-    if (keys[middle] < Index(segment)) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-  offsets[segment] = low;
+  if (segment < num_segments) ends[segment] = end_of_segment(keys, 0, rows, segment);
 }
 
 template <class Index>
@@ -70,39 +56,36 @@ Groups sort_by_segment(Queue& queue, const SegmentIds& ids, Payload payload) {
     sort(nullptr);  // only sets `bytes`
     sort(queue.scratch<uint8_t>(bytes));
   }
-  Index* offsets = queue.scratch<Index>(ids.num_segments + 1);
-  queue.launch(find_offsets_kernel<Index>, ids.num_segments + 1, keys.Current(), rows,
-               ids.num_segments, offsets);
+  Index* ends = queue.scratch<Index>(ids.num_segments);
+  queue.launch(find_ends_kernel<Index>, ids.num_segments, keys.Current(), ids.rows,
+               ids.num_segments, ends);
   constexpr bool kIs64Bit = sizeof(Index) == 8;
-  return {{keys.Current(), kIs64Bit}, {values.Current(), kIs64Bit}, {offsets, kIs64Bit}};
+  return {{keys.Current(), kIs64Bit}, {values.Current(), kIs64Bit}, {ends, kIs64Bit}};
+}
+
+__global__ void widen_groups_kernel(Groups groups, SegmentIds ids, int64_t* order, int64_t* ends) {
+  const int64_t index = thread_index();
+  if (index < ids.rows) order[index] = groups.rows[index];
+  if (index < ids.num_segments) ends[index] = groups.ends[index];
 }
 
 template <class Index>
-__global__ void read_grouping_kernel(SegmentIds ids, Grouping grouping, Index* segments,
-                                     Index* rows, Index* offsets) {
-  const int64_t index = thread_index();
-  if (index < ids.rows) {
-    const int64_t row = row_in_order(grouping.order, index, ids.rows);
-    segments[index] = checked_segment(ids[row], ids.num_segments);
-    if (rows) rows[index] = row;
-  }
-  if (index == 0) offsets[0] = 0;
-  if (index < ids.num_segments) {
-    const int64_t end = grouping.ends[index], begin = index > 0 ? grouping.ends[index - 1] : 0;
-    CUDA_KERNEL_ASSERT(begin <= end && end <= ids.rows && "ends must rise within segment_ids");
-    offsets[index + 1] = end < 0 ? 0 : std::min(end, ids.rows);
-  }
+__global__ void read_grouping_kernel(SegmentIds ids, const int64_t* order, Index* segments,
+                                     Index* rows) {
+  const int64_t position = thread_index();
+  if (position >= ids.rows) return;
+  const int64_t row = row_in_order(order, position, ids.rows);
+  segments[position] = checked_segment(ids[row], ids.num_segments);
+  if (rows) rows[position] = row;
 }
 
 template <class Index>
 Groups read_grouping(Queue& queue, const SegmentIds& ids, Grouping grouping) {
   Index* segments = queue.scratch<Index>(ids.rows);
   Index* rows = queue.scratch<Index>(grouping.order ? ids.rows : 0);
-  Index* offsets = queue.scratch<Index>(ids.num_segments + 1);
-  queue.launch(read_grouping_kernel<Index>, std::max(ids.rows, ids.num_segments), ids, grouping,
-               segments, rows, offsets);
+  queue.launch(read_grouping_kernel<Index>, ids.rows, ids, grouping.order, segments, rows);
   constexpr bool kIs64Bit = sizeof(Index) == 8;
-  return {{segments, kIs64Bit}, {rows, kIs64Bit}, {offsets, kIs64Bit}};
+  return {{segments, kIs64Bit}, {rows, kIs64Bit}, {grouping.ends, true}};
 }
 
 __global__ void gather_positions_kernel(SegmentIds indices, Groups groups, int64_t num_segments,
@@ -110,7 +93,7 @@ __global__ void gather_positions_kernel(SegmentIds indices, Groups groups, int64
   const int64_t position = thread_index();
   if (position >= indices.rows) return;
   const int64_t edge = groups.rows.data ? groups.rows[position] : position;
-  const bool is_kept = groups.segments[position] < num_segments;
+  const bool is_kept = is_segment(groups.segments[position], num_segments);
   positions.rows[position] = is_kept ? checked_row(indices[edge], indices.num_segments) : 0;
   if (positions.edges) positions.edges[position] = edge;
 }
@@ -122,19 +105,42 @@ bool needs_64_bits(const SegmentIds& ids) {
 }  // namespace
 
 Groups group_rows(Queue& queue, const SegmentIds& ids) {
-  return needs_64_bits(ids) ? sort_by_segment<uint64_t>(queue, ids, {})
-                            : sort_by_segment<uint32_t>(queue, ids, {});
+  if (needs_64_bits(ids)) return sort_by_segment<uint64_t>(queue, ids, {});
+  if (!sorts_in_one_launch(ids)) return sort_by_segment<uint32_t>(queue, ids, {});
+  uint32_t* segments = queue.scratch<uint32_t>(ids.rows);
+  uint32_t* rows = queue.scratch<uint32_t>(ids.rows);
+  uint32_t* ends = queue.scratch<uint32_t>(ids.num_segments);
+  sort_in_one_launch(queue, ids, 1, segments, rows, ends);
+  return {{segments, false}, {rows, false}, {ends, false}};
+}
+
+void group_ids(const SegmentCall& call, int64_t members, int64_t* order, int64_t* ends) {
+  SegmentIds ids = call.ids;
+  if (sorts_in_one_launch(ids)) {
+    const Queue queue(call.op, call.device_index);
+    return sort_in_one_launch<int64_t>(queue, ids, members, nullptr, order, ends);
+  }
+  for (int64_t member = 0; member < members; ++member) {
+    Queue queue(call.op, call.device_index);
+    queue.launch(widen_groups_kernel, std::max(ids.rows, ids.num_segments), group_rows(queue, ids),
+                 ids, order + member * ids.rows, ends + member * ids.num_segments);
+    ids.data = static_cast<const char*>(ids.data) + ids.rows * (ids.is_int64 ? 8 : 4);
+  }
 }
 
 Groups groups_of(Queue& queue, SegmentCall& call) {
+  const SegmentIds& ids = call.ids;
   if (call.gather.is_used && call.gather.indices.num_segments == 0) {
     check_ids(call);
     call.ids.rows = call.gather.indices.rows = 0;
-  } else if (call.grouping.ends) {
-    return needs_64_bits(call.ids) ? read_grouping<uint64_t>(queue, call.ids, call.grouping)
-                                   : read_grouping<uint32_t>(queue, call.ids, call.grouping);
+    return group_rows(queue, ids);
   }
-  return group_rows(queue, call.ids);
+  if (!call.grouping.ends) return group_rows(queue, ids);
+  if (needs_64_bits(ids)) return read_grouping<uint64_t>(queue, ids, call.grouping);
+  if (call.grouping.order || ids.stride != 1)
+    return read_grouping<uint32_t>(queue, ids, call.grouping);
+  return {
+      {ids.data, ids.is_int64}, {}, {call.grouping.ends, true}};  // sorted ids serve as they are
 }
 
 Positions gather_positions(Queue& queue, const SegmentCall& call, const Groups& groups,
@@ -156,7 +162,8 @@ Groups group_values(Queue& queue, SegmentCall& call, int64_t element_bytes) {
   if (call.grouping.ends) return groups_of(queue, call);
   constexpr int64_t kIndexBytes = sizeof(uint32_t);
   const int64_t row_bytes = call.width * element_bytes;
-  if (row_bytes > kIndexBytes || needs_64_bits(call.ids)) return group_rows(queue, call.ids);
+  if (row_bytes > kIndexBytes || needs_64_bits(call.ids) || sorts_in_one_launch(call.ids))
+    return group_rows(queue, call.ids);
   const Payload payload{static_cast<const uint8_t*>(call.values.data),
                         call.values.stride * element_bytes, static_cast<int>(row_bytes)};
   Groups groups = sort_by_segment<uint32_t>(queue, call.ids, payload);

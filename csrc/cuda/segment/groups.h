@@ -32,11 +32,17 @@ struct Indices {
 };
 
 // A position is a row's place in sorted order. Dropped rows come last, in segment num_segments.
+// The ends and the segments may be a caller's own, and so hold anything.
 struct Groups {
   Indices segments;  // by position
   Indices rows;      // by position; null if that is the position itself
-  Indices offsets;   // the first position of each segment, up to and including num_segments
+  Indices ends;      // by segment: the position after its last
 };
+
+// At least the scratch memory that group_values takes for a small input.
+inline int64_t small_groups_bytes(const SegmentCall& call) {
+  return ((2 + call.gather.is_used) * call.ids.rows + call.ids.num_segments) * sizeof(uint32_t);
+}
 
 Groups group_rows(Queue& queue, const SegmentIds& ids);
 

@@ -1,3 +1,6 @@
+#include <algorithm>
+
+#include "cuda/segment/combiner.h"
 #include "cuda/segment/ids.h"
 #include "cuda/segment/kernels.h"
 
@@ -11,44 +14,44 @@ __global__ void check_ids_kernel(SegmentIds ids, Gather gather) {
   if (gather.is_used && is_kept) checked_row(gather.indices[row], gather.indices.num_segments);
 }
 
-constexpr int kRowsPerThread = 16;
-constexpr int kSlots = 1024;
-
-// Atomics on one address take turns, so each block counts in shared memory where it can. The first
-// segment to ask for a slot keeps it, and a large segment is likely to ask early.
-__global__ void count_rows_kernel(SegmentIds ids, Count* counts) {
-  constexpr Count kVacant = ~Count{0};
-  __shared__ Count owners[kSlots];
-  __shared__ unsigned tallies[kSlots];
-  for (int slot = threadIdx.x; slot < kSlots; slot += kBlockSize) {
-    owners[slot] = kVacant;
-    tallies[slot] = 0;
+// A thread checks one id, and finds the end of one segment.
+__global__ void sorted_ends_kernel(SegmentIds ids, int64_t members, int64_t* ends) {
+  const int64_t index = thread_index();
+  if (index < members * ids.rows) {
+    const int64_t id = ids[index], previous = ids[index > 0 ? index - 1 : 0];
+    CUDA_KERNEL_ASSERT(id >= 0 && "segment_ids must not be negative");
+    CUDA_KERNEL_ASSERT((id >= previous || index % ids.rows == 0) &&
+                       "segment_ids must not decrease");
+    checked_segment(id, ids.num_segments);
   }
-  __syncthreads();
+  if (index < members * ids.num_segments) {
+    const int64_t member = index / ids.num_segments;
+    ends[index] = end_of_segment(ids, member * ids.rows, ids.rows, index % ids.num_segments);
+  }
+}
 
+constexpr int kRowsPerThread = 16;
+
+__global__ void count_rows_kernel(SegmentIds ids, Count* counts) {
+  __shared__ Combiner<Count, true> combiner;
+  combiner.clear();
   int64_t row = int64_t{blockIdx.x} * kBlockSize * kRowsPerThread + threadIdx.x;
   for (int step = 0; step < kRowsPerThread && row < ids.rows; ++step, row += kBlockSize) {
     const int64_t segment = checked_segment(ids[row], ids.num_segments);
-    if (segment == ids.num_segments) continue;
-    const int slot = segment & (kSlots - 1);
-    const Count owner = atomicCAS(&owners[slot], kVacant, Count(segment));
-    if (owner == kVacant || owner == Count(segment)) {
-      atomicAdd(&tallies[slot], 1u);
-    } else {
-      atomicAdd(&counts[segment], Count{1});
-    }
+    if (segment < ids.num_segments) combiner.put(counts, segment, 1);
   }
-  __syncthreads();
-
-  for (int slot = threadIdx.x; slot < kSlots; slot += kBlockSize) {
-    if (tallies[slot] > 0) atomicAdd(&counts[owners[slot]], Count{tallies[slot]});
-  }
+  combiner.flush(counts);
 }
 
 }  // namespace
 
 void check_ids(const SegmentCall& call) {
   Queue(call.op, call.device_index).launch(check_ids_kernel, call.ids.rows, call.ids, call.gather);
+}
+
+void find_sorted_ends(const SegmentCall& call, int64_t members, int64_t* ends) {
+  const int64_t threads = members * std::max(call.ids.rows, call.ids.num_segments);
+  Queue(call.op, call.device_index).launch(sorted_ends_kernel, threads, call.ids, members, ends);
 }
 
 const Count* count_rows(Queue& queue, const SegmentIds& ids) {

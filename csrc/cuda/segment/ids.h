@@ -8,11 +8,15 @@
 
 namespace tfops::cuda {
 
+__device__ __forceinline__ bool is_segment(int64_t id, int64_t num_segments) {
+  return static_cast<uint64_t>(id) < static_cast<uint64_t>(num_segments);
+}
+
 // The segment of a row, or num_segments if it has none. Other threads outlive a failed assertion,
 // so an id that is too large must be harmless as well.
 __device__ __forceinline__ int64_t checked_segment(int64_t id, int64_t num_segments) {
   CUDA_KERNEL_ASSERT(id < num_segments && "segment_ids must be less than num_segments");
-  return id >= 0 && id < num_segments ? id : num_segments;
+  return is_segment(id, num_segments) ? id : num_segments;
 }
 
 // The row of the table that an index names, or 0 if it is bad.
@@ -27,6 +31,23 @@ __device__ __forceinline__ int64_t row_in_order(const int64_t* order, int64_t po
   const int64_t row = order ? order[position] : position;
   CUDA_KERNEL_ASSERT(row >= 0 && row < rows && "order must hold positions of segment_ids");
   return row >= 0 && row < rows ? row : 0;
+}
+
+// How many of `count` sorted ids, from `first` on, are at most `segment`. A search for each segment
+// takes the same time however the ids are spread.
+template <class Ids>
+__device__ __forceinline__ int64_t end_of_segment(const Ids& ids, int64_t first, int64_t count,
+                                                  int64_t segment) {
+  int64_t low = 0, high = count;
+  while (low < high) {
+    const int64_t middle = (low + high) >> 1;
+    if (static_cast<int64_t>(ids[first + middle]) <= segment) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
 }
 
 using Count = unsigned long long;  // as atomicAdd spells it

@@ -6,14 +6,14 @@ namespace tfops::cuda {
 namespace {
 
 template <class Reducer, class In, class Out>
-void reduce(Queue& queue, const Groups& groups, const SegmentCall& call) {
-  reduce_rows<Reducer>(queue, call, groups, make_terms(Unchanged{}, ByRow<In>{call.values}),
-                       IntoResult<Reducer, In, Out>(call));
+void reduce(Queue& queue, Groups& groups, const SegmentCall& call) {
+  reduce_unsorted<Reducer>(queue, call, groups, make_terms(Unchanged{}, ByRow<In>{call.values}),
+                           IntoResult<Reducer, In, Out>(call));
 }
 
 }  // namespace
 
-void segment_reduce_by(Queue& queue, const Groups& groups, SegmentCall call) {
+void segment_reduce_by(Queue& queue, Groups& groups, SegmentCall call) {
   visit_reducer(call, [&]<class Reducer, class In, class Out>() {
     reduce<Reducer, In, Out>(queue, groups, call);
   });
@@ -22,7 +22,14 @@ void segment_reduce_by(Queue& queue, const Groups& groups, SegmentCall call) {
 void segment_reduce(SegmentCall call) {
   visit_reducer(call, [&]<class Reducer, class In, class Out>() {
     Queue queue(call.op, call.device_index);
-    const Groups groups = group_values(queue, call, sizeof(In));
+    Groups groups{};
+    if (call.gather.is_used || call.grouping.ends || !suits_atomics<Reducer>(call)) {
+      if (call.ids.rows <= TFOPS_MOST_SMALL_ROWS) {
+        queue.expect_scratch(small_groups_bytes(call) +
+                             most_node_elements(call) * sizeof(typename Reducer::Value));
+      }
+      groups = group_values(queue, call, sizeof(In));
+    }
     reduce<Reducer, In, Out>(queue, groups, call);
   });
 }

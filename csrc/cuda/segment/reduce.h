@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/segment/reduce_rows.h"
+#include "cuda/segment/scatter_rows.h"
 
 namespace tfops::cuda {
 
@@ -45,12 +46,26 @@ struct IntoResult {
   }
 };
 
-// For kernels that reduce more than once after one sort.
-void segment_reduce_by(Queue& queue, const Groups& groups, SegmentCall call);
+// Reduces by atomics if they suit the call and the rows are not grouped yet. Otherwise it leaves
+// them grouped, so that one sort serves all the passes of a call.
+template <class Reducer, class RowTerms, class Sink>
+void reduce_unsorted(Queue& queue, const SegmentCall& call, Groups& groups, const RowTerms& terms,
+                     const Sink& sink) {
+  if (!groups.ends.data) {
+    if constexpr (HasEncoding<Reducer>) {
+      if (suits_atomics<Reducer>(call)) return scatter_rows<Reducer>(queue, call, terms, sink);
+    }
+    groups = group_rows(queue, call.ids);
+  }
+  reduce_rows<Reducer>(queue, call, groups, terms, sink);
+}
+
+// The plain reduction, by reduce_unsorted.
+void segment_reduce_by(Queue& queue, Groups& groups, SegmentCall call);
 
 // Reduces call.values to a new table of T, the call's dtype.
 template <class T>
-const T* reduce_to_table(Queue& queue, const Groups& groups, SegmentCall call) {
+const T* reduce_to_table(Queue& queue, Groups& groups, SegmentCall call) {
   T* table = queue.scratch<T>(call.ids.num_segments * call.width);
   call.out = table;
   segment_reduce_by(queue, groups, call);

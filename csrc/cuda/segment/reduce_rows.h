@@ -4,6 +4,7 @@
 // totals the nodes that lie wholly inside one segment. A last pass gives each segment to a team of
 // threads, which covers it with the fewest nodes: under 128 from each level. So the work of a team
 // is bounded however long its segment is, every row is read once, and long sums do not stall.
+// A small input has one level at most, to save launches, and that has under 1,024 nodes.
 //
 // A team has a thread for each pack of columns. Narrow rows get several such threads, which take
 // turns at the rows and merge by shuffles.
@@ -12,6 +13,8 @@
 #include <bit>
 
 #include "cuda/segment/groups.h"
+#include "cuda/segment/ids.h"
+#include "cuda/segment/limits.h"
 #include "cuda/segment/terms.h"
 #include "cuda/threads.h"
 
@@ -112,13 +115,15 @@ __global__ void __launch_bounds__(kBlockSize, kBlocksPerProcessor<Reducer, RowTe
       const Range node{team << bits, (team + 1) << bits};
       place.segment = pass.groups.segments[node.begin];
       const bool is_whole = place.segment == pass.groups.segments[node.end - 1];
-      has_output = is_whole && place.segment < pass.num_segments;
+      has_output = is_whole && is_segment(place.segment, pass.num_segments);
       if (has_output) range = node;
     }
   } else if (team < pass.num_segments) {
     has_output = true;
-    range.begin = pass.groups.offsets[team];
-    range.end = std::max(range.begin, pass.groups.offsets[team + 1]);  // for a malformed grouping
+    const Range given{team > 0 ? pass.groups.ends[team - 1] : 0, pass.groups.ends[team]};
+    const bool is_valid = 0 <= given.begin && given.begin <= given.end && given.end <= pass.rows;
+    CUDA_KERNEL_ASSERT(is_valid && "ends must rise within segment_ids");
+    if (is_valid) range = given;
   }
   const int64_t row_count = range.end - range.begin;
 
@@ -155,12 +160,30 @@ __global__ void __launch_bounds__(kBlockSize, kBlocksPerProcessor<Reducer, RowTe
   }
 }
 
-// As many lanes as fill a cache line, if each still gets four rows. This sets the order of
-// summation, so it must not depend on alignment, strides or the GPU.
-inline int row_lane_bits(int64_t row_bytes, int64_t rows_per_team) {
+// As many lanes as fill a cache line, if each still gets four rows; or as many as the GPU has idle
+// threads for, which shortens the longest segment. This sets the order of summation, so it must not
+// depend on alignment, strides or the GPU.
+inline int row_lane_bits(int64_t row_bytes, int64_t teams, int64_t rows) {
   constexpr int64_t kLineBytes = 128;
-  const int64_t most = std::min({kLineBytes / row_bytes, rows_per_team / 4, int64_t{kWarpSize}});
-  return std::bit_width(static_cast<uint64_t>(most / 2));
+  const int64_t to_fill_a_line =
+      std::min({kLineBytes / row_bytes, rows / teams / 4, int64_t{kWarpSize}});
+  const int64_t threads = teams * ceil_div(row_bytes, kAccessBytes);
+  const int64_t to_fill_a_gpu =
+      std::min<int64_t>({TFOPS_THREADS_TO_FILL_A_GPU / 2 / threads, rows / 4, kWarpSize / 2});
+  return std::bit_width(static_cast<uint64_t>(std::max(to_fill_a_line, to_fill_a_gpu) / 2));
+}
+
+// `lane_bits` are those of the last pass.
+inline int count_levels(int64_t rows, int lane_bits) {
+  if (rows <= TFOPS_MOST_SMALL_ROWS) return rows >> lane_bits >= 2 * kFanOut;
+  int levels = 0;
+  for (int64_t count = rows / kFanOut; count > 1; count /= kFanOut) ++levels;
+  return levels;
+}
+
+// Enough for all levels.
+inline int64_t most_node_elements(const SegmentCall& call) {
+  return call.ids.rows / (kFanOut - 1) * call.width;
 }
 
 // Calls sink(totals, place, offset, row_count) on the device for each pack of each segment, even
@@ -171,23 +194,26 @@ void reduce_rows(Queue& queue, const SegmentCall& call, const Groups& groups, co
   using Value = typename Reducer::Value;
   using T = typename RowTerms::Element;
   const int64_t rows = call.ids.rows, num_segments = call.ids.num_segments;
-  Value* const nodes = queue.scratch<Value>(rows / (kFanOut - 1) * call.width);
+  const int64_t row_bytes = call.whole_width * sizeof(T);
+  const int last_lane_bits = row_lane_bits(row_bytes, num_segments, rows);
+  const int levels = count_levels(rows, last_lane_bits);
+  Value* const nodes = queue.scratch<Value>(levels > 0 ? most_node_elements(call) : 0);
 
   visit_column_pack<T, Value>(call, [&]<int kSize>() {
     Pass pass{groups, rows, num_segments, call.width, nodes};
-    const auto run = [&](int64_t teams, int64_t rows_per_team, Value* new_nodes) {
+    const auto run = [&](int64_t teams, int lane_bits, Value* new_nodes) {
       pass.new_nodes = new_nodes;
-      pass.row_lane_bits = row_lane_bits(call.whole_width * sizeof(T), rows_per_team);
+      pass.row_lane_bits = lane_bits;
       queue.launch(reduce_rows_kernel<Reducer, kSize, RowTerms, Sink>,
-                   teams * (call.width / kSize) << pass.row_lane_bits, pass, terms, sink);
+                   teams * (call.width / kSize) << lane_bits, pass, terms, sink);
     };
     Value* level = nodes;
-    for (int64_t count = rows / kFanOut; count > 1; count /= kFanOut) {
-      run(count, kFanOut, level);
+    for (int64_t count = rows / kFanOut; pass.finished_levels < levels; count /= kFanOut) {
+      run(count, row_lane_bits(row_bytes, count, count * kFanOut), level);
       level += count * call.width;
       ++pass.finished_levels;
     }
-    run(num_segments, rows / num_segments, nullptr);
+    run(num_segments, last_lane_bits, nullptr);
   });
 }
 

@@ -1,5 +1,4 @@
-// Softmax and logsumexp. One sort serves all the passes of a call, and taking an exponential twice
-// costs less than storing it.
+// Softmax and logsumexp. Taking an exponential twice costs less than storing it.
 #include "cuda/segment/kernels.h"
 #include "cuda/segment/map_rows.h"
 #include "cuda/segment/reduce.h"
@@ -39,8 +38,7 @@ struct IntoTotals {
 template <class T>
 class Softmax {
  public:
-  explicit Softmax(const SegmentCall& call)
-      : call_(call), queue_(call.op, call.device_index), groups_(group_rows(queue_, call.ids)) {
+  explicit Softmax(const SegmentCall& call) : call_(call), queue_(call.op, call.device_index) {
     call_.clamps = true;  // a fully masked segment then has terms of 0
   }
 
@@ -59,8 +57,8 @@ class Softmax {
   void vjp() {
     const ByRow<T> grad{call_.values}, softmax{call_.data};
     T* expected = new_table();
-    reduce_rows<Sum<T>>(queue_, call_, groups_, make_terms(Product{}, grad, softmax),
-                        Into<T>{expected});
+    reduce_unsorted<Sum<T>>(queue_, call_, groups_, make_terms(Product{}, grad, softmax),
+                            Into<T>{expected});
     map(make_terms(TimesSoftmaxJacobian{}, grad, softmax, by_segment(expected)));
   }
 
@@ -69,9 +67,9 @@ class Softmax {
   T* new_table() { return queue_.scratch<T>(call_.ids.num_segments * call_.width); }
 
   void add_exponentials(const T* largest, IntoTotals<T> sink) {
-    reduce_rows<Sum<T>>(queue_, call_, groups_,
-                        make_terms(Exponential{}, ByRow<T>{call_.values}, by_segment(largest)),
-                        sink);
+    reduce_unsorted<Sum<T>>(queue_, call_, groups_,
+                            make_terms(Exponential{}, ByRow<T>{call_.values}, by_segment(largest)),
+                            sink);
   }
 
   template <class RowTerms>
@@ -81,7 +79,7 @@ class Softmax {
 
   SegmentCall call_;
   Queue queue_;
-  const Groups groups_;
+  Groups groups_{};
 };
 
 }  // namespace

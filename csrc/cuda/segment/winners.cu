@@ -30,9 +30,9 @@ void segment_winners(SegmentCall call) {
     if constexpr (!kIsComplex<T>) {
       using Bits = Wrapping<T>;  // equality ignores the sign
       Queue queue(call.op, call.device_index);
-      const Groups groups = group_rows(queue, call.ids);
+      Groups groups{};
       const BySegment<Bits> best{{reduce_to_table<T>(queue, groups, call), call.width}};
-      reduce_rows<Min<uint64_t>>(
+      reduce_unsorted<Min<uint64_t>>(
           queue, call, groups,
           make_terms(RowIfWinner{}, ByRow<Bits>{call.values}, best, RowNumber{}),
           Into<uint64_t>{call.out});

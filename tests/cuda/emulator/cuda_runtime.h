@@ -1,24 +1,19 @@
 // Stands in for CUDA's header, so that a host compiler can build the kernels and run them.
-//
-// Blocks run one after another. Each thread runs until it must wait at a barrier or a shuffle, and
-// threads that are released run before any new one starts. Threads thus drift as far apart as CUDA
-// allows, which turns a missing barrier into a wrong result, every time.
+// Blocks run one after another.
 #pragma once
 
+#include <sanitizer/asan_interface.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 #include <torch/headeronly/macros/Macros.h>
-#include <ucontext.h>
 
 #include <concepts>
 #include <cstdint>
-#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <utility>
-#include <vector>
 
-#include "traffic.h"
+#include "threads.h"
 
 #define __host__
 #define __device__
@@ -26,12 +21,6 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __shared__ static
-
-struct dim3 {
-  unsigned x;
-  dim3(unsigned x = 1) : x(x) {}
-};
-inline dim3 threadIdx, blockIdx;
 
 struct alignas(8) uint2 {
   unsigned x, y;
@@ -52,10 +41,14 @@ struct cudaLaunchConfig_t {
 #pragma GCC visibility push(default)
 extern "C" {
 [[gnu::used]] inline int64_t emulator_runs_backwards = 0;  // last block and last thread first
-[[gnu::used]] inline int64_t emulator_largest_32_bit_index = INT32_MAX;
+[[gnu::used]] inline int64_t emulator_largest_32_bit_index = -1;  // a limit of -1 is the real one
+[[gnu::used]] inline int64_t emulator_most_small_rows = -1;
+[[gnu::used]] inline int64_t emulator_fewest_atomic_rows = -1;
+[[gnu::used]] inline int64_t emulator_fewest_rows_for_narrow_bins = -1;
 [[gnu::used]] inline int64_t emulator_threads_to_fill_a_gpu = 1 << 18;
 [[gnu::used]] inline int64_t emulator_failed_assertions = 0;
 [[gnu::used]] inline int64_t emulator_calls_until_error = -1;
+[[gnu::used]] inline int64_t emulator_allocations_until_error = -1;
 [[gnu::used]] inline int64_t emulator_launches = 0;     // memsets too
 [[gnu::used]] inline int64_t emulator_allocations = 0;  // results and scratch
 [[gnu::used]] inline int64_t emulator_bytes_moved = 0;
@@ -63,7 +56,9 @@ extern "C" {
 }
 #pragma GCC visibility pop
 
-#define TFOPS_LARGEST_32_BIT_INDEX emulator_largest_32_bit_index
+#define TFOPS_LIMIT(name, value) (emulator_##name < 0 ? int64_t{value} : emulator_##name)
+#define TFOPS_FORBID_MEMORY __asan_poison_memory_region
+#define TFOPS_ALLOW_MEMORY __asan_unpoison_memory_region
 #define TFOPS_THREADS_TO_FILL_A_GPU emulator_threads_to_fill_a_gpu
 
 // The thread carries on, so that tests see what a bad input would make it touch.
@@ -72,97 +67,13 @@ extern "C" {
 
 namespace emulator {
 
-constexpr unsigned kMaxThreads = 1024, kWarpSize = 32;
-
-inline void require(bool condition, const char* message) {
-  if (condition) return;
-  fprintf(stderr, "emulator: %s\n", message);
-  abort();
-}
-
-inline unsigned in_order(unsigned index, unsigned count) {
-  return emulator_runs_backwards ? count - 1 - index : index;
-}
-
-class Block {
- public:
-  static inline Block* current;
-
-  Block(unsigned size, const std::function<void()>& kernel) : size_(size), kernel_(kernel) {}
-
-  void run() {
-    current = this;
-    for (unsigned stacks_used = 0; finished_ < size_;) {
-      ucontext_t fresh, *next = &fresh;
-      if (released_.empty()) {
-        require(started_ < size_, "some threads wait for one that never arrives");
-        getcontext(&fresh);
-        fresh.uc_stack = {stacks_[stacks_used++], 0, sizeof(stacks_[0])};
-        fresh.uc_link = &scheduler_;
-        makecontext(&fresh, start_threads, 0);
-      } else {
-        next = released_.back();
-        released_.pop_back();
-      }
-      swapcontext(&scheduler_, next);
-    }
-  }
-
-  void synchronize() { wait(at_barrier_, size_); }
-
-  uint32_t exchange(uint32_t value, unsigned source_lane) {
-    const unsigned thread = threadIdx.x, warp = thread / kWarpSize;
-    // Two sets of slots, because a lane can be one shuffle ahead of another but never two.
-    uint32_t* slots = slots_[shuffles_[thread]++ % 2];
-    slots[thread] = value;
-    wait(at_shuffle_[warp], kWarpSize);
-    return slots[warp * kWarpSize + source_lane];
-  }
-
- private:
-  using Waiters = std::vector<ucontext_t*>;
-
-  // Threads that never wait share one stack.
-  static void start_threads() {
-    for (Block& block = *current; block.started_ < block.size_ && block.released_.empty();) {
-      threadIdx = in_order(block.started_++, block.size_);
-      traffic::is_listening = emulator_counts_bytes;
-      block.kernel_();
-      traffic::is_listening = false;
-      ++block.finished_;
-    }
-  }
-
-  void wait(Waiters& waiters, unsigned expected) {
-    traffic::is_listening = false;
-    yield(waiters, expected);
-    traffic::is_listening = emulator_counts_bytes;
-  }
-
-  void yield(Waiters& waiters, unsigned expected) {
-    if (waiters.size() + 1 == expected) {
-      released_.insert(released_.end(), waiters.begin(), waiters.end());
-      return waiters.clear();
-    }
-    const dim3 thread = threadIdx;
-    ucontext_t self{};
-    waiters.push_back(&self);
-    swapcontext(&self, &scheduler_);
-    threadIdx = thread;
-  }
-
-  alignas(64) static inline char stacks_[kMaxThreads][64 << 10];
-  const unsigned size_;
-  const std::function<void()>& kernel_;
-  unsigned started_ = 0, finished_ = 0;
-  ucontext_t scheduler_{};
-  Waiters released_, at_barrier_, at_shuffle_[kMaxThreads / kWarpSize];
-  uint32_t slots_[2][kMaxThreads];
-  uint8_t shuffles_[kMaxThreads] = {};
-};
-
 inline int device_guards = 0;
 inline const auto kTorchStream = reinterpret_cast<cudaStream_t>(&device_guards);
+
+inline bool grants_memory() {
+  ++emulator_allocations;
+  return emulator_allocations_until_error-- != 0;
+}
 
 // All work for the device passes through here.
 inline cudaError_t enqueue(cudaStream_t stream, const std::function<void()>& work) {
@@ -178,23 +89,27 @@ inline cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::functio
   const unsigned blocks = config.gridDim.x, threads = config.blockDim.x;
   if (blocks == 0 || threads == 0 || threads > kMaxThreads) return cudaErrorInvalidValue;
   return enqueue(config.stream, [&] {
-    traffic::start(static_cast<char*>(__builtin_frame_address(0)) - 2 * sizeof(Block));
-    for (unsigned block = 0; block < blocks; ++block) {
-      blockIdx = in_order(block, blocks);
-      Block(threads, kernel).run();
-    }
-    emulator_bytes_moved += traffic::finish();
+    emulator_bytes_moved +=
+        run_blocks(blocks, threads, emulator_runs_backwards, emulator_counts_bytes, kernel);
   });
 }
 
 }  // namespace emulator
 
-inline void __syncthreads() { emulator::Block::current->synchronize(); }
+inline void __syncthreads() { emulator::synchronize_block(); }
+inline void __syncwarp() { emulator::exchange(0, 0); }
 
 inline uint32_t __shfl_xor_sync(unsigned lanes, uint32_t value, unsigned mask) {
   emulator::require(lanes == ~0u && mask < emulator::kWarpSize, "a shuffle must span its warp");
-  return emulator::Block::current->exchange(value, threadIdx.x % emulator::kWarpSize ^ mask);
+  return emulator::exchange(value, threadIdx.x % emulator::kWarpSize ^ mask);
 }
+
+inline unsigned __match_any_sync(unsigned lanes, int value) {
+  emulator::require(lanes == ~0u, "a match must span its warp");
+  return emulator::lanes_with(value);
+}
+
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 template <class T>
 void __stwb(T* address, T value) {
@@ -205,6 +120,11 @@ void __stwb(T* address, T value) {
 template <std::integral T>
 T atomicAdd(T* address, T value) {
   return std::exchange(*address, *address + value);
+}
+
+template <std::integral T>
+T atomicMax(T* address, T value) {
+  return std::exchange(*address, *address < value ? value : *address);
 }
 
 template <std::integral T>
@@ -233,7 +153,8 @@ inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid argument"; }
 
 #define aoti_torch_empty_strided(...) \
-  (++emulator_allocations, aoti_torch_empty_strided(__VA_ARGS__))
+  (emulator::grants_memory() ? aoti_torch_empty_strided(__VA_ARGS__) : AOTI_TORCH_FAILURE)
+#define aoti_torch_device_type_cuda aoti_torch_device_type_cpu
 
 // The parts of torch that need a GPU. Nothing that waits for the device is declared in this file,
 // so code that did so would not compile.
@@ -255,8 +176,7 @@ inline AOTITorchError aoti_torch_get_current_cuda_stream(int32_t, void** stream)
 }
 
 inline AOTITorchError aoti_torch_cuda_caching_allocator_raw_alloc(uint64_t bytes, void** memory) {
-  ++emulator_allocations;
-  *memory = malloc(bytes);
+  *memory = emulator::grants_memory() ? malloc(bytes) : nullptr;
   return *memory ? AOTI_TORCH_SUCCESS : AOTI_TORCH_FAILURE;
 }
 

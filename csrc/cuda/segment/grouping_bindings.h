@@ -1,0 +1,78 @@
+// The primitives that check and group ids, as torch sees them.
+#pragma once
+
+#include "common/segment/checks.h"
+#include "common/text.h"
+#include "cuda/segment/kernels.h"
+
+namespace tfops::cuda {
+
+// Ids whose leading dimensions are vmap's batch.
+class GroupingJob {
+ public:
+  GroupingJob(const char* op, const Tensor& ids) : ids_(ids), call_{.op = op} {
+    const bool is_wide = segment::is_int64(op, "segment_ids", ids);
+    if (ids.dim() == 0) fail(op, ": segment_ids must have rows, got a scalar");
+    if (ids.dim() > 1) ids_ = tfops::contiguous(ids);
+    call_.device_index = ids.get_device_index();
+    call_.ids = {ids_.const_data_ptr(), ids.dim() > 1 ? 1 : ids.stride(0), is_wide,
+                 ids.size(ids.dim() - 1), 0};
+  }
+
+  Tensor sorted_ends(std::optional<int64_t> count) {
+    const Tensor ends = allocate_ends(count ? *count : count_sorted_segments());
+    if (members_ > 0) find_sorted_ends(call_, members_, positions_of(ends));
+    return ends;
+  }
+
+  std::tuple<Tensor, Tensor> group(int64_t count) {
+    const Tensor ends = allocate_ends(count);
+    const Tensor order = allocate(ids_, ids_.sizes(), ScalarType::Long);
+    if (members_ > 0) group_ids(call_, members_, positions_of(order), positions_of(ends));
+    return {order, ends};
+  }
+
+ private:
+  static int64_t* positions_of(const Tensor& tensor) {
+    return static_cast<int64_t*>(tensor.mutable_data_ptr());
+  }
+
+  // Waits for the device. The kernel refuses a negative id.
+  int64_t count_sorted_segments() {
+    if (ids_.dim() != 1) fail(call_.op, ": a batch of segment_ids needs num_segments");
+    if (call_.ids.rows == 0) return 0;
+    const Tensor element = torch::stable::narrow(ids_, 0, call_.ids.rows - 1, 1);
+    int64_t last;
+    if (aoti_torch_item_int64(element.get(), &last) != TORCH_SUCCESS) {
+      fail<std::runtime_error>(call_.op, ": cannot read the last of segment_ids; earlier work on ",
+                               "the GPU has failed, or a graph is being captured, which needs an ",
+                               "integer num_segments");
+    }
+    if (last == INT64_MAX) fail(call_.op, ": segment_ids ends with ", last, ", which is too large");
+    return std::max<int64_t>(last + 1, 0);
+  }
+
+  Tensor allocate_ends(int64_t count) {
+    segment::set_num_segments(call_, count);
+    std::vector<int64_t> shape = ids_.sizes().vec();
+    shape.back() = count;
+    Tensor ends = allocate(ids_, shape, ScalarType::Long);
+    members_ =
+        count > 0 ? ends.numel() / count : ids_.numel() / std::max<int64_t>(call_.ids.rows, 1);
+    return ends;
+  }
+
+  Tensor ids_;
+  SegmentCall call_;
+  int64_t members_ = 0;  // or none if they are all empty
+};
+
+inline Tensor sorted_ends(Tensor ids, std::optional<int64_t> count, Text op) {
+  return GroupingJob(op.c_str(), ids).sorted_ends(count);
+}
+
+inline std::tuple<Tensor, Tensor> group(Tensor ids, int64_t count, Text op) {
+  return GroupingJob(op.c_str(), ids).group(count);
+}
+
+}  // namespace tfops::cuda

@@ -36,7 +36,7 @@ struct Prod {
   }
 };
 
-// NaN wins in any order.
+// NaN wins in any order, and 0.0 counts as larger than -0.0, so no order changes the result.
 template <class Stored, bool kLargest>
 struct Extremum {
   using Value = Accumulator<Stored>;
@@ -54,7 +54,7 @@ struct Extremum {
   template <class V>
   static TFOPS_SHARED V combine(V total, V term) {
 #if __CUDA_ARCH__ >= 800
-    if constexpr (std::is_same_v<V, float>) {  // one instruction in place of four
+    if constexpr (std::is_same_v<V, float>) {  // the same, in one instruction
       if constexpr (kLargest) {
         asm("max.NaN.f32 %0, %0, %1;" : "+f"(total) : "f"(term));
       } else {
@@ -72,8 +72,20 @@ struct Extremum {
     if constexpr (kIsInteger<Value>) {
       return best;
     } else {
-      return term != term ? term : best;
+      return term != term ? term : with_sign_of(best, term);
     }
+  }
+
+ private:
+  // A max is negative only if `term` is, and a min is whenever `term` is. Of numbers, this
+  // changes only zeros.
+  template <class V>
+  static TFOPS_SHARED V with_sign_of(V best, V term) {
+    using Scalar = std::conditional_t<sizeof(V) == 4, int32_t, int64_t>;
+    using Bits = std::conditional_t<std::is_arithmetic_v<V>, Scalar, decltype(best < term)>;
+    const Bits sign = __builtin_bit_cast(Bits, -V{});
+    const Bits kept = __builtin_bit_cast(Bits, best), other = __builtin_bit_cast(Bits, term);
+    return __builtin_bit_cast(V, kLargest ? kept & (other | ~sign) : kept | (other & sign));
   }
 };
 

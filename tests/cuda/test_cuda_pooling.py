@@ -148,3 +148,12 @@ def test_every_launch_is_checked():
         control("calls_until_error").value = 0
         with pytest.raises(RuntimeError, match=r"_pool\w*: CUDA error"):
             run_cuda(op, *args)
+
+
+@pytest.mark.parametrize("op", [MAX, MAX_WITH_TAPS], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_max_of_zero_is_never_negative(op, dtype):
+    shape, _, *windows = LAYOUTS["stride 1"]
+    input = torch.where(torch.rand(shape) < 0.1, 0.0, -0.0).to(dtype)
+    out = run_cuda(op, input, *windows, False)
+    assert not (out if op is MAX else out[0]).signbit().any()

@@ -116,6 +116,18 @@ def test_zeros_infinities_and_nans(dtype, reduction):
     check(values[torch.randint(len(values), (len(ids), 8))], ids, 61, reduction)
 
 
+@pytest.mark.parametrize("reduction", ["min", "max"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.usefixtures("method")
+def test_negative_zero_is_the_smaller_zero(dtype, reduction):
+    ids = ids_with_lengths([2] * 30 + [5] * 10 + [300])
+    is_negative = torch.rand(len(ids), 4) < 0.5
+    out = run_cuda(REDUCE, torch.where(is_negative, -0.0, 0.0).to(dtype), ids, 41, reduction, None)
+    rule = torch.all if reduction == "max" else torch.any
+    assert_same(out.signbit(), torch.stack([rule(is_negative[ids == s], 0) for s in range(41)]))
+    assert not out.any()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=str)
 def test_products_with_zeros_in_long_segments(dtype):
     data = exact_data((300, 4), dtype, "prod")

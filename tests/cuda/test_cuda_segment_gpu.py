@@ -127,6 +127,16 @@ def test_softmax_and_argmax_by_each_method(shape):
         torch.testing.assert_close(function(data, ids, COUNT).cpu(), expected, rtol=1e-4, atol=0)
 
 
+@each_method
+def test_negative_zero_is_the_smaller_zero(shape):
+    data, ids = inputs(*shape)
+    is_rare = torch.rand_like(data) < COUNT / len(ids)
+    for function, zero in (tfops.unsorted_segment_max, 0.0), (tfops.unsorted_segment_min, -0.0):
+        zeros = torch.where(is_rare, zero, -zero)
+        expected = function(zeros.cpu(), ids.cpu(), COUNT)
+        assert_same_bits(function(zeros, ids, COUNT).signbit(), expected.signbit())
+
+
 @pytest.mark.parametrize(
     ("rows", "count"), [(65_535, 3), (65_535, 130_000), (10_000, 500_000), (3_000_000, 70_000)]
 )

@@ -164,3 +164,13 @@ def test_bits_do_not_depend_on_threads_or_instruction_set(case, dtype, kind, set
             out = case.call(kind, input)
             results.append((out, *torch.autograd.grad(out, input, grad)))
         assert_close(results[-1], results[0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("propagate_nans", [False, True])
+@pytest.mark.parametrize("case", [*NARROW, Case((1, 9, 9, 32), (7, 7), (1, 1))], ids=str)
+def test_a_max_of_zero_is_never_negative(case, propagate_nans):
+    input = torch.where(torch.rand(case.shape) < 0.1, 0.0, -0.0)
+    for device in builds():
+        for trains in False, True:
+            leaf = input.to(device, copy=True).requires_grad_(trains)
+            assert not case.call("max", leaf, propagate_nans=propagate_nans).signbit().any()

@@ -173,3 +173,17 @@ def test_the_portable_form_on_ties_zeros_and_wrapping(reduction, dtype, device):
         )
         expected = reference.derivatives(reduction, data, ids, 7, *seeds)
         assert_close(found, expected, check_device=False)
+
+
+@pytest.mark.parametrize("kind", ["uniform", "sorted skewed"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_negative_zero_is_the_smaller_zero(kind, dtype, kernel_device):
+    ids = make_ids(kind, 100, 30)
+    for width in 1, 3, 37:
+        is_rare = torch.rand(100, width) < 0.3
+        has_rare = torch.zeros(30, width).index_add_(0, ids, is_rare.float()) > 0
+        for reduction, zero in ("max", 0.0), ("min", -0.0):
+            data = torch.where(is_rare, zero, -zero).to(kernel_device, dtype)
+            out = function(reduction)(data, ids.to(kernel_device), 30).cpu()
+            expected = torch.where(has_rare, zero, -zero)
+            assert torch.equal(out[ids].signbit(), expected[ids].signbit())

@@ -121,6 +121,13 @@ TFOPS_SHARED Value lowest() {
   return Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
 }
 
+// A max of zero is always 0.0. Which of 0.0 and -0.0 wins a tie depends on the walk, and settling
+// that term by term would cost the CPU's loops a third of their speed. Takes SIMD vectors too.
+template <class V>
+TFOPS_SHARED V without_negative_zero(V largest) {
+  return largest + V{};
+}
+
 // Takes scalars or SIMD vectors.
 template <class V>
 TFOPS_SHARED auto is_wanted(V value, V wanted, bool nans_match) {

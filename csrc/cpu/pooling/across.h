@@ -28,6 +28,7 @@ class AcrossPass {
         const auto picks =
             load<Pick, kLanes>(static_cast<const Pick*>(pass.picks) + (first + k) * kLanes);
         V& total = totals[k] = permute(totals[k], picks);
+        if constexpr (!R::kSums) total = without_negative_zero(total);
         if constexpr (R::kWritesTaps) taps[k] = permute(taps[k], picks);
         if (kSpreads && pass.has_optional) {
           total += picks >= kLanes ? permute(term(pass, steps[k], -pass.term_step), picks) : V{};

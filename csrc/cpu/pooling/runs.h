@@ -84,7 +84,7 @@ void along_runs(const Sides& given, int64_t runs, int64_t length) {
           total += fold_run<R>(run + left - kBlock, kBlock);
         total = (total + fold_run<R>(run, left)) / count;
       } else {
-        total = fold_run<R>(run, left);
+        total = without_negative_zero(fold_run<R>(run, left));
       }
       target[index] = static_cast<T>(total);
       if constexpr (R::kWritesTaps) {

@@ -100,6 +100,7 @@ class StencilLoops {
       const int first = k * kStride;
       totals[k] = every_nth<kStride>(group.totals[first], group.totals + first, kEachLane);
       if constexpr (R::kFold == Fold::kAverage) totals[k] /= divisor_;
+      if constexpr (!R::kSums) totals[k] = without_negative_zero(totals[k]);
       if constexpr (R::kWritesTaps) {
         const auto taps = every_nth<kStride>(group.taps[first], group.taps + first, kEachLane);
         if constexpr (kCount == 1) {

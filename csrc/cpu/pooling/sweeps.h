@@ -2,7 +2,6 @@
 // in registers while it goes through their terms, so one short loop serves windows of every size.
 #pragma once
 
-#include "common/reducers.h"
 #include "cpu/memory.h"
 #include "cpu/pooling/passes.h"
 #include "cpu/steps.h"
@@ -37,10 +36,10 @@ struct Reducer {
   static TFOPS_INLINE V combine(V total, V term) {
     if constexpr (kSums) {
       return total + term;
-    } else if constexpr (kPropagatesNans) {
-      return Max<Value>::combine(total, term);
     } else {
-      return term > total ? term : total;
+      const V largest = term > total ? term : total;
+      if constexpr (kPropagatesNans) return term != term ? term : largest;
+      return largest;
     }
   }
 };

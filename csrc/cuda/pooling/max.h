@@ -41,7 +41,8 @@ struct Largest {
             best[lane] = wins ? value : best[lane];
           }
         });
-    store(target + place.target, make_pack<T, kSize>([&](int lane) { return best[lane]; }));
+    store(target + place.target,
+          make_pack<T, kSize>([&](int lane) { return without_negative_zero(best[lane]); }));
     if constexpr (kWritesTaps) {
       store(target_taps + place.target,
             make_pack<uint8_t, kSize>([&](int lane) { return taps[lane]; }));

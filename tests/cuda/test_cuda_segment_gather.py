@@ -181,3 +181,18 @@ def test_softmax_and_logsumexp(dtype, width, count):
         (OPS._segment_softmax_vjp.default, (torch.randn_like(data), softmax, ids, count)),
     ]:
         assert_close(run_cuda(op, *args), op(*args), equal_nan=True)
+
+
+@pytest.mark.parametrize("kind", ["sorted", "grouped"])
+@pytest.mark.parametrize(("width", "count"), [(5, 5), (16, 5), (4, 0)])
+def test_softmax_follows_a_grouping(kind, width, count):
+    _, ids, order, ends = make_edges(kind)
+    segments = ids.clamp(max=count - 1), count, order, ends[:count]
+    data = special_values((len(ids), width), torch.float32)
+    softmax = OPS._segment_softmax(data, *segments[:2])
+    assert_close(
+        run_cuda(OPS._segment_grouped_softmax.default, data, *segments), softmax, equal_nan=True
+    )
+    args = torch.randn_like(data), softmax, *segments
+    found = run_cuda(OPS._segment_grouped_softmax_vjp.default, *args)
+    assert_close(found, OPS._segment_softmax_vjp(*args[:4]), equal_nan=True)

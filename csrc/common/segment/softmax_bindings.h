@@ -18,7 +18,8 @@ class GroupedSoftmaxBindings : GatherBindings<Device> {
   using Optional = std::optional<Tensor>;
 
   static Tensor softmax(Tensor data, Tensor ids, int64_t count, Optional order, Optional ends) {
-    const SegmentCall call = describe_grouped(data, ids, count, order, ends);
+    SegmentCall call = describe_grouped(data, ids, count, order, ends);
+    if (count > 0) call.reduction = Reduction::kMax;  // that of the first pass
     return run<Device>(or_zeros(Device::softmax, call), call, {{&SegmentCall::values, data}},
                        call.ids.rows, call.dtype);
   }

@@ -1,5 +1,6 @@
 #include "common/segment/bindings.h"
 #include "common/segment/gather_bindings.h"
+#include "common/segment/softmax_bindings.h"
 #include "cuda/segment/grouping_bindings.h"
 #include "cuda/segment/kernels.h"
 
@@ -26,6 +27,7 @@ struct Cuda {
 STABLE_TORCH_LIBRARY_IMPL(tfops, CUDA, library) {
   segment::UnsortedBindings<Cuda>::add_to(library);
   segment::GatherBindings<Cuda>::add_to(library);
+  segment::GroupedSoftmaxBindings<Cuda>::add_to(library);
   library.impl("_segment_sorted_ends", TORCH_BOX(&sorted_ends));
   library.impl("_segment_group", TORCH_BOX(&group));
 }

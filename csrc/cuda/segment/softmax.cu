@@ -40,6 +40,7 @@ class Softmax {
  public:
   explicit Softmax(const SegmentCall& call) : call_(call), queue_(call.op, call.device_index) {
     call_.clamps = true;  // a fully masked segment then has terms of 0
+    if (call.grouping.ends) groups_ = groups_of(queue_, call_);
   }
 
   void logsumexp() {

@@ -72,8 +72,8 @@ TFOPS_INLINE void move_tile(const T* source, T* target, int64_t plane_size, int6
       if constexpr (kSquares<T> == 1) {
         rows[row] = (Row<T>)low;
       } else {
-        const Words high = load_start<kBytes>(source + (row + kSize) * plane_size);
 #ifdef __AVX2__
+        const Words high = load_start<kBytes>(source + (row + kSize) * plane_size);
         rows[row] = (Row<T>)_mm256_set_m128i((__m128i)high, (__m128i)low);
 #endif
       }

@@ -17,7 +17,7 @@ TFOPS_INLINE auto can_divide(V product) {
     return can_divide(squared);
   } else {
     const V size = product < 0 ? -product : product;
-    return (size >= Limits::min()) & (size <= Limits::max());
+    return (size >= Limits::min()) && (size <= Limits::max());
   }
 }
 

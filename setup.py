@@ -1,7 +1,9 @@
 """Builds the kernels, on torch's stable ABI, and the accelerator, for the torch at hand.
 
+TFOPS_NATIVE          0 builds nothing, so every op runs its portable form (default: 1 on Linux)
 TFOPS_DTYPES          comma-separated dtypes to build kernels for (default: all)
 TFOPS_MAX_ISA         baseline, avx2 or avx512: the last instruction set to build (default: avx512)
+TFOPS_MIN_ISA         the first one (default: baseline)
 TFOPS_CUDA            0 leaves the CUDA kernels out, 1 insists on them (default: if possible)
 TFOPS_ACCELERATOR     0 leaves the accelerator out, 1 insists on it (default: if possible)
 TORCH_CUDA_ARCH_LIST  the GPUs to build for, as torch reads it
@@ -17,6 +19,8 @@ import runpy
 import shlex
 import shutil
 import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -68,13 +72,30 @@ def chosen_dtypes() -> list[str]:
     return [name for name in known if name in chosen]
 
 
+def read_instruction_set(variable: str, default: str) -> int:
+    if (name := os.environ.get(variable, "").lower() or default) not in INSTRUCTION_SETS:
+        raise SystemExit(f"{variable} is {name}; choose from {', '.join(INSTRUCTION_SETS)}")
+    return list(INSTRUCTION_SETS).index(name)
+
+
 def chosen_instruction_sets(compiler: list[str]) -> list[str]:
-    known = list(INSTRUCTION_SETS)
-    highest = os.environ.get("TFOPS_MAX_ISA", "").lower() or known[-1]
-    if highest not in known:
-        raise SystemExit(f"TFOPS_MAX_ISA is {highest}; choose from {', '.join(known)}")
+    first = read_instruction_set("TFOPS_MIN_ISA", "baseline")
+    last = read_instruction_set("TFOPS_MAX_ISA", "avx512")
+    if first > last:
+        raise SystemExit("TFOPS_MIN_ISA must not come after TFOPS_MAX_ISA")
     target = subprocess.check_output([*compiler, "-dumpmachine"], text=True)
-    return known[: known.index(highest) + 1 if target.startswith("x86_64") else 1]
+    return list(INSTRUCTION_SETS)[first : last + 1] if target.startswith("x86_64") else ["baseline"]
+
+
+def dispatch_flags(isas: list[str]) -> list[str]:
+    """For csrc/cpu/isa.h. Kernels do without them, so another choice reuses their objects."""
+    nearest = {
+        "BASELINE": isas[0],
+        "AVX2": "avx2" if "avx2" in isas else isas[0],
+        "AVX512": isas[-1],
+    }
+    flags = [f"-DTFOPS_FOR_{name}={namespace}" for name, namespace in nearest.items()]
+    return [*flags, f'-DTFOPS_BUILT_ISAS="{",".join(isas)}"']
 
 
 def shared_flags() -> list[str]:
@@ -130,14 +151,16 @@ class NinjaFile:
 def cpu_library(output: str) -> NinjaFile:
     compiler = shlex.split(CXX)
     isas = chosen_instruction_sets(compiler)
-    command = [*compiler, *CXX_FLAGS, *shared_flags(), f"-DTFOPS_BUILT_ISAS={len(isas)}"]
+    command = [*compiler, *CXX_FLAGS, *shared_flags()]
     command += shlex.split(os.environ.get("CXXFLAGS", ""))
     ninja = NinjaFile()
-    for name in isas:
-        pattern = "*.cpp" if name == "baseline" else "*_kernel.cpp"
+    for name in dict.fromkeys(["baseline", *isas]):
         for_isa = ninja.precompile(name, [*command, *INSTRUCTION_SETS[name], f"-DTFOPS_ISA={name}"])
-        for source in sorted((SOURCES / "cpu").rglob(pattern)):
-            ninja.compile(source, name, for_isa)
+        for source in sorted((SOURCES / "cpu").rglob("*.cpp")):
+            if not source.stem.endswith("_kernel") and name == "baseline":
+                ninja.compile(source, name, [*for_isa, *dispatch_flags(isas)])
+            elif source.stem.endswith("_kernel") and name in isas:
+                ninja.compile(source, name, for_isa)
     ninja.link(output, compiler, shlex.split(os.environ.get("LDFLAGS", "")))
     return ninja
 
@@ -164,6 +187,14 @@ def read_switch(name: str) -> str:
     if (switch := os.environ.get(name, "")) not in ("", "0", "1"):
         raise SystemExit(f"{name} must be 0 or 1, got {switch!r}")
     return switch
+
+
+def wants_kernels() -> bool:
+    if (switch := read_switch("TFOPS_NATIVE")) == "1" and sys.platform != "linux":
+        raise SystemExit(
+            f"TFOPS_NATIVE is 1, but the kernels build only on Linux, not {sys.platform}"
+        )
+    return switch != "0" and sys.platform == "linux"
 
 
 def wants_cuda() -> bool:
@@ -212,7 +243,7 @@ def build_accelerator(root: Path) -> None:
     try:
         if not (root / ACCELERATOR / builder["file_name"]()).exists():
             builder["build"](root / ACCELERATOR)
-    except subprocess.CalledProcessError as error:
+    except (OSError, subprocess.CalledProcessError) as error:
         if switch == "1":
             raise SystemExit("torch_tfops: cannot build the accelerator") from error
         print("torch_tfops: cannot build the accelerator, so small calls will be slower")
@@ -220,42 +251,55 @@ def build_accelerator(root: Path) -> None:
 
 CPU, CUDA = "torch_tfops._core.libtfops_cpu", "torch_tfops._core.libtfops_cuda"
 LIBRARIES = {CPU: cpu_library, CUDA: cuda_library}
+# An empty file. Without it, a missing CPU library is an error at import.
+PORTABLE = "torch_tfops._core.portable_build"
+ADVICE = {
+    CPU: "It needs GCC 12 or Clang 19, or later. TFOPS_NATIVE=0 builds a slower package without.",
+    CUDA: "TFOPS_CUDA=0 builds the package without it.",
+}
 
 
 class BuildWithNinja(build_ext):
     def run(self) -> None:
+        names = [ext.name for ext in self.extensions]
         # An earlier build's library must not outlive a build that leaves it out.
-        for name in LIBRARIES.keys() - {ext.name for ext in self.extensions}:
+        for name in {*LIBRARIES, PORTABLE}.difference(names):
             Path(self.get_ext_fullpath(name)).unlink(missing_ok=True)
+        Path(self.get_ext_fullpath(CPU)).parent.mkdir(parents=True, exist_ok=True)
+        if PORTABLE in names:
+            Path(self.get_ext_fullpath(PORTABLE)).touch()
+            return
         # An editable install would otherwise compile everything again, in a temporary folder.
         if in_place := self.inplace or self.editable_mode:
             self.build_temp = "build/in-place"
-        super().run()
-        build_accelerator(SOURCES.parent if in_place else Path(self.build_lib))
+        with ThreadPoolExecutor() as pool:  # its one file would otherwise leave cores idle
+            root = SOURCES.parent if in_place else Path(self.build_lib)
+            accelerator = pool.submit(build_accelerator, root)
+            for name in names:
+                self.build_library(name)
+            accelerator.result()
 
     def get_ext_filename(self, fullname: str) -> str:
-        return fullname.replace(".", "/") + ".so"
+        return os.path.join(*fullname.split(".")) + (".so" if "libtfops" in fullname else "")
 
-    def build_extension(self, ext: Extension) -> None:
-        target = Path(self.get_ext_fullpath(ext.name))
+    def build_library(self, name: str) -> None:
+        target = Path(self.get_ext_fullpath(name))
         folder = Path(self.build_temp, target.stem)
         try:
-            LIBRARIES[ext.name](target.name).run(folder)
-        except subprocess.CalledProcessError as error:
-            advice = "; TFOPS_CUDA=0 builds the package without it" if ext.name == CUDA else ""
-            raise SystemExit(f"torch_tfops: cannot build {target.name}{advice}") from error
-        target.parent.mkdir(parents=True, exist_ok=True)
+            LIBRARIES[name](target.name).run(folder)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise SystemExit(f"torch_tfops: cannot build {target.name}. {ADVICE[name]}") from error
         target.unlink(missing_ok=True)  # a running process may have the old file mapped
         self.copy_file(str(folder / target.name), str(target))
 
 
 class WheelForAnyPython(bdist_wheel):
     def get_tag(self) -> tuple[str, str, str]:
-        return "py3", "none", super().get_tag()[2]
+        return "py3", "none", super().get_tag()[2] if wants_kernels() else "any"
 
 
 if __name__ == "__main__":
-    names = [CPU, CUDA] if wants_cuda() else [CPU]
+    names = [PORTABLE] if not wants_kernels() else [CPU, CUDA] if wants_cuda() else [CPU]
     setup(
         ext_modules=[Extension(name, sources=[]) for name in names],
         cmdclass={"build_ext": BuildWithNinja, "bdist_wheel": WheelForAnyPython},

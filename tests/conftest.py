@@ -38,7 +38,7 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=[*native.ISAS, *DEVICES[1:]])
+@pytest.fixture(params=[*(native.ISAS or ["cpu"]), *DEVICES[1:]])
 def kernel_device(request):
     """A device for each build of the kernels: the CPU once per instruction set, and CUDA."""
     if request.param in native.ISAS:

@@ -12,13 +12,15 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import torch_tfops as tfops
+from torch_tfops._core import native
 from torch_tfops._torch import accelerator
 
 from op_info import COMPLEX, FLOATS, INTEGERS
 from op_table import each_op, gradients, outputs, requiring_grad
 
 with_accelerator = pytest.mark.skipif(
-    os.environ.get("TFOPS_ACCELERATOR") == "0", reason="the accelerator is switched off"
+    os.environ.get("TFOPS_ACCELERATOR") == "0" or not native.DEVICES,
+    reason="the accelerator is switched off, or the build is portable",
 )
 
 

@@ -14,6 +14,8 @@ import torch
 import torch_tfops
 from torch_tfops._core import native
 
+pytestmark = pytest.mark.native
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -73,21 +75,52 @@ def test_a_foreign_or_broken_accelerator_leaves_the_python_path(tmp_path, change
     assert re.search(r"call path: +Python .*run `python -m torch_tfops build`", output)
 
 
-def test_an_unknown_dtype_stops_the_build(tmp_path):
+@pytest.mark.parametrize(
+    ("switches", "message"),
+    [
+        ({"TFOPS_DTYPES": "float32,float33"}, "TFOPS_DTYPES has float33"),
+        ({"TFOPS_MIN_ISA": "avx2", "TFOPS_MAX_ISA": "baseline"}, "must not come after"),
+        ({"CXX": "no-such-compiler"}, "TFOPS_NATIVE=0 builds a slower package"),
+    ],
+)
+def test_a_build_that_cannot_work_stops(tmp_path, switches, message):
     command = "setup.py", "build_ext", "-b", tmp_path, "-t", tmp_path
-    result = python(*command, cwd=ROOT, TFOPS_DTYPES="float32,float33")
+    result = python(*command, cwd=ROOT, TFOPS_ACCELERATOR="0", TFOPS_CUDA="0", **switches)
     assert result.returncode != 0
-    assert "TFOPS_DTYPES has float33" in result.stderr
+    assert message in result.stderr
+
+
+def install_from_the_sdist(folder, **switches):
+    succeed("setup.py", "egg_info", "-e", folder, "sdist", "-d", folder, cwd=ROOT)
+    (sdist,) = folder.glob("*.tar.gz")
+    site = folder / "site"
+    options = "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--target", site
+    succeed("-m", "pip", "install", *options, sdist, **switches)
+    return site
+
+
+def test_a_portable_build_needs_no_compiler_and_says_so_once(tmp_path):
+    site = install_from_the_sdist(tmp_path, TFOPS_NATIVE="0", CXX="no-such-compiler")
+    assert not list(site.rglob("*.so"))
+    assert "py3-none-any" in next(site.glob("*.dist-info/WHEEL")).read_text(encoding="utf-8")
+    program = (
+        "import runpy, torch, torch_tfops as tfops\n"
+        "print(tfops.unsorted_segment_mean([2.0, 9.0, 5.0], [0, 1, 0], 2).tolist())\n"
+        "runpy.run_module('torch_tfops', run_name='__main__')\n"
+        "tfops.unsorted_segment_sum(torch.ones(1), torch.tensor([7]), 1)"
+    )
+    result = python("-c", program, cwd=site)
+    assert result.stdout.startswith("[3.5, 9.0]\n")
+    assert re.search(r"native kernels: +none", result.stdout)
+    assert result.stderr.count("built without kernels") == 1
+    assert "segment_ids[0] = 7" in result.stderr
 
 
 @pytest.mark.parametrize("isa", ["baseline", pytest.param("avx512", marks=pytest.mark.exhaustive)])
 def test_a_small_build_from_the_sdist_runs_outside_the_checkout(tmp_path, isa):
-    succeed("setup.py", "egg_info", "-e", tmp_path, "sdist", "-d", tmp_path, cwd=ROOT)
-    (sdist,) = tmp_path.glob("*.tar.gz")
-    site = tmp_path / "site"
-    options = "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--target", site
     switches = {"TFOPS_DTYPES": "Int64, uint8", "TFOPS_CUDA": "0", "TFOPS_MAX_ISA": isa}
-    succeed("-m", "pip", "install", *options, sdist, **switches, CXXFLAGS="-O0")
+    switches["TFOPS_MIN_ISA"] = "baseline" if isa == "baseline" else native.ISAS[-1]
+    site = install_from_the_sdist(tmp_path, **switches, CXXFLAGS="-O0")
 
     facts = report(cwd=site)
     assert facts["dtypes"] == "int64, uint8"

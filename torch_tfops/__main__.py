@@ -20,12 +20,16 @@ def _describe() -> None:
         "numpy": numpy.__version__,
         "python": platform.python_version(),
         "call path": "accelerator" if accelerator.MODULE else f"Python ({accelerator.WHY_NOT})",
-        "instruction set": f"{native.active_isa()} (available: {', '.join(native.ISAS)})",
         "threads": torch.get_num_threads(),
-        "dtypes": ", ".join(native.DTYPES),
-        "native kernels": f"{', '.join(native.DEVICES)} (other devices use the portable form)",
-        "built with CUDA": "yes" if native.BUILT_WITH_CUDA else "no",
+        "native kernels": "none (this is a portable build, which is slower)",
     }
+    if native.DEVICES:
+        facts |= {
+            "native kernels": f"{', '.join(native.DEVICES)} (other devices use the portable form)",
+            "instruction set": f"{native.active_isa()} (available: {', '.join(native.ISAS)})",
+            "dtypes": ", ".join(native.DTYPES),
+            "built with CUDA": "yes" if native.BUILT_WITH_CUDA else "no",
+        }
     for name, value in facts.items():
         print(f"{name + ':':<17}{value}")
 

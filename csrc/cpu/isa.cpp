@@ -1,6 +1,5 @@
 #include "cpu/isa.h"
 
-#include <algorithm>
 #include <atomic>
 
 #include "common/macros.h"
@@ -22,17 +21,16 @@ Isa best_isa_of_processor() {
   return Isa::kBaseline;
 }
 
-Isa best_isa() { return std::min(best_isa_of_processor(), static_cast<Isa>(TFOPS_BUILT_ISAS - 1)); }
-
-std::atomic<Isa> active{best_isa()};
+std::atomic<Isa> active{best_isa_of_processor()};
 
 }  // namespace
 
 Isa active_isa() { return active.load(std::memory_order_relaxed); }
 
-TFOPS_EXPORT int tfops_best_isa() { return static_cast<int>(best_isa()); }
+TFOPS_EXPORT int tfops_best_isa() { return static_cast<int>(best_isa_of_processor()); }
 TFOPS_EXPORT int tfops_active_isa() { return static_cast<int>(active_isa()); }
 TFOPS_EXPORT void tfops_set_isa(int isa) { active = static_cast<Isa>(isa); }
+TFOPS_EXPORT const char* tfops_built_isas() { return TFOPS_BUILT_ISAS; }
 TFOPS_EXPORT const char* tfops_dtypes() { return TFOPS_DTYPES; }
 
 }  // namespace tfops::cpu

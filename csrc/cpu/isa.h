@@ -16,15 +16,9 @@ Isa active_isa();
   namespace avx2 { __VA_ARGS__ }      \
   namespace avx512 { __VA_ARGS__ }
 
-// The build says how many of the sets, from the baseline up, it compiles.
-#if TFOPS_BUILT_ISAS == 3
-#define TFOPS_ACTIVE_KERNEL(name)                \
-  (active_isa() == Isa::kAvx512 ? avx512::name   \
-   : active_isa() == Isa::kAvx2 ? avx2::name     \
-                                : baseline::name)
-#elif TFOPS_BUILT_ISAS == 2
-#define TFOPS_ACTIVE_KERNEL(name) (active_isa() == Isa::kAvx2 ? avx2::name : baseline::name)
-#else
-#define TFOPS_ACTIVE_KERNEL(name) baseline::name
-#endif
+// The build names the namespace that serves each set: the nearest one that it compiles.
+#define TFOPS_ACTIVE_KERNEL(name)                          \
+  (active_isa() == Isa::kAvx512 ? TFOPS_FOR_AVX512::name   \
+   : active_isa() == Isa::kAvx2 ? TFOPS_FOR_AVX2::name     \
+                                : TFOPS_FOR_BASELINE::name)
 // clang-format on

@@ -2,9 +2,13 @@
 
 import ctypes
 import os
+import warnings
 from pathlib import Path
+from typing import Any
 
 import torch  # also loads the libtorch that our libraries link to
+
+_ALL_ISAS = "baseline", "avx2", "avx512"  # as `Isa` in csrc/cpu/isa.h
 
 
 def _path(device: str) -> Path:
@@ -21,19 +25,9 @@ def _load(device: str) -> ctypes.CDLL:
         ) from error
 
 
-_cpu = _load("cpu")
-_cpu.tfops_dtypes.restype = ctypes.c_char_p
-
-BUILT_WITH_CUDA = _path("cuda").exists()
-DEVICES: tuple[str, ...] = ("cpu",)
-# The CUDA library links to libtorch_cuda, which other builds of torch lack.
-if BUILT_WITH_CUDA and torch.version.cuda is not None:
-    _load("cuda")
-    DEVICES += ("cuda",)
-
-DTYPES: tuple[str, ...] = tuple(_cpu.tfops_dtypes().decode().rstrip(",").split(","))
-# The instruction sets that this processor runs, in the order of `Isa` in csrc/cpu/isa.h.
-ISAS: tuple[str, ...] = ("baseline", "avx2", "avx512")[: _cpu.tfops_best_isa() + 1]
+def _names(function: Any) -> tuple[str, ...]:
+    function.restype = ctypes.c_char_p
+    return tuple(function().decode().rstrip(",").split(","))
 
 
 def prefer_huge_pages(tensor: torch.Tensor) -> None:
@@ -45,7 +39,7 @@ def prefer_huge_pages(tensor: torch.Tensor) -> None:
 
 
 def active_isa() -> str:
-    return ISAS[_cpu.tfops_active_isa()]
+    return _ALL_ISAS[_cpu.tfops_active_isa()]
 
 
 def set_isa(name: str) -> None:
@@ -53,7 +47,31 @@ def set_isa(name: str) -> None:
         raise ValueError(
             f"TFOPS_ISA must be one of {', '.join(ISAS)} on this processor, got {name!r}"
         )
-    _cpu.tfops_set_isa(ISAS.index(name.lower()))
+    _cpu.tfops_set_isa(_ALL_ISAS.index(name.lower()))
 
 
-set_isa(os.environ.get("TFOPS_ISA") or ISAS[-1])
+BUILT_WITH_CUDA = _path("cuda").exists()
+# The devices with kernels, their dtypes, and the built instruction sets that this processor runs.
+DEVICES: tuple[str, ...] = ()
+DTYPES: tuple[str, ...] = ()
+ISAS: tuple[str, ...] = ()
+
+if Path(__file__).with_name("portable_build").exists():
+    warnings.warn(
+        "torch_tfops was built without kernels, so every op runs a slower portable form. "
+        "The kernels build on Linux, unless TFOPS_NATIVE is 0.",
+        stacklevel=1,
+    )
+else:
+    _cpu = _load("cpu")
+    DEVICES, DTYPES, _built = ("cpu",), _names(_cpu.tfops_dtypes), _names(_cpu.tfops_built_isas)
+    ISAS = tuple(name for name in _ALL_ISAS[: _cpu.tfops_best_isa() + 1] if name in _built)
+    if not ISAS:
+        raise ImportError(
+            f"torch_tfops was built with TFOPS_MIN_ISA={_built[0]}, which this processor lacks"
+        )
+    set_isa(os.environ.get("TFOPS_ISA") or ISAS[-1])
+    # The CUDA library links to libtorch_cuda, which other builds of torch lack.
+    if BUILT_WITH_CUDA and torch.version.cuda is not None:
+        _load("cuda")
+        DEVICES += ("cuda",)

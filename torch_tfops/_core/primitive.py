@@ -202,6 +202,8 @@ def _register(cls: Any) -> None:
     else:
         cls.op = functools.partial(derivatives.call, otherwise)
         cls.attempt = functools.partial(derivatives.attempt, on_cuda)
+    if cls.has_native_kernels and not native.DEVICES:  # so no binding would check the arguments
+        cls.attempt = lambda *args: None
     RULES[op] = Rule(cls.op, cls.sharding, getattr(cls, "combine", None))
 
 

@@ -154,6 +154,7 @@ def test_the_log_notices_a_copy_and_a_read():
     [
         "_segment_ids_from_offsets",
         "_segment_distinct",
+        "_segment_sorted_lookup",
         "_segment_sparse_gradient",
         "_tensor_array_checked_lengths",
         "_tensor_array_range",

@@ -88,7 +88,7 @@ class SortedLookup(_FirstOrderOnly):
         "_segment_sorted_lookup(Tensor data, Tensor indices, Tensor segment_ids, "
         "SymInt? num_segments, str reduction, bool sparse_gradient, str caller) -> Tensor"
     )
-    has_native_kernels = True
+    has_native_kernels = reads_on_host = True
     data_rows: int
     indices: Tensor
     segment_ids: Tensor

@@ -25,7 +25,7 @@ from op_table import (
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-    # The cache's key does not cover our rules, so it could replay those of an earlier version.
+    # A cached graph would not be traced, and tracing is what these tests are about.
     with torch._functorch.config.patch(enable_autograd_cache=False):
         yield
 

@@ -168,7 +168,7 @@ def test_a_scan_with_a_dynamic_batch_and_a_computed_length_makes_a_package(tmp_p
 def test_the_example_in_the_docs(monkeypatch, tmp_path):
     page = (Path(__file__).parents[1] / "docs/deployment.md").read_text(encoding="utf-8")
     model, x = tfops.nn.BatchNormalization(num_features=3), torch.randn(4, 3)
-    names = {"torch": torch, "model": model, "x": x}
+    names = {"torch": torch, "tfops": tfops, "model": model, "x": x}
     monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     for program in names["from_program"], names["from_package"]:

@@ -28,11 +28,16 @@ def is_cached(function):
 
 
 @pytest.mark.parametrize(("function", "has_our_ops"), [(ours, True), (lambda x: x @ x, False)])
-def test_other_rules_miss_the_cache(function, has_our_ops, monkeypatch):
+def test_another_version_or_other_rules_miss_both_caches(function, has_our_ops, monkeypatch):
     with fresh_cache():
         assert [is_cached(function), is_cached(function)] == [False, True]
-        monkeypatch.setattr(rewriting, "digest_of_rules", lambda: "of another release")
-        assert is_cached(function) != has_our_ops
+        for change in (
+            (tfops, "__version__", "99"),
+            (rewriting, "digest_of_rules", lambda: "edited"),
+        ):
+            monkeypatch.setattr(*change)
+            assert is_cached(function) != has_our_ops
+            assert counters["inductor"]["fxgraph_cache_miss"] == has_our_ops
 
 
 def test_torchs_own_key_still_ignores_the_rules_of_an_op():
@@ -44,6 +49,16 @@ def test_torchs_own_key_still_ignores_the_rules_of_an_op():
         assert not is_cached(lambda x: torch.ops.tfops_test.op(x))
         rule[0] = lambda a, b: torch.mm(a, torch.mm(a, b))
         assert is_cached(lambda x: torch.ops.tfops_test.op(x))
+
+
+@pytest.mark.exhaustive
+def test_an_op_that_calls_no_primitive_is_keyed():
+    program = """
+import os, torch, torch_tfops as tfops
+tfops._torch.rewriting.digest_of_rules = lambda: (print("keyed", flush=True), os._exit(0))
+torch.compile(tfops.sin)(torch.ones(1))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "keyed\n"
 
 
 def test_the_first_graph_of_a_process_is_keyed_and_rewritten():

@@ -14,6 +14,7 @@ from torch_tfops import (
     tensor_array,
 )
 from torch_tfops import scatter as scatter
+from torch_tfops._torch.torchscript import refuse_scripting as _refuse_scripting
 from torch_tfops.batch_norm import *
 from torch_tfops.convolution import *
 from torch_tfops.elementwise import *
@@ -26,8 +27,14 @@ from torch_tfops.tensor_array import *
 
 __version__ = "0.1.0"
 
-__all__ = ["depth_to_space", "image", "local_response_normalization", "nn", "space_to_depth"]
-__all__ += ["export"]
+__all__ = [
+    "depth_to_space",
+    "export",
+    "image",
+    "local_response_normalization",
+    "nn",
+    "space_to_depth",
+]
 __all__ += batch_norm.__all__
 __all__ += convolution.__all__
 __all__ += elementwise.__all__
@@ -36,3 +43,6 @@ __all__ += parallel_for.__all__
 __all__ += pooling.__all__
 __all__ += segment.__all__
 __all__ += tensor_array.__all__
+
+for _name in __name__, image.__name__, nn.__name__:
+    _refuse_scripting(_name)

@@ -164,9 +164,3 @@ def test_a_batch_size_that_depends_on_data_compiles():
         with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
             found = torch.autograd.grad(compiled(*inputs, keep), inputs)
         assert_close(found, torch.autograd.grad(loss(*inputs, keep), inputs))
-
-
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-def test_a_trace_that_would_fix_the_count_is_refused():
-    with pytest.raises(NotImplementedError, match=r"use torch\.export"):
-        torch.jit.trace(tfops.fused_batch_norm, (torch.ones(2, 1, 1, 1), *torch.ones(2, 1)))

@@ -1,11 +1,9 @@
 """Exports calls with every size dynamic, and runs them in ONNX Runtime."""
 
-import io
-
 import pytest
 import torch
 from torch.export import Dim
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 
 class Call(torch.nn.Module):
@@ -17,23 +15,20 @@ class Call(torch.nn.Module):
         return self.function(*args)
 
 
-def export(function, args):
-    def dynamic(arg):
-        return [Dim.AUTO] * arg.ndim if isinstance(arg, torch.Tensor) else Dim.AUTO
+def _dynamic(arg):
+    if isinstance(arg, torch.Tensor):
+        return [Dim.AUTO] * arg.ndim
+    return Dim.AUTO if isinstance(arg, int) else [_dynamic(leaf) for leaf in tree_leaves(arg)]
 
-    model = Call(function)
-    return torch.export.export(model, tuple(args), dynamic_shapes=(tree_map(dynamic, tuple(args)),))
+
+def export(function, args):
+    shapes = tuple(map(_dynamic, args))
+    return torch.export.export(Call(function), tuple(args), dynamic_shapes=(shapes,))
 
 
 def targets(program):
     graphs = [module.graph for module in program.graph_module.modules()]
     return {str(x.target) for graph in graphs for x in graph.nodes if x.op == "call_function"}
-
-
-def saved_and_loaded(program):
-    file = io.BytesIO()
-    torch.export.save(program, file)
-    return torch.export.load(file)
 
 
 class Onnx:

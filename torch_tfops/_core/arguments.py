@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torch_tfops._core.dtypes import INTEGERS, LIMITS, join
+from torch_tfops._torch.torchscript import refuse_tracing
 from torch_tfops._torch.tracing import assert_on_device, holds, is_compiling, values_of
 
 TensorLike = Tensor | npt.ArrayLike
@@ -243,6 +244,7 @@ def _kind(dtype: torch.dtype) -> int:
 
 
 def _item(op: str, name: str, tensor: Tensor) -> Any:
+    refuse_tracing(op, name)
     try:
         return tensor.item()
     except RuntimeError as error:

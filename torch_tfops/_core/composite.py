@@ -12,7 +12,9 @@ from torch_tfops._dtensor.detection import has_dtensor
 from torch_tfops._dtensor.rules import COMPOSITES
 from torch_tfops._torch.autocast import without_autocast
 from torch_tfops._torch.autograd import Op
-from torch_tfops._torch.tracing import traced_whole_or_not_at_all
+from torch_tfops._torch.rewriting import notice_compilers
+from torch_tfops._torch.torchscript import is_jit_tracing
+from torch_tfops._torch.tracing import count_dispatch_modes, traced_whole_or_not_at_all
 
 LIBRARY = torch.library.Library("tfops", "DEF")
 
@@ -28,6 +30,8 @@ def composite(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
     # Without fullgraph, a size that depends on data breaks the graph, and Python runs the op.
     @traced_whole_or_not_at_all
     def kernel(*args: Any, **kwargs: Any) -> Any:
+        if count_dispatch_modes():  # as there is under a compiler
+            notice_compilers()
         if has_dtensor(args, kwargs):
             args, kwargs = detection.dispatch().with_dtensors_only(args, kwargs)
         return function(*args, **kwargs)
@@ -37,7 +41,7 @@ def composite(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
     LIBRARY.impl(op, kernel, "FuncTorchBatchedDecomposition")  # or vmap would loop
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or has_torch_function(args):
+        if is_compiling() or has_torch_function(args) or is_jit_tracing():
             return op(*args, **kwargs)
         return (kernel if has_dtensor(args, kwargs) else function)(*args, **kwargs)
 

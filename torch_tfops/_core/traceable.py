@@ -31,6 +31,12 @@ def is_empty(tensor: Tensor) -> bool:
     return (tensor.numel() == 0) is True
 
 
+def truncated_quotient(integers: Tensor, positive: Tensor | int) -> Tensor:
+    """ONNX export would do `div` with a rounding mode in float32."""
+    floor = integers // positive
+    return floor + ((floor < 0) & (floor * positive != integers))
+
+
 def add_at(totals: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """`totals.index_add_`, which ONNX Runtime would run with a race between equal indices."""
     if not is_lowering():

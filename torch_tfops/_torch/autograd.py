@@ -19,6 +19,7 @@ from torch.nn import Parameter
 from torch.overrides import has_torch_function
 
 from torch_tfops._torch import accelerator
+from torch_tfops._torch.torchscript import is_jit_tracing
 from torch_tfops._torch.tracing import (
     call_outside_the_graph,
     count_dispatch_modes,
@@ -32,7 +33,6 @@ _KEYS_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 _BelowAutograd = torch._C._AutoDispatchBelowAutograd
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
 _AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
-_is_jit_tracing = torch._C._is_tracing
 _unpack_dual = torch._unpack_dual
 # As made by `is_grads_batched=True` and `jacobian(vectorize=True)`.
 _is_legacy_batched = _functorch.is_legacy_batchedtensor
@@ -80,7 +80,7 @@ def is_ordinary(value: Any) -> bool:
 
 
 def _is_watched() -> bool:
-    return is_in_func_transform() or count_dispatch_modes() > 0 or _is_jit_tracing()
+    return is_in_func_transform() or count_dispatch_modes() > 0 or is_jit_tracing()
 
 
 def _plain_tensors(kinds: list[str], types: tuple[type, ...]) -> list[int] | None:

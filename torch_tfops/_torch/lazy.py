@@ -46,7 +46,7 @@ NAMES = {
     "with_node_meta": "torch._higher_order_ops.utils:_maybe_run_with_interpreter",
     "wrap_fx_proxy": "torch._dynamo.variables.builder:wrap_fx_proxy",
     # Inductor's
-    "AOTCacheDetails": "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCacheDetails",
+    "CacheDetails": "torch._inductor.codecache:FxGraphHashDetails",
     "CallFunctionVarArgs": "torch._inductor.pattern_matcher:CallFunctionVarArgs",
     "ExternKernel": "torch._inductor.ir:ExternKernel",
     "Layout": "torch._inductor.ir:Layout",

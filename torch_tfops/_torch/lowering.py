@@ -18,7 +18,7 @@ _KEEPS_GRADIENTS: ContextVar[bool | None] = ContextVar("keeps_gradients", defaul
 
 def is_lowering() -> bool:
     """Whether the caller is being traced into a program that must do without this package."""
-    return _KEEPS_GRADIENTS.get() is not None
+    return _KEEPS_GRADIENTS.get() is not None or _is_exporting_to_onnx()
 
 
 def keeps_gradients() -> bool:
@@ -46,8 +46,8 @@ def swap_in_graphs(
     def swap(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         # A DTensor goes to its rule first, which calls the op again on its local part.
         if not any(map(lazy.is_wrapper_subclass, args)):
-            if wants_plain_ops():
-                with mode, lowering(keeps_gradients()):
+            if is_lowering():
+                with mode:
                     return lowered(*args, **kwargs)
             # An exported program may yet be differentiated, which takes the op's own rules.
             if fused is not None and not torch.compiler.is_exporting():
@@ -57,10 +57,6 @@ def swap_in_graphs(
 
     with contextlib.suppress(lazy.MissingNameError):  # the op then stays, and is right
         torch.library.register_torch_dispatch(op, lazy.FunctionalTensorMode, swap, lib=library)
-
-
-def wants_plain_ops() -> bool:
-    return is_lowering() or _is_exporting_to_onnx()
 
 
 def _is_exporting_to_onnx() -> bool:

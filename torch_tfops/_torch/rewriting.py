@@ -74,14 +74,18 @@ def noticing_compilers(fake: Callable[..., Any]) -> Callable[..., Any]:
     """A compiler calls an op's fake kernel before it looks in its cache, and again as it traces."""
 
     def kernel(*args: Any) -> Any:
-        # Torch 2.11 does not say that it is compiling here. Eager meta tensors come here too.
-        if "torch._dynamo" in sys.modules and not getattr(args[0], "is_meta", False):
-            _key_the_cache()
-            if "torch._inductor.compile_fx" in sys.modules:
-                _add_pass()
+        if not getattr(args[0], "is_meta", False):  # eager meta tensors come here too
+            notice_compilers()
         return fake(*args)
 
     return kernel
+
+
+def notice_compilers() -> None:
+    if "torch._dynamo" in sys.modules:  # inside a kernel, torch 2.11 does not say that it compiles
+        _key_the_cache()
+        if "torch._inductor.compile_fx" in sys.modules:
+            _add_pass()
 
 
 def _holds_our_ops(graph: Graph) -> bool:
@@ -90,19 +94,21 @@ def _holds_our_ops(graph: Graph) -> bool:
 
 @functools.cache
 def _key_the_cache() -> None:
-    """AOTAutograd's key names our public ops, but not the rules by which it traced them."""
-    describe = lazy.AOTCacheDetails.__init__
+    """The keys of AOTAutograd and Inductor, which share this class, name our ops but no rules."""
+    describe = lazy.CacheDetails.__init__
 
-    def describe_rules_too(details: Any, root: GraphModule, *args: Any, **kwargs: Any) -> None:
+    def describe_rules_too(details: Any, root: Any, *args: Any, **kwargs: Any) -> None:
         describe(details, root, *args, **kwargs)
-        if any(isinstance(m, GraphModule) and _holds_our_ops(m.graph) for m in root.modules()):
-            details.torch_tfops = digest_of_rules()
+        graphs = [x.graph for x in root.modules() if isinstance(x, GraphModule)] if root else []
+        if any(str(node.target).startswith("tfops") for graph in graphs for node in graph.nodes):
+            details.torch_tfops = sys.modules["torch_tfops"].__version__, digest_of_rules()
 
-    lazy.AOTCacheDetails.__init__ = describe_rules_too
+    lazy.CacheDetails.__init__ = describe_rules_too
 
 
 @functools.cache
 def digest_of_rules() -> str:
+    """For a checkout, whose version does not change with each edit."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 

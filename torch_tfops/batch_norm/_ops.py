@@ -11,6 +11,7 @@ from torch_tfops._core import dtypes
 from torch_tfops._core.checks import check_beside, check_tensor
 from torch_tfops._core.composite import composite
 from torch_tfops._core.dtypes import cast, widened
+from torch_tfops._core.traceable import truncated_quotient
 from torch_tfops._core.windows import channel_dim
 from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops._torch.tracing import may_be_differentiated
@@ -53,8 +54,7 @@ def _fused(
     # Backward keeps the statistics, so the caller gets copies that it may change in place.
     if is_training:
         old = (old_mean, old_variance) if reads_statistics else (None, None)
-        if isinstance(count := per_channel(x, [axis]), Tensor):  # which a trace would fix
-            raise NotImplementedError(f"{_FUSED}: use torch.export, and not torch.jit.trace")
+        count = per_channel(x, [axis])
         if found := attempt_training(x, scale, offset, *old, factor, count, epsilon, [axis]):
             y, new_mean, new_variance = found
         else:
@@ -253,7 +253,7 @@ def _of_integers(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     count = torch.sym_max(per_channel(x, axes), 1)
 
     def average(values: Tensor) -> Tensor:
-        return total(values, axes).div(count, rounding_mode="trunc")
+        return truncated_quotient(total(values, axes), count)
 
     x = x.long()
     mean = average(x)

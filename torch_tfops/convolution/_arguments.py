@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_tfops._core import dtypes, windows
 from torch_tfops._core.arguments import Sizes, TensorLike, as_sizes, as_tensor, as_tensor_like
 from torch_tfops._core.checks import check_beside, check_tensor
+from torch_tfops._torch.torchscript import refuse_tracing
 from torch_tfops._torch.tracing import holds
 
 _DTYPES = dtypes.FLOATS | {torch.int32, torch.int64}
@@ -30,6 +31,7 @@ class Geometry(NamedTuple):
 def as_operands(
     op: str, rank: int, input: TensorLike, name: str, filters: TensorLike
 ) -> tuple[Tensor, Tensor]:
+    refuse_tracing(op, "the padding")
     if isinstance(filters, Tensor):
         input = as_tensor_like(op, "input", input, filters.dtype, filters.device)
     else:

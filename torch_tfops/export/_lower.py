@@ -37,11 +37,16 @@ def lower(program: ExportedProgram, *, differentiable: bool = True) -> ExportedP
         )
     differentiable = as_flag("lower", "differentiable", differentiable)
     table: dict[Any, Any] = {**COMPOSITES, torch.ops.aten.copy.default: _copy}
+    if not differentiable:  # an earlier release's loops need this op only for their gradients
+        table[torch.ops.tfops.loop_entry.default] = lambda x, _: x.clone()
     with lowering(differentiable), programs.keeping_sizes_dynamic(program):
         lowered = with_constants_detached(program, differentiable).run_decompositions(table)
     targets = {str(node.target) for graph in programs.graphs(lowered) for node in graph.nodes}
-    if left := sorted(target for target in targets if target.startswith("tfops.")):
-        raise NotImplementedError(f"lower: cannot lower {', '.join(left)} in this program")
+    if left := sorted(target for target in targets if target.startswith("tfops")):
+        raise NotImplementedError(
+            f"lower: cannot lower {', '.join(left)}. If an earlier release of torch_tfops exported "
+            "this program, export it again, or pass differentiable=False."
+        )
     return lowered
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch_tfops._core import dtypes
 from torch_tfops._core.arguments import TensorLike, as_tensor
 from torch_tfops._core.checks import check_tensor
+from torch_tfops._torch.torchscript import refuse_tracing
 
 
 def as_images(
@@ -16,6 +17,7 @@ def as_images(
     ranks: tuple[int, ...] = (4,),
 ) -> Tensor:
     """Masks pass wherever every number does, since such an op only moves elements."""
+    refuse_tracing(op)
     images = as_tensor(op, name, value)
     is_mask = images.dtype == torch.bool and allowed == dtypes.NUMBERS
     check_tensor(op, name, images, frozenset({torch.bool}) if is_mask else allowed)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_tfops._core.arguments import TensorLike, as_tensor
 from torch_tfops._core.composite import composite
+from torch_tfops._core.traceable import truncated_quotient
 from torch_tfops.parallel_for._iterations import NeedsAllIterations
 from torch_tfops.parallel_for._primitives import AllIterations
 
@@ -47,7 +48,7 @@ class PForConfig:
         stack = self._numbers("reduce_mean", x)
         if stack.is_floating_point() or stack.is_complex():
             return stack.mean(0)
-        return stack.sum(0).div(max(self._iters, 1), rounding_mode="trunc").to(stack.dtype)
+        return truncated_quotient(stack.sum(0), max(self._iters, 1)).to(stack.dtype)
 
     def _numbers(self, op: str, x: TensorLike) -> Tensor:
         stack = self.reduce_concat(x)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from torch_tfops._core.arguments import Size, as_size, as_tensor
+from torch_tfops._torch.torchscript import refuse_tracing
 from torch_tfops._torch.tracing import (
     changes_in_place,
     is_compiling,
@@ -140,6 +141,7 @@ class Iterations:
 
 
 def as_chunk_size(op: str, parallel_iterations: Size | None) -> Any:
+    refuse_tracing(op, "the iterations")
     if parallel_iterations is None:
         return None
     size = as_size(op, "parallel_iterations", parallel_iterations)

@@ -12,6 +12,7 @@ if importlib.util.find_spec("torch_geometric") is None:
         name="torch_geometric",
     )
 
+from torch_tfops._torch.torchscript import refuse_scripting as _refuse_scripting
 from torch_tfops.pyg._aggregations import (
     MaxAggregation,
     MeanAggregation,
@@ -48,3 +49,4 @@ __all__ = [
 
 for _name in __all__:
     globals()[_name].__module__ = __name__  # which pickles name
+_refuse_scripting(__name__)

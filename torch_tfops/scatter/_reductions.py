@@ -56,7 +56,9 @@ def mean(
     divisors = counts(op, src, index, dim, totals.size(dim), may_drop).clamp(min=1)
     if out is not None:
         totals = totals + out
-    means = totals.div(divisors, rounding_mode=rounding) if is_integer else totals / divisors
+    means = totals // divisors if is_integer else totals / divisors  # ONNX's `div` is in float32
+    if is_integer and rounding == "trunc":
+        means = means + ((means < 0) & (means * divisors != totals))
     return written(means.to(src.dtype), out)
 
 

@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch_tfops._core.arguments import Size, TensorLike, as_indices, as_size
 from torch_tfops._torch import tracing
 from torch_tfops._torch.autograd import is_ordinary
+from torch_tfops._torch.torchscript import refuse_tracing
 from torch_tfops._torch.tracing import holds, is_compiling
 from torch_tfops.tensor_array import _ops, _trie
 from torch_tfops.tensor_array._arguments import as_index, as_integers, as_value, is_traced
@@ -76,6 +77,7 @@ class TensorArray:
         *,
         device: torch.device | str | int | None = None,
     ) -> None:
+        refuse_tracing("TensorArray")
         if not isinstance(dtype, torch.dtype):
             raise TypeError(f"TensorArray: dtype must be a torch.dtype, got {dtype!r}")
         if size is None and not dynamic_size:

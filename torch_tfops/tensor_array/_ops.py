@@ -14,6 +14,7 @@ from torch_tfops._core import dtypes
 from torch_tfops._core.composite import composite
 from torch_tfops._torch.tracing import holds
 from torch_tfops.segment import unsorted_segment_sum
+from torch_tfops.segment._ids._portable import find_ends
 from torch_tfops.tensor_array._primitives import CheckedIndices, CheckedLengths, Range
 
 _WRITE_OPTIONS = "bool dynamic_size=False, bool accumulate=False"
@@ -165,7 +166,7 @@ def concat(
     lengths = _checked_lengths(op, array, lengths).index_select(0, indices)
     ends = lengths.cumsum(0)
     rows = _range(op, "lengths", lengths.sum())
-    owners = torch.searchsorted(ends, rows, right=True)
+    owners = find_ends(ends, rows.shape[0])
     return array[owners, rows - (ends - lengths).index_select(0, owners)], lengths
 
 

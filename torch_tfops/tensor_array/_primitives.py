@@ -13,6 +13,7 @@ from torch_tfops._core.primitive import NoDerivative
 from torch_tfops._core.rules import batch_first
 from torch_tfops._dtensor.rules import replicated
 from torch_tfops._torch.tracing import assert_on_device
+from torch_tfops.tensor_array import _lowered
 
 
 class _InPython(NoDerivative, is_base=True):
@@ -61,6 +62,7 @@ class CheckedIndices(_InPython):
         "_tensor_array_checked_indices(Tensor indices, Tensor? sizes, SymInt capacity, str op, "
         "bool is_room) -> Tensor"
     )
+    lowered = staticmethod(_lowered.checked_indices)
     reads_on_host = False
     fake = staticmethod(_like_int64)
 
@@ -102,6 +104,7 @@ class CheckedLengths(_InPython):
         "_tensor_array_checked_lengths(Tensor lengths, SymInt? total, SymInt? longest, str op) "
         "-> Tensor"
     )
+    lowered = staticmethod(_lowered.checked_lengths)
     fake = staticmethod(_like_int64)
 
     @staticmethod
@@ -122,6 +125,7 @@ class Range(_InPython):
     """
 
     schema = "_tensor_array_range(Tensor counts, SymInt? limit, bool largest, str op) -> Tensor"
+    lowered = staticmethod(_lowered.count_up)
 
     @staticmethod
     def portable(counts: Tensor, limit: int | None, largest: bool, op: str) -> Tensor:

@@ -10,6 +10,7 @@ from torch_tfops._core.arguments import as_tensor
 from torch_tfops._core.dtypes import join
 from torch_tfops._torch import tracing
 from torch_tfops._torch.loops.operator import attempt
+from torch_tfops._torch.torchscript import refuse_tracing
 from torch_tfops._torch.tracing import holds, may_hold
 from torch_tfops.tensor_array import _compiled, _nest
 from torch_tfops.tensor_array._compiled import Slices, Step, Stepped
@@ -130,6 +131,7 @@ def foldr(
 
 def _as_elements(op: str, elems: Any) -> tuple[Any, list[Tensor]]:
     """The structure of `elems`, and its tensors."""
+    refuse_tracing(op, "the number of steps")
     values = _nest.leaves(elems)
     if isinstance(elems, (list, tuple)) and all(isinstance(v, (int, float)) for v in values):
         elems = as_tensor(op, "elems", elems)  # numbers cannot be sliced, so this is one tensor

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_tfops._core.arguments import Size, as_size
 from torch_tfops._torch import tracing
 from torch_tfops._torch.loops.operator import attempt
+from torch_tfops._torch.torchscript import refuse_tracing
 from torch_tfops.tensor_array import _compiled, _eager, _nest
 from torch_tfops.tensor_array._copies import copies, take_step
 from torch_tfops.tensor_array._nest import State
@@ -57,6 +58,7 @@ def while_loop(
         >>> squares.stack()
         tensor([ 0,  1,  4,  9, 16])
     """
+    refuse_tracing(_OP, "the number of steps")
     _nest.check_options(_OP, parallel_iterations, cond=cond, body=body)
     if not isinstance(loop_vars, (list, tuple)):
         raise TypeError(f"{_OP}: loop_vars must be a list or tuple, got {type(loop_vars).__name__}")

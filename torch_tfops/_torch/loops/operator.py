@@ -14,7 +14,7 @@ from torch_tfops._torch import inductor, lazy
 from torch_tfops._torch.loops import derivative, dynamo, for_inductor, graphs, running
 from torch_tfops._torch.loops.call import NAME, Loop, apart, are_fake, new_length
 from torch_tfops._torch.loops.portable import portable
-from torch_tfops._torch.lowering import keeps_gradients, wants_plain_ops
+from torch_tfops._torch.lowering import is_lowering, keeps_gradients
 from torch_tfops._torch.tracing import is_transformed
 
 _DYNAMO = "torch._dynamo.variables.higher_order_ops"
@@ -82,7 +82,7 @@ def _fake(mode: Any, *args: Any) -> tuple[Tensor, ...]:
 
 
 def _functionalize(context: Any, body: Any, *args: Any) -> Any:
-    if wants_plain_ops():
+    if is_lowering():
         with context.mode:
             return portable(Loop.parse(body, *args), keeps_gradients())
     step = context.functionalize(graphs.refusing_changes(lazy.with_node_meta(body)))

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_tfops._core import dtypes
 from torch_tfops._core.arguments import INT64_MAX
 from torch_tfops._core.composite import composite
+from torch_tfops._core.traceable import truncated_quotient
 from torch_tfops.segment import _checks
 from torch_tfops.segment._edges._gathering import (
     as_heads,
@@ -55,7 +56,7 @@ def _truncated_mean(gather: Gather, data: Tensor) -> Tensor:
     sums = gather.reduce(data.long())
     sizes = per_row(segment_sizes(gather).clamp(min=1), sums)
     if data.dtype != torch.uint64:
-        return sums.div(sizes, rounding_mode="trunc").to(data.dtype)
+        return truncated_quotient(sums, sizes).to(data.dtype)
     # Torch cannot divide uint64, so divide half of it, and correct the last bit.
     quotients = (sums.bitwise_right_shift(1) & INT64_MAX) // sizes * 2  # DTensor's >> is wrong
     return (quotients + (sums - quotients * sizes >= sizes)).to(data.dtype)

@@ -28,7 +28,7 @@ def sorted_ends(ids: Tensor, count: int | None, op: str) -> Tensor:
     ids = _checked(op, "segment_ids", ids, _falls(ids), "ids must not decrease", ValueError, True)
     if count is None:
         count = size_from((ids[-1:].long() + 1).sum())
-    return _find_ends(checked_ids(ids, count, op), count)
+    return find_ends(checked_ids(ids, count, op), count)
 
 
 def group(ids: Tensor, count: int, op: str) -> tuple[Tensor, Tensor]:
@@ -36,9 +36,9 @@ def group(ids: Tensor, count: int, op: str) -> tuple[Tensor, Tensor]:
     ids = ids.masked_fill(ids < 0, count)
     if is_lowering():  # ONNX has no stable sort, so the keys must differ
         keys = ids * ids.shape[-1] + torch.arange(ids.shape[-1], device=ids.device)
-        return keys.sort().indices, _find_ends(ids, count)
+        return keys.sort().indices, find_ends(ids, count)
     ids, order = ids.sort(stable=True)
-    return order, _find_ends(ids, count)
+    return order, find_ends(ids, count)
 
 
 def ids_from_offsets(offsets: Tensor, op: str) -> Tensor:
@@ -53,7 +53,7 @@ def ids_from_offsets(offsets: Tensor, op: str) -> Tensor:
         rows = checked(rows, last != rows, f"{op}: {rule}") if offsets.ndim > 1 else rows
     elif (last != rows).any():
         raise ValueError(f"{op}: {rule}, got {last.unique().tolist()}")
-    return _find_ends(offsets[..., 1:].long().contiguous(), size_from(rows))
+    return find_ends(offsets[..., 1:].long().contiguous(), size_from(rows))
 
 
 def sizes_from(ends: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ def _falls(values: Tensor) -> Tensor:
     return values < torch.cat([values[..., :1], values[..., :-1]], dim=-1)
 
 
-def _find_ends(sorted_ids: Tensor, count: int) -> Tensor:
+def find_ends(sorted_ids: Tensor, count: int) -> Tensor:
     """For each number below `count`, how many of the ids, none of them larger, are at most that."""
     if is_lowering():  # ONNX cannot search, and counting needs no order
         sizes = sorted_ids.new_zeros(*sorted_ids.shape[:-1], count + 1)

@@ -1,0 +1,93 @@
+"""What the table of ops lacks, lowered and in ONNX Runtime, at sizes other than the example's."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+
+import torch_tfops as tfops
+from torch_tfops import scatter
+
+from export_programs import Onnx, export, targets
+from other_calls import CALLS
+
+pytestmark = [pytest.mark.exhaustive, pytest.mark.filterwarnings("ignore::FutureWarning")]
+
+
+def value_and_gradient(function, x, *rest):
+    x = x.detach().requires_grad_()
+    outs = tree_leaves(function(x, *rest))
+    loss = sum(out.sin().sum() for out in outs if out.is_floating_point())
+    return outs, torch.autograd.grad(loss, x)
+
+
+def check(function, example, *others):
+    lowered = tfops.export.lower(export(function, example))
+    assert not [target for target in targets(lowered) if "tfops" in target]
+    in_torch, in_onnx = lowered.module(), Onnx(lowered)
+    for args in others:
+        expected = value_and_gradient(function, *args)
+        assert_close(value_and_gradient(in_torch, *args), expected, rtol=1e-4, atol=1e-4)
+        assert_close(in_onnx(*args), expected[0], rtol=1e-4, atol=1e-4)
+
+
+GROUPS = {
+    "convolutions": [name for name in CALLS if "conv" in name],
+    "layers": [name for name in CALLS if name.startswith("nn.")],
+    "loops": ["map_fn", "scan", "foldl", "foldr", "while_loop", "TensorArray"],
+}
+GROUPS["others"] = sorted(set(CALLS).difference(*GROUPS.values(), ["jacobian", "batch_jacobian"]))
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_functions_and_layers(group):
+    def call(x):
+        x = x.view(*x.shape[:3], 4)
+        return [CALLS[name](x) for name in GROUPS[group]]
+
+    check(call, [torch.randn(3, 8, 6, 4)], [torch.randn(5, 10, 12, 4)])
+
+
+def test_the_functions_of_scatter():
+    def call(x, index, indptr):
+        count = indptr.shape[0]
+        return (
+            scatter.scatter_mean(x, index, 0),
+            scatter.scatter_max(x, index, 0, dim_size=count),
+            scatter.scatter_mul(x, index, 0, dim_size=count),
+            scatter.scatter_softmax(x, index, 0, dim_size=count),
+            scatter.segment_min_csr(x, indptr),
+        )
+
+    def arguments(rows, count):
+        indptr = torch.randint(rows, (count,)).sort().values
+        return torch.randint(-2, 3, (rows, 3)).float(), torch.randint(count, (rows,)), indptr
+
+    check(call, arguments(9, 4), arguments(14, 7))
+
+
+def test_ragged_arrays():
+    def call(x, lengths, indices):
+        ops = torch.ops.tfops
+        array = ops.tensor_array_split(x, lengths)
+        grown = ops.tensor_array_scatter(x, indices, x[indices % 2] * 2, True, True)
+        rows = ops.tensor_array_concat(array, indices[0], lengths)
+        return rows, grown, ops.tensor_array_gather(x, indices % 3)
+
+    def arguments(lengths, indices):
+        return torch.randn(sum(lengths), 2), torch.tensor(lengths), torch.tensor(indices)
+
+    check(call, arguments([2, 0, 4], [2, 7, 7, 1]), arguments([1, 5, 0, 3], [4, 4, 12]))
+
+
+@pytest.mark.parametrize("reduce", ["max", "logsumexp"])
+def test_segments_as_an_input_and_a_result(reduce):
+    def call(x, segments, indices, weights):
+        out = tfops.segment_reduce(x, segments, reduce, indices=indices, weights=weights)
+        return out.clamp(min=-9), tfops.Segments(indices, x.shape[0])
+
+    def arguments(rows, edges, count):
+        segments = tfops.Segments(torch.randint(-1, count, (edges,)), count)
+        return torch.randn(rows, 2), segments, torch.randint(rows, (edges,)), torch.rand(edges)
+
+    check(call, arguments(4, 9, 5), arguments(7, 20, 11))

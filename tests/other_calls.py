@@ -39,6 +39,15 @@ def norm_layer():
     return lambda x: (layer(x), layer(x, mask=x[..., 0] > 0), layer(x, training=False))
 
 
+def bag_layer():
+    layer = tfops.nn.EmbeddingBag(4, 3, mode="mean", padding_idx=1).requires_grad_(False)
+    return lambda x: layer(x.argmax(3).flatten(1))
+
+
+def sparse_lookup(function):
+    return lambda x: function(x[0, 0].T, (x[:, 0, 0] > 0).long().to_sparse(), None)
+
+
 def ids_of(x):
     return torch.arange(x.shape[0]) % 2
 
@@ -55,6 +64,9 @@ CALLS = {
     "image.resize": lambda x: tfops.image.resize(x, [3, 5], "bicubic"),
     "image.extract_patches": lambda x: tfops.image.extract_patches(x, 3, 2, 1, "SAME"),
     "nn.BatchNormalization": norm_layer(),
+    "nn.EmbeddingBag": bag_layer(),
+    "embedding_lookup_sparse": sparse_lookup(tfops.embedding_lookup_sparse),
+    "safe_embedding_lookup_sparse": sparse_lookup(tfops.safe_embedding_lookup_sparse),
     "Segments": lambda x: tfops.Segments(ids_of(x), x.shape[0]).segment_ids,
     "segment_reduce": lambda x: tfops.segment_reduce(x, tfops.Segments(ids_of(x), 2), "mean"),
     "vectorized_map": lambda x: tfops.vectorized_map(torch.sin, x),

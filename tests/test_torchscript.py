@@ -103,10 +103,10 @@ def test_the_layers_for_pyg():
 
     for name in pyg.__all__:
         item = getattr(pyg, name)
-        options = [torch.nn.Tanh()] if name == "GINConv" else [4, 4] if "Conv" in name else []
+        options = [torch.nn.Tanh()] if "GIN" in name else [4, 4] if "Conv" in name else []
         layer = item(*options).requires_grad_(False)
         with pytest.raises(NotImplementedError, match=POINTER):
             torch.jit.script(layer)
-        shape = [2] if "Conv" in name else []
-        example, other = ((torch.rand(n, 4), torch.randint(n, (*shape, n))) for n in (3, 9))
-        is_traced_right(layer, example, other)
+        args = torch.rand(3, 4), torch.randint(3, (2, 3) if "Conv" in name else (3,))
+        args += (torch.rand(3, 4),) if name == "GINEConv" else ()
+        assert not is_traced_right(layer, args, args)

@@ -36,7 +36,9 @@ GROUPS = {
     "layers": [name for name in CALLS if name.startswith("nn.")],
     "loops": ["map_fn", "scan", "foldl", "foldr", "while_loop", "TensorArray"],
 }
-GROUPS["others"] = sorted(set(CALLS).difference(*GROUPS.values(), ["jacobian", "batch_jacobian"]))
+# These need a finished autograd graph, or take sparse tensors, which export does not.
+_NOT_EXPORTED = [name for name in CALLS if name.endswith(("jacobian", "lookup_sparse"))]
+GROUPS["others"] = sorted(set(CALLS).difference(*GROUPS.values(), _NOT_EXPORTED))
 
 
 @pytest.mark.parametrize("group", GROUPS)
@@ -80,7 +82,7 @@ def test_ragged_arrays():
     check(call, arguments([2, 0, 4], [2, 7, 7, 1]), arguments([1, 5, 0, 3], [4, 4, 12]))
 
 
-@pytest.mark.parametrize("reduce", ["max", "logsumexp"])
+@pytest.mark.parametrize("reduce", ["max", "std"])
 def test_segments_as_an_input_and_a_result(reduce):
     def call(x, segments, indices, weights):
         out = tfops.segment_reduce(x, segments, reduce, indices=indices, weights=weights)
@@ -91,3 +93,16 @@ def test_segments_as_an_input_and_a_result(reduce):
         return torch.randn(rows, 2), segments, torch.randint(rows, (edges,)), torch.rand(edges)
 
     check(call, arguments(4, 9, 5), arguments(7, 20, 11))
+
+
+def test_the_layers_for_pyg():
+    pytest.importorskip("torch_geometric")
+    from torch_tfops import pyg
+
+    layers = [pyg.SAGEConv(4, 2, "max"), pyg.GATConv(4, 2, heads=2, add_self_loops=False)]
+    layers = [layer.requires_grad_(False) for layer in layers]
+
+    def arguments(nodes, edges):
+        return torch.randn(nodes, 4), torch.randint(nodes, (2, edges))
+
+    check(lambda *args: [layer(*args) for layer in layers], arguments(5, 9), arguments(8, 20))

@@ -12,6 +12,7 @@ from torch_tfops._core.dtypes import widened
 from torch_tfops._core.traceable import change_of, is_empty, with_gradient_of
 from torch_tfops._torch.lowering import keeps_gradients
 from torch_tfops._torch.rewriting import are_equal
+from torch_tfops._torch.tracing import pytree
 from torch_tfops.pooling import _portable
 from torch_tfops.pooling._axes import Axis, output_shape, unpack
 
@@ -41,11 +42,15 @@ class _Planes:
         return functional.pad(x, sides, value=value) if self.is_padded else x
 
     def pool(self, kind: str, padded: Tensor, **options: Any) -> Any:
-        function = getattr(functional, f"{kind}_pool{len(self.axes)}d")
+        # Torch's 1-D pools would fix the length, so a line is a plane with one row.
+        is_line = len(self.axes) == 1
+        axes = [Axis(1, 1, 1, 1, 1, 0), *self.axes] if is_line else self.axes
+        function = getattr(functional, f"{kind}_pool{len(axes)}d")
         if kind == "max":
-            options["dilation"] = [axis.dilation for axis in self.axes]
-        steps = [axis.window for axis in self.axes], [axis.stride for axis in self.axes]
-        return function(padded, *steps, **options)
+            options["dilation"] = [axis.dilation for axis in axes]
+        steps = [axis.window for axis in axes], [axis.stride for axis in axes]
+        found = function(padded.unsqueeze(2) if is_line else padded, *steps, **options)
+        return pytree.tree_map(lambda out: out.squeeze(2), found) if is_line else found
 
     def restored(self, pooled: Tensor) -> Tensor:
         outer = len(self.shape) - len(self.inner) - len(self.axes)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch_geometric.nn import aggr
 
 from torch_tfops import segment
+from torch_tfops._torch.torchscript import refuse_tracing
 
 # These need no grouping of the ids. The unsorted min and max would turn infinities into limits.
 _UNSORTED = {
@@ -36,6 +37,7 @@ class _Aggregation(aggr.Aggregation):
         dim: int = -2,
         reduce: str = "sum",
     ) -> Tensor:
+        refuse_tracing(type(self).__name__, "dim_size")
         rows, reduction = x.movedim(dim, 0), "prod" if reduce == "mul" else reduce
         if index is not None and index.ndim != 1:
             raise ValueError(f"{self!r}: index must be 1-D, got shape {list(index.shape)}")

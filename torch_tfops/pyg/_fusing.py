@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch_geometric.nn import aggr, conv
 
+from torch_tfops._torch.torchscript import refuse_tracing
 from torch_tfops.pyg._aggregations import (
     MaxAggregation,
     MeanAggregation,
@@ -41,6 +42,7 @@ def reduction_of(module: Any) -> str:
 
 def is_plain(layer: Any) -> bool:
     """Whether no subclass, explainer, patch or hook could want to see or change the messages."""
+    refuse_tracing(type(layer).__name__, "the graph")
     state = vars(layer)
     if type(layer).__module__ != "torch_tfops.pyg" or layer.explain:
         return False

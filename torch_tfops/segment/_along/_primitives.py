@@ -17,7 +17,6 @@ from torch_tfops._core.checks import check_one_device
 from torch_tfops._core.composite import LIBRARY
 from torch_tfops._core.primitive import Grads, Linear, Needs, NoDerivative, Primitive, Transpose
 from torch_tfops._core.rules import batch_first
-from torch_tfops._core.traceable import checked
 from torch_tfops._dtensor.rules import Layout, replicated
 from torch_tfops._torch.tracing import is_static
 from torch_tfops.segment._along import _portable
@@ -35,17 +34,6 @@ class _Along(Primitive, is_base=True):
         shape = list(src.shape)
         shape[dim] = size_from_data(rest[-1], "dim_size must be given") if size is None else size
         return src.new_empty(shape)
-
-    @classmethod
-    def lowered(
-        cls: Any, src: Tensor, index: Tensor, dim: int, size: int | None, *rest: Any
-    ) -> Any:
-        """Inductor's own check of an index would end the process, if it failed in a thread."""
-        *_, may_drop, op = rest
-        if not may_drop:
-            is_outside = index < 0 if size is None else (index < 0) | (index >= size)
-            index = checked(index, is_outside, f"{op}: index must be from 0 to dim_size - 1")
-        return cls.portable(src, index, dim, size, *rest)
 
     @classmethod
     def vmap(cls, info: Any, in_dims: Any, src: Tensor, index: Tensor, dim: int, *rest: Any) -> Any:
@@ -125,13 +113,6 @@ class RunIds(NoDerivative):
     schema = "_segment_run_ids(Tensor indptr, SymInt? length, str caller) -> Tensor"
     portable = staticmethod(_portable.run_ids)
     sharding = staticmethod(replicated)
-
-    @staticmethod
-    def lowered(indptr: Tensor, length: int | None, op: str) -> Tensor:
-        is_bad = indptr < torch.nn.functional.pad(indptr, (1, 0))[..., :-1]
-        is_bad = is_bad if length is None else is_bad | (indptr > length)
-        indptr = checked(indptr, is_bad, f"{op}: indptr must not decrease, and must lie in src")
-        return _portable.run_ids(indptr, length, op)
 
     @staticmethod
     def fake(indptr: Tensor, length: int | None, op: str) -> Tensor:

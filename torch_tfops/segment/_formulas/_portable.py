@@ -47,7 +47,8 @@ def winners(data: Tensor, weights: Tensor | None, best: Tensor, gather: Gather) 
     ids, indices = _checked_edges(gather, None if gather.edges.indices is None else data)
     edges = torch.arange(ids.shape[0], device=ids.device)
     rows = scaled(_rows(data, edges if gather.edges.indices is None else indices), weights)
-    wins = (rows == _rows(best, ids.clamp(min=0))) | rows.isnan()
+    wins = rows == _rows(best, ids.clamp(min=0))
+    wins = wins | rows.isnan() if rows.is_floating_point() else wins
     firsts = _reduce(gather, torch.where(wins, per_row(edges, rows), ids.shape[0]), ids, "min")
     return firsts.masked_fill(firsts >= ids.shape[0], -1)
 

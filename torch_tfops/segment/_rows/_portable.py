@@ -203,7 +203,9 @@ def _extremum(
     is_limited = clamps or not dtype.is_floating_point
     lowest, highest = dtypes.LIMITS[dtype] if is_limited else (-torch.inf, torch.inf)
     start = lowest if reduction == "max" else highest
-    totals = rows.new_full((count + 1, *rows.shape[1:]), start)
+    # ONNX export would round the value of a `full` to float32.
+    first = torch.scalar_tensor(start, dtype=rows.dtype, device=rows.device)
+    totals = first.expand(count + 1, *rows.shape[1:]).clone()
     totals.scatter_reduce_(0, per_row(slots, rows).expand_as(rows), rows, f"a{reduction}")
     if not dtype.is_floating_point:
         return totals

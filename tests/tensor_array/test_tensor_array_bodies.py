@@ -75,6 +75,8 @@ def our_ops(xs, w, n):
 def assigned_rows(xs, w, n):
     def step(i, out, table):
         out[i] = table[i] @ w + out[i - 1]
+        out[1:, i] = out[:3, 0] * 2
+        out[i, i] = 1.5
         return i + 1, out, table
 
     return tfops.while_loop(lambda i, *_: i < n, step, (0, xs * 2, xs))[1]
@@ -88,6 +90,19 @@ def one_row(xs, w, n):
         return torch.tanh(torch.nn.functional.linear(h @ w, other))
 
     return repeat(step, h, n), tfops.scan(lambda h, x: step(h) + x, xs[:, None], reverse=True)
+
+
+def shared_sums(xs, w, n):
+    """Forward adds rows to zeros too, and two tensors get one gradient from an inner loop."""
+    other = xs.cos()
+
+    def step(i, h):
+        both = xs + other
+        h = (h + torch.zeros_like(h).index_add(0, i[None] % 3, h[:1])).sin() * both[i]
+        _, h = tfops.while_loop(lambda j, _: j < i, lambda j, h: (j + 1, h * both[j]), (0, h))
+        return i + 1, h + both[i + 1]
+
+    return tfops.while_loop(lambda i, _: i < n, step, (0, w[0]))[1]
 
 
 def old_versions(xs, w, n):
@@ -160,7 +175,7 @@ def many_steps(xs, w, n):
         h = h + tfops.unsorted_segment_sum((h @ w).sin(), torch.arange(4) // 2, 4) / 300
         return i + 1, h, out.write(i, h)
 
-    start = 0, xs, tfops.TensorArray(xs.dtype, 800)
+    start = 0, xs, tfops.TensorArray(xs.dtype, 800, element_shape=xs.shape)
     return tfops.while_loop(lambda i, *_: i < 256 * n + n // 3, step, start)[2].stack()
 
 
@@ -179,15 +194,8 @@ def outer_numbers(xs, w, n):
 
 BODIES = [
     *(two_views, checkpointed, checkpointed_steps, while_in_scans, nested_writes, our_ops),
-    *(
-        one_row,
-        old_versions,
-        assigned_rows,
-        transposed_steps,
-        complex_weights,
-        unused_error,
-        own_derivative,
-    ),
+    *(shared_sums, one_row, old_versions, assigned_rows, transposed_steps),
+    *(complex_weights, unused_error, own_derivative),
     *(selected_rows, branches, map_of_nothing, many_steps, outer_numbers),
 ]
 QUICK = {

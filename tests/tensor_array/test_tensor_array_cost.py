@@ -35,6 +35,14 @@ def slices(xs, n):
     return tfops.while_loop(lambda i, *_: i < n, step, (0, xs[0], xs))[1]
 
 
+def assignments(xs, n):
+    def step(i, out):
+        out[i] = torch.sin(out[i - 1] + xs[i])
+        return i + 1, out
+
+    return tfops.while_loop(lambda i, _: i < n, step, (0, xs))[1]
+
+
 def nested(xs, n):
     def outer(i, out):
         def inner(j, out):
@@ -61,7 +69,7 @@ def allocated_bytes(call):
 
 
 @each(
-    [arrays, growing_array, slices, nested, fold_into_an_array],
+    [arrays, growing_array, slices, assignments, nested, fold_into_an_array],
     ["aot_eager", "export", "inductor"],
     {"export": [arrays]},
 )

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch_tfops._torch.loops import dynamo
 
 _ALL = slice(None)
+_WRITES = Tensor.__setitem__, operator.setitem
 
 
 def indexing_by_tensor(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,11 +34,17 @@ class _IndexByTensor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_read = func is Tensor.__getitem__ or func is operator.getitem  # as in strict export
-        if is_read or func is Tensor.__setitem__ or func is operator.setitem:
-            parts = args[1] if isinstance(args[1], tuple) else (args[1],)
-            if any(map(_is_counter, parts)) and all(_is_counter(x) or _is_basic(x) for x in parts):
-                return _index(args[0], parts) if is_read else _assign(args[0], parts, args[2])
+        if is_read and (parts := _parts_with_counters(args[1])):
+            return _index(args[0], parts)
+        if func in _WRITES and _parts_with_counters(args[1]):
+            return _assign(*args)
         return func(*args, **(kwargs or {}))
+
+
+def _parts_with_counters(index: Any) -> tuple[Any, ...]:
+    parts = index if isinstance(index, tuple) else (index,)
+    is_handled = all(_is_counter(part) or _is_basic(part) for part in parts)
+    return parts if is_handled and any(map(_is_counter, parts)) else ()
 
 
 def _is_counter(part: Any) -> bool:
@@ -70,9 +77,15 @@ def _index(tensor: Tensor, parts: tuple[Any, ...]) -> Tensor:
     return rows.reshape(kept)[tuple(part for part in parts if not _is_counter(part))]
 
 
-def _assign(tensor: Tensor, parts: tuple[Any, ...], value: Any) -> None:
+def _assign(tensor: Tensor, index: Any, value: Any) -> None:
     """Changes whole rows, for the same reason."""
+    if not (parts := _parts_with_counters(index)):
+        tensor[index] = value
+        return
     picks = _picks(tensor, parts)
     rows = torch.ops.aten.index(tensor, picks)
     rows[tuple(part for part in parts if not _is_counter(part))] = value
     torch.ops.aten.index_put_(tensor, picks, rows)
+
+
+dynamo.SUBSTITUTES[operator.setitem] = _assign  # which Dynamo may show to no mode

@@ -89,7 +89,7 @@ class _Builder:
                 results.append(sparse.call(graph, fake, aten.add.Tensor, totals[-1], grads[place]))
         earlier = [self.copies[joint.inputs[place]] for place in joint.previous.values()]
         end.args = ([*results, *earlier, *rows],)
-        sparse.add_rows_to_totals(graph)
+        sparse.add_rows_to_totals(graph, {self.copies[node] for node in joint.early})
         body = self._extract([*tangents, *totals, *map(self.copies.__getitem__, joint.previous)])
         places = self.carried, summed, list(joint.previous.values()), stacked, products
         return Backward(body, *places, list(self.slices.values()), list(self.closed_over.values()))

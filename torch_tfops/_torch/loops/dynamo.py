@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch_tfops._torch.loops.call import NAME, Loop, empty
 from torch_tfops._torch.tracing import dynamo_output, run_while_tracing
 
 ATTEMPT = "tfops_attempt"
+# What a traced body calls in place of a function.
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
 
 
 @functools.cache
@@ -53,6 +56,8 @@ def _trace_loop(self: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> 
         should_flatten_outputs=True,
         supports_input_mutation=False,
     )
+    for node in graph.nodes:
+        node.target = SUBSTITUTES.get(node.target, node.target)
     name = output.install_subgraph("body", torch.fx.GraphModule(dict(output.nn_modules), graph))
     proxies = tracing.make_attr(tx, name), *(argument.as_proxy() for argument in args[1:]), *lifted
     return tracing._call_function_and_unflatten_output(

@@ -51,7 +51,33 @@ def trace(function: Callable[..., Any], examples: Sequence[Any]) -> GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     functional = lazy.functionalize(refusing_changes(function), lazy.FunctionalTensorMode())
-    return make_fx(functional, _decompositions())(*examples)
+    return with_values(make_fx(functional, _decompositions())(*examples), examples)
+
+
+def with_values(module: GraphModule, examples: Sequence[Any]) -> GraphModule:
+    """The tracer notes no value for an argument that is a plain number."""
+    for node, example in zip(inputs_of(module.graph), examples, strict=True):
+        node.meta.setdefault("val", example)
+    return module
+
+
+def take_constants(module: GraphModule) -> list[Tensor]:
+    """Turns them into further arguments. Torch cannot save a subgraph that holds a tensor."""
+    graph, constants = module.graph, []
+    for node in graph.find_nodes(op="get_attr"):
+        if isinstance(constant := getattr(module, str(node.target)), Tensor):
+            constants.append((str(node.target), constant))
+            with graph.inserting_after(inputs_of(graph)[-1]):
+                argument = graph.placeholder(f"constant_{len(constants)}")
+            for user in node.users:
+                if user.target is aten.lift_fresh_copy.default:
+                    user.target, argument.meta["val"] = aten.clone.default, value(user)
+            node.replace_all_uses_with(argument)
+            graph.erase_node(node)
+    for name in dict(constants):
+        delattr(module, name)
+    module.recompile()
+    return [constant for _, constant in constants]
 
 
 def refusing_changes(body: Callable[..., Any]) -> Callable[..., Any]:

@@ -103,7 +103,9 @@ def _record(mode: Any, *args: Any) -> tuple[Tensor, ...]:
     loop, tracer = Loop.parse(*args), mode.tracer
     with apart(loop.operands):
         examples = loop.examples()
-    body = lazy.trace_subgraph(loop.body)(*examples)
+    body = graphs.with_values(lazy.trace_subgraph(loop.body)(*examples), examples)
+    with mode:
+        args += tuple(map(torch.ops.aten.lift_fresh_copy.default, graphs.take_constants(body)))
     is_functional = getattr(loop.body, "meta", {}).get(graphs.IS_FUNCTIONAL, False)
     body.meta.update({graphs.IS_FUNCTIONAL: is_functional, for_inductor.IS_BODY: True})
     tracer.root.register_module(tracer.get_fresh_qualname("loop_body_"), body)

@@ -3,6 +3,7 @@
 Autograd puts it into zeros, and adds those to the total. Here it is put into the total.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -27,15 +28,19 @@ def is_plain_sum(node: Node) -> bool:
     )
 
 
-def add_rows_to_totals(graph: Graph) -> None:
+def add_rows_to_totals(graph: Graph, forward: Collection[Node]) -> None:
+    """Leaves the `forward` nodes as they are, since only their results are on the tape."""
     for node in list(graph.nodes):
-        if not is_plain_sum(node) or not value(node).is_contiguous():
+        if node in forward or not is_plain_sum(node) or not graphs.is_dense(node):
             continue
         for total, part in node.args, node.args[::-1]:
-            if _is_sparse(part, total) and value(total).is_contiguous():
+            if graphs.is_dense(total) and _is_sparse(part, total, forward):
                 with graph.inserting_before(node):
                     node.replace_all_uses_with(_added(total, part))
                 graph.erase_node(node)
+                while _adds_rows(part) and not part.users:
+                    unused, part = part, part.args[0]
+                    graph.erase_node(unused)
                 break
 
 
@@ -43,16 +48,21 @@ def _adds_rows(node: Node) -> bool:
     return is_call(node, *in_place.PUTS) and node.args[3:] == (True,)
 
 
-def _is_sparse(node: Node, total: Node) -> bool:
-    """Whether this is zeros, to which rows have been added."""
-    if _adds_rows(node):
-        return _is_sparse(node.args[0], total)
-    if (first := in_place.first_value(node)) is not None:
-        is_free = len(node.users) == 1 and total < node.args[0]
-        return is_free and _is_only_added_to(node) and _is_sparse(first, total)
-    return is_call(node, aten.zeros.default) or (
-        is_call(node, aten.full.default) and node.args[1] == 0
-    )
+def _is_sparse(node: Node, total: Node, forward: Collection[Node]) -> bool:
+    """Whether this is zeros, to which rows have been added. A loop could start from `total`."""
+    is_private = True
+    while node not in forward:
+        is_private &= len(node.users) == 1
+        if _adds_rows(node):
+            node = node.args[0]
+        elif (first := in_place.first_value(node)) is None:
+            break
+        elif is_private and total < node.args[0] and _is_only_added_to(node):
+            node = first
+        else:
+            break
+    is_full = is_call(node, aten.full.default) and node.args[1] == 0
+    return is_full or is_call(node, aten.zeros.default)
 
 
 def _is_only_added_to(result: Node) -> bool:
@@ -62,6 +72,8 @@ def _is_only_added_to(result: Node) -> bool:
     graph, _ = graphs.copy_of(loop.body)
     graphs.drop_copies(graph)
     start, node = graphs.inputs_of(graph)[place], graphs.outputs_of(graph)[place]
+    if graphs.outputs_of(graph).count(node) > 1:
+        return False
     while sum(not graphs.is_fixed_size(user) for user in node.users) == 1:
         if node is start:
             return True

@@ -114,23 +114,28 @@ def _as_while(
         if place in moving
     }
     fixed = {place: loop.state[place].contiguous() for place in plan.unchanged}
-    limit = torch.full((), 0 if loop.steps is None else loop.steps, dtype=torch.int64, device="cpu")
-    goes = loop.state[0].clone() if loop.steps is None else limit > 0
-    start = {"goes": goes, "step": torch.zeros_like(limit), "state": state, **writer.start}
+    # Each tensor costs a small step some time, so a loop has only the counters that it needs.
+    start: dict[str, Any] = {"goes": [], "state": state, "step": [], **writer.start}
+    limit = None
+    if loop.steps is not None:
+        limit = torch.full((), loop.steps, dtype=torch.int64, device="cpu")
+        start["goes"] = [limit > 0]
+    elif 0 not in moving:
+        start["goes"] = [loop.state[0].clone()]
+    if limit is not None or samples:
+        start["step"] = [torch.zeros((), dtype=torch.int64, device="cpu")]
     outer = fixed, loop.sliced, loop.closed_over, limit, writer.shelf
 
     def step(old: dict[str, Any], *outer: Any) -> dict[str, Any]:
         fixed, sliced, closed_over, limit, shelf = outer
-        index = (limit - 1 - old["step"] if loop.reverse else old["step"]).unsqueeze(0)
-        slices = [
-            aten._unsafe_index(x, [index.to(x.device)]).squeeze(0).contiguous() for x in sliced
-        ]
-        current = old["state"] | fixed
-        results = plan.step(*map(current.get, range(count)), *slices, *closed_over)
+        [index] = [(limit - 1 - x if loop.reverse else x)[None] for x in old["step"]] or [None]
+        rows = [aten._unsafe_index(x, [index.to(x.device)]).squeeze(0).contiguous() for x in sliced]
+        results = plan.step(*map((old["state"] | fixed).get, range(count)), *rows, *closed_over)
+        done = [x + 1 for x in old["step"]]
         return {
-            "goes": results[0] if loop.steps is None else old["step"] + 1 < limit,
-            "step": old["step"] + 1,
+            "goes": old["goes"] if limit is None else [done[0] < limit],
             "state": {place: results[place] for place in moving},
+            "step": done,
             **writer.write(old, index, shelf, results[count:]),
         }
 
@@ -160,9 +165,8 @@ def _while(
         closed_over = nest.unflatten([given.get(p, x) for p, x in enumerate(leaves)])
         results = structure.flatten_up_to(step(as_nest(args), *closed_over))
         new = [results[place] for place in order]
-        return *(x.clone(memory_format=torch.contiguous_format) for x in new[:copied]), *new[
-            copied:
-        ]
+        copies = [x.clone(memory_format=torch.contiguous_format) for x in new[:copied]]
+        return *copies, *new[copied:]
 
     first = tuple(state[place] for place in order)
     operands = *(leaves[place] for place in places), *symbols

@@ -67,7 +67,7 @@ class Stacks:
         return {"blocks": blocks, "ticket": ticket, "pieces": pieces}
 
     def finish(self, end: Any) -> list[Tensor]:
-        steps = _as_size(end["step"]) if self.steps is None and self.plain else self.steps
+        steps = _as_size(*end["step"]) if self.steps is None and self.plain else self.steps
         found = dict(end["blocks"])
         for ticket in end["ticket"]:
             for column, (place, block) in enumerate(end["blocks"].items()):

@@ -59,13 +59,15 @@ def _while(loop: Loop, keeps_gradients: bool, source: GraphModule | None = None)
             tuple(closed_over),
         )
 
-    tensors = [x for x in loop.operands if isinstance(x, Tensor)]
-    if not keeps_gradients or not any(x.is_floating_point() or x.is_complex() for x in loop.state):
+    tensors = [x for x in loop.closed_over if isinstance(x, Tensor)]
+    if keeps_gradients and any(x.is_complex() for x in loop.state):
+        return tuple(_while_on_pairs(loop, source or loop.body))
+    if not keeps_gradients or not any(x.is_floating_point() for x in loop.state):
         return tuple(run(loop.state, loop.closed_over))
     if any(x.is_complex() for x in tensors) or graphs.is_random(source or loop.body):
         raise NotImplementedError(
-            "lower: torch cannot differentiate a while_loop that draws random numbers or holds "
-            "complex ones. Pass differentiable=False."
+            "lower: torch cannot differentiate a while_loop that draws random numbers or closes "
+            "over complex ones. Pass differentiable=False."
         )
 
     def taken(*operands: Any) -> Any:
@@ -77,6 +79,22 @@ def _while(loop: Loop, keeps_gradients: bool, source: GraphModule | None = None)
 
     end = _OPS.cond(loop.state[0], taken, skipped, (*_copies(loop.state), *loop.closed_over))
     return tuple(map(_from_floats, end, loop.state))
+
+
+def _while_on_pairs(loop: Loop, source: GraphModule) -> list[Tensor]:
+    """Torch does not differentiate complex state."""
+
+    def encode(state: Tensors) -> list[Tensor]:
+        return [_as_floats(x) if x.is_complex() else x for x in state]
+
+    def decode(state: Tensors) -> list[Tensor]:
+        pairs = zip(state, loop.state, strict=False)
+        return [_from_floats(x, like) if like.is_complex() else x for x, like in pairs]
+
+    def step(*args: Any) -> list[Tensor]:
+        return encode(loop.body(*decode(args), *args[len(loop.state) :]))
+
+    return decode(_while(loop._replace(body=step, state=encode(loop.state)), True, source))
 
 
 def _tied(state: Tensors, operands: Sequence[Any]) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""``python -m torch_tfops`` describes this installation, or builds its accelerator."""
+"""``python -m torch_tfops`` describes the installation, builds its accelerator, or converts."""
 
 import argparse
 import platform
@@ -11,6 +11,7 @@ import torch_tfops
 from torch_tfops._core import native
 from torch_tfops._torch import accelerator
 from torch_tfops._torch.accelerator.build import build
+from torch_tfops.convert import _command
 
 
 def _describe() -> None:
@@ -50,11 +51,14 @@ def _build() -> None:
 def _main() -> None:
     parser = argparse.ArgumentParser("python -m torch_tfops", description=__doc__.replace("``", ""))
     parser.set_defaults(run=_describe)
-    builds = parser.add_subparsers().add_parser(
-        "build", help="build the accelerator for this torch"
-    )
+    commands = parser.add_subparsers()
+    builds = commands.add_parser("build", help="build the accelerator for this torch")
     builds.set_defaults(run=_build)
-    parser.parse_args().run()
+    converts = commands.add_parser("convert", help="write a TensorFlow model as torch source")
+    _command.add_arguments(converts)
+    converts.set_defaults(run=_command.run)
+    options = vars(parser.parse_args())
+    options.pop("run")(**options)
 
 
 if __name__ == "__main__":

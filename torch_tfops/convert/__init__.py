@@ -1,0 +1,19 @@
+"""Converts TensorFlow models into trainable torch modules. TensorFlow is needed only to read them."""
+
+from torch_tfops.convert._loaders import (
+    from_function,
+    from_graph_def,
+    from_keras,
+    from_saved_model,
+    register,
+)
+from torch_tfops.convert._module import ConvertedModule
+
+__all__ = [
+    "ConvertedModule",
+    "from_function",
+    "from_graph_def",
+    "from_keras",
+    "from_saved_model",
+    "register",
+]

@@ -1,0 +1,177 @@
+"""Branches and loops. Each region becomes an inner function, which a helper calls."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from torch_tfops.convert._graph import Node, Region, ancestors, captures, has_effects
+from torch_tfops.convert._recording import Value, helper, tfops, torch, unpack
+
+
+@helper
+def branch(index: Any, branches: list[Callable[..., Any]], dtypes: Any, *operands: Tensor) -> Any:
+    """Calls `branches[index]`, or the last one if there is none such. False is 0, and true is 1."""
+    if not isinstance(index, Tensor):
+        for place, function in enumerate(branches[:-1]):
+            if index == place:
+                return function(*operands)
+        return branches[-1](*operands)
+    if len(branches) == 1:
+        return branches[0](*operands)
+    is_first = (index == 0).reshape(())
+
+    def others(*operands: Tensor) -> Any:
+        return branch(index.long() - 1, branches[1:], dtypes, *operands)
+
+    if torch.compiler.is_compiling():
+        return compiled_branch(is_first, [branches[0], others], dtypes, operands)
+    if torch.func.debug_unwrap(is_first).ndim == 0:
+        return branches[0](*operands) if is_first else others(*operands)
+    # Under vmap both run. No gradient leaves the one that is not taken, since it may be NaN.
+    firsts = branches[0](*[torch.where(is_first, x, x.detach()) for x in operands])
+    seconds = others(*[torch.where(is_first, x.detach(), x) for x in operands])
+    return tuple(torch.where(is_first, x, y) for x, y in zip(firsts, seconds, strict=True))
+
+
+def compiled_branch(is_first: Tensor, branches: Any, dtypes: Any, operands: Any) -> Any:
+    """`torch.cond` differentiates only branches that return fresh floats, with equal strides."""
+
+    def as_floats(x: Tensor) -> Tensor:
+        if x.is_floating_point() or x.is_complex():
+            return x.clone(memory_format=torch.contiguous_format)
+        return torch.stack([x.long() >> 32, x.long() & 0xFFFFFFFF], -1).double()
+
+    def from_floats(x: Tensor, dtype: torch.dtype) -> Tensor:
+        if dtype.is_floating_point or dtype.is_complex:
+            return x
+        return (x[..., 0].long() * 2**32 + x[..., 1].long()).to(dtype)
+
+    def run(place: int) -> Any:
+        return tuple(as_floats(x) for x in branches[place](*operands))
+
+    operands = [as_floats(x) for x in operands]
+    results = torch.cond(is_first, lambda: run(0), lambda: run(1))
+    return tuple(from_floats(x, dtype) for x, dtype in zip(results, dtypes, strict=True))
+
+
+@helper
+def as_int(index: Tensor) -> int:
+    """For branches that change a variable or return a list, of which just one may run."""
+    return int(index)
+
+
+@helper
+def scan(step: Callable[..., Any], steps: int, state: Any, sequences: Any) -> Any:
+    """Repeats `state, row = step(*state, *slices)`. Returns the last state, then the rows stacked."""
+    count = len(state)
+    if steps == 0:  # one step on zeros shows the shapes
+        rows = step(*state, *[x.new_zeros(x.shape[1:]) for x in sequences])[count:]
+        return *state, *[row.new_zeros((0, *row.shape)) for row in rows]
+    sequences = [x.narrow(0, 0, steps) for x in sequences]
+    if torch.compiler.is_compiling():
+        return compiled_scan(step, steps, state, sequences)
+    slices, emitted = [x.unbind() for x in sequences], []
+    for index in range(steps):
+        results = step(*state, *[x[index] for x in slices])
+        state = results[:count]
+        emitted.append(results[count:])
+    return *state, *[torch.stack(rows) for rows in zip(*emitted, strict=True)]
+
+
+def compiled_scan(step: Callable[..., Any], steps: int, state: Any, sequences: Any) -> Any:
+    """`tfops.scan` stacks its state, so the rows join that. The compiler drops the trial step."""
+    count = len(state)
+    trial = step(*state, *[x[0] for x in sequences])
+    first = (*state, *[torch.zeros_like(row) for row in trial[count:]])
+    elements = (torch.arange(steps, device=trial[0].device), *sequences)
+    stacked = tfops.scan(lambda old, slices: step(*old[:count], *slices[1:]), elements, first)
+    return *[x[-1] for x in stacked[:count]], *stacked[count:]
+
+
+@helper
+def count_up(step: Callable[..., Any], steps: int, state: Any, sequences: Any) -> Any:
+    """As `scan`, for state that holds a TensorArray. It stacks no rows."""
+
+    def body(index: Tensor, *state: Any) -> Any:
+        return index + 1, *step(*state, *[x.index_select(0, index[None])[0] for x in sequences])
+
+    first = (0, *state)
+    return tfops.while_loop(lambda i, *_: i < steps, body, first, maximum_iterations=steps)[1:]
+
+
+def _finish(node: Node, call: Any) -> list[Any]:
+    call.node.meta["is_effect"] = has_effects(node)
+    return unpack(call, len(node.types))
+
+
+def _step(builder: Any, region: Region, results: slice, *arguments: Any) -> Any:
+    """Builds what `results` need, and the effects."""
+    inner, wanted = set(region.nodes), region.results[results]
+    effects = [] if results.stop == 1 else list(filter(has_effects, region.nodes))
+    needed = ancestors([x.node for x in wanted] + effects, inner.__contains__)
+    builder.inside(region, arguments, [node for node in region.nodes if node in needed])
+    return builder.tensors(wanted)
+
+
+def _branches(builder: Any, node: Node) -> list[Any]:
+    values, [index] = builder.values, node.inputs
+    known = values[index]
+    if isinstance(known, Tensor):
+        place = int(known != 0) if node.op == "_If" else int(known)
+        taken = node.regions[place if 0 <= place < len(node.regions) else -1]
+        builder.inside(taken, [])
+        return [values[x] for x in taken.results]
+
+    shared = dict.fromkeys(x for region in node.regions for x in captures(region))
+    must_choose = has_effects(node) or any(x.dtype == "variant" for x in node.types)
+    operands = [
+        x
+        for x in ([] if must_choose else shared)
+        if isinstance(values[x], Value) and getattr(x.type.dtype, "is_floating_point", False)
+    ]
+    outside = builder.tensors(operands)
+
+    def body(region: Region, *arguments: Any) -> Any:
+        values.bind(operands, list(arguments))
+        builder.inside(region, [])
+        return builder.tensors(region.results)
+
+    names = ["if_false", "if_true"] if node.op == "_If" else ["case"] * len(node.regions)
+    functions = [
+        builder.recorder.define(name, len(operands), functools.partial(body, region))
+        for name, region in zip(names, node.regions, strict=True)
+    ]
+    values.bind(operands, list(outside))
+    chosen = known.item() if isinstance(known, np.ndarray) else builder.tensors([index])[0]
+    chosen = as_int(chosen) if must_choose else chosen
+    dtypes = None if must_choose else [x.dtype for x in node.types]
+    return _finish(node, branch(chosen, functions, dtypes, *outside))
+
+
+def _while(builder: Any, node: Node) -> list[Any]:
+    [region], define, count = node.regions, builder.recorder.define, len(node.inputs)
+    first = builder.tensors(node.inputs)
+    condition = define("condition", count, lambda *xs: _step(builder, region, slice(1), *xs)[0])
+    body = define("body", count, functools.partial(_step, builder, region, slice(1, None)))
+    limit = {}
+    if any(x.node.attrs.get("_grows") for x in node.inputs) and "limit" in node.attrs:
+        limit["maximum_iterations"] = node.attrs["limit"]
+    return _finish(node, tfops.while_loop(condition, body, first, **limit))
+
+
+def _scan(builder: Any, node: Node) -> list[Any]:
+    [region], count = node.regions, node.attrs["state"]
+    steps = (
+        None if builder.values[node.inputs[0]] is None else builder.values.numbers(node.inputs[0])
+    )
+    inputs = builder.tensors(node.inputs[1:])
+    body = functools.partial(_step, builder, region, slice(None))
+    step = builder.recorder.define("step", len(region.params), body)
+    run = count_up if any(x.dtype == "variant" for x in node.types) else scan
+    return _finish(node, run(step, steps, inputs[:count], inputs[count:]))
+
+
+BUILDERS = {"_If": _branches, "_Case": _branches, "_While": _while, "_Scan": _scan}

@@ -1,0 +1,1 @@
+"""Rewrites of TensorFlow's graph, before it is turned into torch's."""

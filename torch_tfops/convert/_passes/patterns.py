@@ -1,0 +1,241 @@
+"""Recognises layers that Keras and TensorFlow spell out in arithmetic, so that one kernel runs."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_tfops.convert._graph import Node, Output, Region, Type, rewrite, users
+from torch_tfops.convert._passes.plumbing import UPDATES
+from torch_tfops.convert._passes.pruning import prune
+
+# A pattern is an op and the patterns of its inputs, a constant, or a name that binds any value.
+Pattern = Any
+Found = dict[str, Output]
+
+_SYNONYMS = {"Add": "AddV2"}
+_COMMUTATIVE = "AddV2", "Mul"
+_RSQRT = "Rsqrt", ("AddV2", "variance", "epsilon")
+_SLOPES = ("Mul", _RSQRT, "scale"), _RSQRT
+_NORMALIZATIONS = [
+    form
+    for slope in _SLOPES
+    for form in [
+        ("AddV2", ("Mul", "x", slope), ("Sub", "offset", ("Mul", "mean", slope))),
+        ("AddV2", ("Mul", "x", slope), ("Mul", ("Neg", "mean"), slope)),
+        ("AddV2", ("Mul", ("Sub", "x", "mean"), slope), "offset"),
+    ]
+]
+_CENTER = "StopGradient", "mean"
+_CENTERED = "Sub", "x", _CENTER
+_VARIANCES = [
+    ("Mean", ("SquaredDifference", "x", _CENTER), "axes"),
+    (
+        "Maximum",
+        ("Sub", ("Mean", ("Square", _CENTERED), "axes"), ("Square", ("Mean", _CENTERED, "axes"))),
+        0.0,
+    ),
+]
+_HALF, _ROOT = ("Mul", 0.5, "x"), math.sqrt(2)
+_ACTIVATIONS = [
+    ("_Silu", ("Mul", "x", ("Sigmoid", ("Mul", 1.0, "x")))),
+    ("_Silu", ("Mul", "x", ("Sigmoid", "x"))),
+    ("_Gelu", ("Mul", _HALF, ("Erfc", ("Mul", ("Neg", "x"), 1 / _ROOT)))),
+    ("_Gelu", ("Mul", _HALF, ("AddV2", 1.0, ("Erf", ("RealDiv", "x", _ROOT))))),
+]
+
+
+def fuse(root: Region) -> None:
+    for rule in _fold_cast, _reshaped_back, _dilated, _activation, _moments, _normalization:
+        rewrite(root, rule)
+    prune(root)
+    used_by = users(root)
+    rewrite(root, lambda node, region: _normalization_by_moments(node, region, used_by))
+    rewrite(root, lambda node, region: _dense(node, used_by))
+    prune(root)
+
+
+def _match(pattern: Pattern, output: Output, found: Found) -> Found | None:
+    if isinstance(pattern, str):
+        is_same = _are_same(found.get(pattern, output), output)
+        return found | {pattern: output} if is_same else None
+    if isinstance(pattern, float):
+        number = _number(output)
+        return found if number is not None and math.isclose(number, pattern, rel_tol=1e-7) else None
+    (op, *parts), node = pattern, output.node
+    if _SYNONYMS.get(node.op, node.op) != op:
+        return None
+    for inputs in [node.inputs, node.inputs[::-1]][: 2 if op in _COMMUTATIVE else 1]:
+        attempt: Found | None = found
+        for part, x in zip(parts, inputs, strict=True):
+            attempt = None if attempt is None else _match(part, x, attempt)
+        if attempt is not None:
+            return attempt
+    return None
+
+
+def _are_same(first: Output, second: Output) -> bool:
+    one, other = first.constant, second.constant
+    return first == second or (one is not None and other is not None and torch.equal(one, other))
+
+
+def _number(output: Output) -> float | None:
+    value = output.constant
+    return None if value is None or value.ndim or value.is_complex() else float(value)
+
+
+def _is_float(output: Output) -> bool:
+    return getattr(output.type.dtype, "is_floating_point", False)
+
+
+def _become(node: Node, op: str, inputs: list[Output], **attrs: Any) -> None:
+    node.op, node.inputs, node.attrs = op, inputs, attrs
+
+
+def _fold_cast(node: Node, region: Region) -> None:
+    if node.op == "Cast" and _number(node.inputs[0]) is not None and _is_float(node[0]):
+        value: Any = node.inputs[0].constant
+        _become(node, "Const", [], value=value.to(node.attrs["DstT"]))
+
+
+def _reshaped_back(node: Node, region: Region) -> list[Output] | None:
+    """Keras 3 reshapes a bias to four dimensions, and then squeezes it."""
+    source, shape = node[0], node.types[0].shape if node.types else None
+    while shape is not None and None not in shape and source.node.op in ("Reshape", "Squeeze"):
+        source = source.node.inputs[0]
+        if source.type.shape == shape:
+            return [source]
+    return None
+
+
+def _dilated(node: Node, region: Region) -> None:
+    """TensorFlow dilates some convolutions by moving pixels into the batch, and back."""
+    for op in ("Conv2D", "DepthwiseConv2dNative") if node.op == "BatchToSpaceND" else ():
+        moved = "SpaceToBatchND", "x", "rates", "paddings"
+        found = _match((node.op, (op, moved, "filter"), "rates", "crops"), node[0], {})
+        attrs = node.inputs[0].node.attrs
+        if found and found["rates"].constant is not None and found["rates"].type.shape == (2,):
+            steps = attrs["strides"] + attrs["dilations"]
+            if (attrs["padding"], attrs["data_format"], max(steps)) == ("VALID", "NHWC", 1):
+                inputs = [found[name] for name in ("x", "filter", "rates", "paddings", "crops")]
+                return _become(node, "_Dilated", inputs, is_depthwise=op != "Conv2D")
+
+
+def _activation(node: Node, region: Region) -> list[Output] | None:
+    if node.op == "_OwnGradient" and node.inputs[0].node.op == "_Silu":
+        return node.inputs  # that of `tf.nn.silu` only saves memory
+    for op, pattern in _ACTIVATIONS if node.op == "Mul" and _is_float(node[0]) else ():
+        if found := _match(pattern, node[0], {}):
+            _become(node, op, [found["x"]])
+            break
+    return None
+
+
+def _moments(node: Node, region: Region) -> list[Output] | None:
+    """The variance, and from then on the mean, come from one node."""
+    if node.op not in ("Mean", "Maximum") or not _is_float(node[0]):
+        return None
+    for pattern in _VARIANCES:
+        found = _match(pattern, node[0], {})
+        if not found or not _match(("Mean", "x", "axes"), found["mean"], found):
+            continue
+        mean, axes, shape = found["mean"], found["axes"].constant, found["x"].type.shape
+        kept = [mean.node, node]
+        if node.op == "Maximum":
+            squares, shift = (x.node for x in node.inputs[0].node.inputs)
+            kept = [mean.node, squares, shift.inputs[0].node]
+        if axes is None or not shape or not all(x.attrs["keep_dims"] for x in kept):
+            return None
+        dims = sorted({axis % len(shape) for axis in axes.flatten().tolist()})
+        _become(mean.node, "_Moments", [found["x"]], axes=dims)
+        mean.node.types *= 2
+        return [mean.node[1]]
+    return None
+
+
+def _normalization(node: Node, region: Region) -> None:
+    if node.op not in ("Add", "AddV2") or not _is_float(node[0]):
+        return
+    for pattern in _NORMALIZATIONS:
+        found = _match(pattern, node[0], {})
+        if found and (epsilon := found["epsilon"].constant) is not None and epsilon.ndim == 0:
+            # Elsewhere, the parameters could give the result more dimensions than x has.
+            if found["x"].type.shape is None or found["x"].type.shape != node.types[0].shape:
+                continue
+            dtype = node.types[0].dtype
+            for name, value in ("scale", 1), ("offset", 0):
+                if name not in found:
+                    found[name] = region.add_integers(f"{node.name}/{name}", value, dtype)
+            names = "x", "mean", "variance", "offset", "scale", "epsilon"
+            return _become(node, "_Normalize", [found[name] for name in names])
+
+
+def _normalization_by_moments(
+    node: Node, region: Region, used_by: dict[Output, list[Node | None]]
+) -> list[Output] | None:
+    """Normalising by the input's own moments has kernels with a shorter backward pass."""
+    if node.op != "_Normalize":
+        return None
+    x, mean, variance, offset, scale, epsilon = node.inputs
+    shape: Any = x.type.shape
+    sources = [_unsqueezed(mean, shape), _unsqueezed(variance, shape)]
+    moments = sources[0].node
+    if moments.op != "_Moments" or sources != moments.outputs or moments.inputs != [x]:
+        return None
+    last, axes = len(shape) - 1, moments.attrs["axes"]
+    if shape[last] is None or not all(_is_along_last(y.type, shape) for y in (offset, scale)):
+        return None
+    if axes == [last] and sources == [mean, variance]:
+        _become(node, "_LayerNorm", [x, offset, scale, epsilon])
+    elif axes == list(range(last)) and _feed_only_updates(moments, node, used_by):
+        # The updates come before this node, and its parameters may be read after the moments.
+        early = _before(moments, region)
+        if early is not None and all(early(y.node) for y in (offset, scale, epsilon)):
+            _become(moments, "_BatchNorm", [x, offset, scale, epsilon])
+            moments.types.append(node.types[0])
+            return [moments[2]]
+    return None
+
+
+def _unsqueezed(statistic: Output, shape: tuple[int | None, ...]) -> Output:
+    """Looks through a reshape that leaves the channels last."""
+    while statistic.node.op in ("Squeeze", "Reshape") and _is_along_last(statistic.type, shape):
+        statistic = statistic.node.inputs[0]
+    return statistic
+
+
+def _is_along_last(type: Type, shape: tuple[int | None, ...]) -> bool:
+    return type.shape is not None and type.shape in ((), (*[1] * (len(type.shape) - 1), shape[-1]))
+
+
+def _feed_only_updates(moments: Node, node: Node, used_by: dict[Output, list[Node | None]]) -> bool:
+    """Whether no gradient can reach the moments, except through `node`."""
+    pending, seen = [moments], {node}
+    while pending:
+        for user in (user for x in pending.pop().outputs for user in used_by.get(x, ())):
+            if user is None or user.regions or len(seen) > 32:
+                return False
+            if user not in seen and user.op not in UPDATES:
+                seen.add(user)
+                pending.append(user)
+    return True
+
+
+def _before(moments: Node, region: Region) -> Callable[[Node], bool] | None:
+    """A test of whether a value exists when `moments` runs. Constants exist everywhere."""
+    later = set()
+    for node in reversed(region.nodes):
+        if node is moments:
+            return lambda node: node.op in ("Const", "_Variable") or node not in later
+        later.add(node)
+    return None
+
+
+def _dense(node: Node, used_by: dict[Output, list[Node | None]]) -> None:
+    if node.op == "BiasAdd" and _is_float(node[0]) and len(used_by.get(node.inputs[0], ())) == 1:
+        product, bias = node.inputs[0].node, node.inputs[1]
+        if product.op == "MatMul" and not (
+            product.attrs["transpose_a"] or product.attrs["transpose_b"]
+        ):
+            _become(node, "_Dense", [*product.inputs, bias])

@@ -1,0 +1,111 @@
+"""Removes what only moves values about, and spells alike what TensorFlow spells in many ways."""
+
+import torch
+
+from torch_tfops.convert._graph import Node, Output, Region, Type, rewrite, substitute, walk
+
+_IDENTITIES = "Identity", "IdentityN", "RefIdentity", "Snapshot", "PlaceholderWithDefault"
+_REFERENCE_UPDATES = {
+    "Assign": "AssignVariableOp",
+    "AssignAdd": "AssignAddVariableOp",
+    "AssignSub": "AssignSubVariableOp",
+    "ScatterUpdate": "ResourceScatterUpdate",
+    "ScatterAdd": "ResourceScatterAdd",
+    "ScatterSub": "ResourceScatterSub",
+}
+UPDATES = tuple(_REFERENCE_UPDATES.values())
+
+
+def simplify(root: Region) -> None:
+    for rule in _mark_own_gradient, _use_handle, _forward, _unguard, _shorten_assertion:
+        rewrite(root, rule)
+
+
+def read_constant_variables_in_place(root: Region) -> None:
+    """Only a variable that the graph changes needs a copy when it is read."""
+    changed = {node.inputs[0] for node in walk(root) if node.op in UPDATES}
+
+    def rule(node: Node, region: Region) -> list[Output] | None:
+        is_read = node.op == "ReadVariableOp" and node.inputs[0].node.op == "_Variable"
+        return node.inputs if is_read and node.inputs[0] not in changed else None
+
+    rewrite(root, rule)
+
+
+def _mark_own_gradient(node: Node, region: Region) -> list[Output] | None:
+    """`tf.custom_gradient` and `gradient_override_map` leave only a name in the graph."""
+    name = node.attrs.pop("_gradient_op_type", None)
+    if name is None:
+        return None
+    region.nodes.append(node)
+    return [
+        region.add(f"{node.name}/gradient", "_OwnGradient", [x], x.type, node=node.name)
+        for x in node.outputs
+    ]
+
+
+def _use_handle(node: Node, region: Region) -> list[Output] | None:
+    """Makes every use of a variable a read, or an update through its handle."""
+
+    def read(handle: Output, dtype: torch.dtype) -> Output:
+        name = f"{node.name}/read"
+        return region.add(name, "ReadVariableOp", [handle], Type(dtype), dtype=dtype)
+
+    attrs = node.attrs
+    if node.op in _REFERENCE_UPDATES:
+        handle = node.inputs[0]
+        if handle.node.op == "ReadVariableOp":  # from a chain of updates
+            handle = handle.node.inputs[0]
+        op, inputs = _REFERENCE_UPDATES[node.op], [handle, *node.inputs[1:]]
+        region.nodes.append(Node(node.name, op, inputs, {"dtype": attrs["T"]}, is_effect=True))
+        return [read(handle, attrs["T"])]
+    if node.op == "ResourceGather":
+        axis = region.add_integers(f"{node.name}/axis", attrs["batch_dims"])
+        node.inputs = [read(node.inputs[0], attrs["dtype"]), node.inputs[1], axis]
+        node.op, node.attrs = "GatherV2", {"batch_dims": attrs["batch_dims"]}
+    elif node.op == "ResourceGatherNd":
+        node.inputs[0] = read(node.inputs[0], attrs.pop("dtype"))
+        node.op = "GatherNd"
+    elif node.op == "VariableShape":
+        node.op = "Shape"
+    elif node.op in ("VarIsInitializedOp", "IsVariableInitialized"):
+        return [region.add_integers(node.name, True, torch.bool)]
+    elif node.op == "Identity" and node.inputs[0].node.attrs.get("is_reference"):
+        return [read(node.inputs[0], attrs["T"])]
+    return None
+
+
+def _forward(node: Node, region: Region) -> list[Output] | None:
+    if node.op in _IDENTITIES:
+        return node.inputs
+    if node.op != "_While":
+        return None
+    # A variable that no step changes is used from outside. Pruning then drops it.
+    [body] = node.regions
+    triples = zip(body.params, body.results[1:], node.inputs, strict=True)
+    fixed = {param[0]: first for param, result, first in triples if result == param[0]}
+    substitute(body, dict(fixed))
+    region.nodes.append(node)
+    return [fixed.get(param[0], x) for param, x in zip(body.params, node.outputs, strict=True)]
+
+
+def _unguard(node: Node, region: Region) -> list[Output] | None:
+    """`tf.Assert` hides in a branch, which runs only if its condition is false."""
+    if node.op != "_If":
+        return None
+    failing, passing = node.regions
+    assertions = [x for x in failing.nodes if x.op == "Assert" and x.inputs[0] == node.inputs[0]]
+    others = [x for x in failing.nodes + passing.nodes if x not in assertions]
+    if not assertions or any(x.op not in ("Const", "NoOp") for x in others):
+        return None
+    region.nodes += failing.nodes + passing.nodes
+    return passing.results
+
+
+def _shorten_assertion(node: Node, region: Region) -> None:
+    """Keeps the constant text of the message, so that no string is computed."""
+    if node.op == "Assert":
+        texts = [x.node for x in node.inputs[1:] if x.node.op == "Const" and x.constant is None]
+        words = [text for x in texts for text in x.attrs["value"].flat if isinstance(text, bytes)]
+        message = " ".join([f"{node.name}:", *(x.decode(errors="replace") for x in words)])
+        node.op, node.inputs, node.attrs = "_Assert", node.inputs[:1], {"message": message}

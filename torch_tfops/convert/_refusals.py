@@ -1,0 +1,66 @@
+"""Collects all that a graph uses and we do not support, for one error."""
+
+import torch
+
+from torch_tfops.convert._graph import Node
+
+_NAMES_SHOWN = 3
+_REASONS = {
+    "Placeholder": "a placeholder that is not among the inputs",
+    "VarHandleOp": "a variable with no value: pass a checkpoint that holds it",
+    "VariableV2": "a variable with no value: pass a checkpoint that holds it",
+    "Variable": "a variable with no value: pass a checkpoint that holds it",
+    "PyFunc": "a Python callback",
+    "PyFuncStateless": "a Python callback",
+    "EagerPyFunc": "a Python callback",
+    "ReadFile": "file access",
+    "WriteFile": "file access",
+    "XlaCallModule": "compiled XLA code, as from jax2tf",
+}
+
+
+def explain(node: Node) -> str:
+    """Why an op has no entry."""
+    dtypes = [x.type.dtype for x in (*node.inputs, *node.outputs)]
+    if node.op == "Placeholder" and dtypes == ["resource"]:
+        return "a table, or another resource that is not a variable"
+    if node.op.startswith("Stateless") and "Random" in node.op:
+        return "random numbers that a fixed seed must repeat"
+    return _REASONS.get(node.op, "strings" if "string" in dtypes else "no entry in the table")
+
+
+def check_types(node: Node, may_be_list: bool) -> None:
+    for dtype in (x.type.dtype for x in (*node.inputs, *node.outputs)):
+        if dtype == "string":
+            raise NotImplementedError("strings")
+        is_handle = dtype == "resource" and node.op != "_Input"  # whose source is refused
+        is_list = dtype == "variant" and may_be_list
+        if not (dtype is None or isinstance(dtype, torch.dtype) or is_handle or is_list):
+            raise NotImplementedError(f"the dtype {dtype}")
+
+
+class Refusals:
+    def __init__(self) -> None:
+        self.names: dict[tuple[str, str], dict[str, None]] = {}
+        self.advice: dict[str, None] = {}  # the first tensors that come after what was refused
+
+    def add(self, node: Node, reason: str) -> None:
+        self.names.setdefault((node.op.lstrip("_"), reason), {})[node.name] = None
+        for output in node.outputs:
+            if isinstance(output.type.dtype, torch.dtype) and not node.op.startswith("_"):
+                self.advice[f"{node.name}:{output.port}"] = None
+
+    def raise_if_any(self) -> None:
+        if not self.names:
+            return
+        lines = ["convert: the graph uses what is not supported:"]
+        for (op, reason), names in self.names.items():
+            more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+            shown = ", ".join(map(repr, list(names)[:_NAMES_SHOWN]))
+            lines.append(f"  {op} ({reason}), at {shown}{more}")
+        example = f", such as {list(self.advice)[-1]!r}" if self.advice else ""
+        lines.append(
+            f"To leave out the start of a model, name a later tensor in `inputs`{example}. "
+            "To add an op, use torch_tfops.convert.register."
+        )
+        raise NotImplementedError("\n".join(lines))

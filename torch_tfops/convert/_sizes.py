@@ -1,0 +1,169 @@
+"""Shape arithmetic, on NumPy arrays that hold plain and symbolic numbers."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor, fx
+
+from torch_tfops.convert import _recording
+from torch_tfops.convert._graph import Node
+from torch_tfops.convert._recording import recorded
+
+Sizes = npt.NDArray[np.object_]
+
+LARGEST = 64  # anything with more elements is a tensor
+
+
+def _folding(function: Callable[..., Any], spelling: str, plain: Any = None) -> Callable[..., Any]:
+    symbolic = recorded(function, spelling)
+
+    def call(*args: Any) -> Any:
+        return symbolic(*args) if any(map(is_symbolic, args)) else (plain or function)(*args)
+
+    return call
+
+
+def is_symbolic(value: Any) -> bool:
+    return isinstance(value, fx.Proxy)
+
+
+def _multiply(x: Any, y: Any) -> Any:
+    return y if type(x) is int and x == 1 else x if type(y) is int and y == 1 else x * y
+
+
+def _add(x: Any, y: Any) -> Any:
+    return y if type(x) is int and x == 0 else x if type(y) is int and y == 0 else x + y
+
+
+_max, _min = _folding(max, "max"), _folding(min, "min")
+_choose = _folding(torch.sym_ite, "torch.sym_ite")
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "Add": _add,
+    "AddV2": _add,
+    "Sub": operator.sub,
+    "Mul": _multiply,
+    "Neg": operator.neg,
+    "Abs": operator.abs,
+    "FloorDiv": operator.floordiv,
+    "FloorMod": operator.mod,
+    "RealDiv": operator.truediv,
+    "Maximum": _max,
+    "Minimum": _min,
+    "Floor": _folding(math.floor, "math.floor"),
+    "Ceil": _folding(math.ceil, "math.ceil"),
+    "Less": operator.lt,
+    "LessEqual": operator.le,
+    "Greater": operator.gt,
+    "GreaterEqual": operator.ge,
+    "Equal": operator.eq,
+    "NotEqual": operator.ne,
+    "LogicalAnd": operator.and_,
+    "LogicalOr": operator.or_,
+    "LogicalNot": _folding(torch.sym_not, "torch.sym_not"),
+    "Select": lambda c, x, y: _choose(c, x, y) if is_symbolic(c) else x if c else y,
+}
+_ELEMENTWISE["SelectV2"] = _ELEMENTWISE["Select"]
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "Prod": _multiply,
+    "Sum": _add,
+    "Max": _max,
+    "Min": _min,
+    "All": operator.and_,
+    "Any": operator.or_,
+}
+# Ops that only move elements, with the inputs that hold those. The others must be constants.
+_REARRANGING = {
+    **dict.fromkeys(["StridedSlice", "Slice", "Gather", "GatherV2", "Unpack", "SplitV"], slice(1)),
+    **dict.fromkeys(["Reshape", "ExpandDims", "Squeeze", "Transpose", "Tile"], slice(1)),
+    **dict.fromkeys(["ReverseV2", "BroadcastTo", "StopGradient", "EnsureShape"], slice(1)),
+    **dict.fromkeys(["Split", "Fill", "Concat"], slice(1, None)),
+    "ConcatV2": slice(-1),
+    "Pack": slice(None),
+}
+_truncate = _folding(torch.sym_int, "torch.sym_int")
+
+
+def as_sizes(value: Any) -> Sizes:
+    """Of a number, a nested list of numbers, or a constant."""
+    if isinstance(value, np.ndarray):
+        return value
+    if isinstance(value, Tensor):
+        return np.array(value.tolist(), dtype=object).reshape(value.shape)
+    return np.array(value, dtype=object)
+
+
+def settled(sizes: Sizes, dtype: torch.dtype) -> Sizes | Tensor:
+    """A constant, if no element is symbolic."""
+    if any(map(is_symbolic, sizes.flat)):
+        return sizes
+    return torch.tensor(sizes.tolist(), dtype=dtype).reshape(sizes.shape)
+
+
+def compute(
+    node: Node, inputs: Sequence[Any], fold: Callable[[list[Tensor]], list[Tensor]]
+) -> list[Sizes] | None:
+    """None if the op needs tensors. `fold` runs it on constants."""
+    if any(math.prod(x.shape) > LARGEST for x in inputs):
+        return None
+    if node.op in _REARRANGING:
+        return _rearrange(list(inputs), _REARRANGING[node.op], fold)
+    arrays = [as_sizes(x) for x in inputs]
+    if node.op == "Cast":
+        return _cast(arrays[0], node.inputs[0].type.dtype, node.attrs["DstT"])
+    if not _is_exact(node, inputs):
+        return None
+    if node.op in _ELEMENTWISE and (node.op != "Select" or arrays[0].shape == arrays[1].shape):
+        return [as_sizes(np.frompyfunc(_ELEMENTWISE[node.op], len(arrays), 1)(*arrays))]
+    is_whole = node.op in _REDUCTIONS and arrays[0].ndim == arrays[1].size <= 1
+    if is_whole and arrays[0].size:
+        total = as_sizes(functools.reduce(_REDUCTIONS[node.op], arrays[0].flat))
+        return [total.reshape([1] * arrays[0].ndim) if node.attrs["keep_dims"] else total]
+    return None
+
+
+def _rearrange(
+    inputs: list[Any], data: slice, fold: Callable[[list[Tensor]], list[Tensor]]
+) -> list[Sizes] | None:
+    """Runs the op on the numbers of the elements."""
+    elements: list[Any] = []
+    for place in range(len(inputs))[data]:
+        array = as_sizes(inputs[place])
+        inputs[place] = torch.arange(array.size).reshape(array.shape) + len(elements)
+        elements += array.flat
+    if not all(isinstance(x, Tensor) for x in inputs):
+        return None
+    pool = as_sizes(elements)
+    return [pool[x.flatten().numpy()].reshape(x.shape) for x in fold(inputs)]
+
+
+def _cast(array: Sizes, source: torch.dtype, target: torch.dtype) -> list[Sizes] | None:
+    integers, floats = (torch.int32, torch.int64), (torch.float32, torch.float64)
+    if source == target or (source in integers and target in integers + floats):
+        return [array]
+    if source in floats and target in integers:
+        return [as_sizes(np.frompyfunc(_truncate, 1, 1)(array))]
+    return None
+
+
+def _is_exact(node: Node, inputs: Sequence[Any]) -> bool:
+    """Whether Python's floats give what float32 would, for any likely size."""
+    dtype = node.inputs[-1].type.dtype
+    if dtype != torch.float32:
+        return dtype in (torch.int32, torch.int64, torch.float64, torch.bool)
+    if node.op == "RealDiv":
+        return isinstance(inputs[1], Tensor) and bool((inputs[1].frexp()[0].abs() == 0.5).all())
+    constants = [x for x in inputs if isinstance(x, Tensor)]
+    return all(bool((x.frexp()[0] * 256 % 1 == 0).all()) for x in constants)
+
+
+def as_tensor(sizes: Sizes, dtype: torch.dtype) -> Tensor:
+    options: Any = {"dtype": dtype, "device": _recording.DEVICE}
+    if sizes.ndim == 0:
+        return _recording.torch.full((), sizes.item(), **options)
+    return _recording.torch.tensor(sizes.tolist(), **options)

@@ -1,0 +1,24 @@
+"""The graph ops that we convert, filed by topic. `registry.py` explains an entry."""
+
+from torch_tfops.convert._table import (  # noqa: F401
+    activations,
+    arithmetic,
+    creation,
+    detection,
+    images,
+    indexing,
+    linalg,
+    lists,
+    normalization,
+    reductions,
+    searching,
+    segments,
+    shapes,
+    slicing,
+    sparse,
+    state,
+    windows,
+)
+from torch_tfops.convert._table.registry import TABLE
+
+__all__ = ["TABLE"]

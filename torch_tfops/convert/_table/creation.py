@@ -1,0 +1,78 @@
+"""New tensors: fills, ranges and random numbers, which come from torch's generator."""
+
+import math
+
+from torch import Tensor
+
+from torch_tfops.convert._recording import DEVICE, Value, helper, torch
+from torch_tfops.convert._table.registry import Index, op, unary
+
+unary(ZerosLike=torch.zeros_like, OnesLike=torch.ones_like)
+
+
+@op("Fill")
+def fill(dims: list[int], value: Index, *, T: torch.dtype) -> Tensor:
+    if isinstance(value, Tensor) or (isinstance(value, Value) and value.static.dtype is not None):
+        return value.expand(dims).contiguous()
+    return torch.full(dims, value, dtype=T, device=DEVICE)
+
+
+@op("Empty")
+def empty(shape: list[int], *, dtype: torch.dtype, init: bool) -> Tensor:
+    return torch.zeros(shape, dtype=dtype, device=DEVICE)
+
+
+@op("Range")
+def arange(start: float, limit: float, delta: float, *, Tidx: torch.dtype) -> Tensor:
+    if Tidx.is_floating_point:
+        return float_range(start, limit, delta, Tidx, DEVICE)
+    return torch.arange(start, limit, delta, dtype=Tidx, device=DEVICE)
+
+
+@helper
+def float_range(
+    start: float, limit: float, delta: float, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """TensorFlow counts the elements in their own precision, and torch in float64."""
+    if delta != 1:
+        ends = torch.tensor([start, limit, delta], dtype=dtype, device="cpu")
+        count = ((ends[1] - ends[0]) / ends[2]).abs().ceil().long().item()
+        return start + torch.arange(count, dtype=dtype, device=device) * delta
+    return torch.arange(start, limit, dtype=dtype, device=device)
+
+
+@op("LinSpace")
+def linspace(start: Tensor, stop: Tensor, num: int) -> Tensor:
+    return start.lerp(stop, torch.linspace(0, 1, num, dtype=start.dtype, device=DEVICE))
+
+
+@op("RandomUniform")
+def uniform(shape: list[int], *, dtype: torch.dtype) -> Tensor:
+    return torch.rand(shape, dtype=dtype, device=DEVICE)
+
+
+@op("RandomStandardNormal")
+def normal(shape: list[int], *, dtype: torch.dtype) -> Tensor:
+    return torch.randn(shape, dtype=dtype, device=DEVICE)
+
+
+@op("TruncatedNormal")
+def truncated_normal(shape: list[int], *, dtype: torch.dtype) -> Tensor:
+    """Within two standard deviations."""
+    shares = torch.rand(shape, dtype=dtype, device=DEVICE) * 2 - 1
+    return (shares * math.erf(math.sqrt(2))).erfinv() * math.sqrt(2)
+
+
+@op("RandomUniformInt")
+def uniform_int(shape: list[int], low: Tensor, high: Tensor) -> Tensor:
+    return (torch.randint(2**62, shape, device=DEVICE) % (high.long() - low) + low).to(low.dtype)
+
+
+@op("RandomShuffle")
+def shuffle(value: Tensor) -> Tensor:
+    return value[torch.randperm(value.size(0), device=DEVICE)]
+
+
+@op("Multinomial")
+def multinomial(logits: Tensor, num_samples: int, *, output_dtype: torch.dtype) -> Tensor:
+    return torch.multinomial(logits.softmax(-1), num_samples, replacement=True).to(output_dtype)

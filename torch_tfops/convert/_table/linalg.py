@@ -1,0 +1,113 @@
+"""Matrix products, decompositions and Fourier transforms."""
+
+from typing import Any
+
+from torch import Tensor
+
+from torch_tfops.convert._recording import helper, torch
+from torch_tfops.convert._table.registry import Numbers, binary, op, unary
+
+binary(Tensor, _Product=torch.matmul, Cross=torch.linalg.cross)
+unary(Cholesky=torch.linalg.cholesky, MatrixDeterminant=torch.linalg.det)
+unary(FFT=torch.fft.fft, FFT2D=torch.fft.fft2, IFFT=torch.fft.ifft, IFFT2D=torch.fft.ifft2)
+
+
+@op("MatMul")
+def matmul(a: Tensor, b: Tensor, *, transpose_a: bool, transpose_b: bool) -> Tensor:
+    return (a.T if transpose_a else a) @ (b.T if transpose_b else b)
+
+
+@op("_Dense")
+def dense(x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
+    return torch.addmm(bias, x, kernel)
+
+
+@op("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+def batch_matmul(x: Tensor, y: Tensor, *, adj_x: bool, adj_y: bool, Tout: Any = None) -> Tensor:
+    x, y = (x, y) if Tout is None else (x.to(Tout), y.to(Tout))
+    return (x.mH if adj_x else x) @ (y.mH if adj_y else y)
+
+
+@op("Einsum")
+def einsum(inputs: list[Tensor], *, equation: str) -> Tensor:
+    result = equation.partition("->")[2].replace(".", "")
+    if len(set(result)) < len(result):
+        raise NotImplementedError(f"the attribute equation={equation!r}")
+    return torch.einsum(equation, *inputs)
+
+
+@op("MatrixBandPart")
+@helper
+def band_part(input: Tensor, num_lower: int, num_upper: int) -> Tensor:
+    """A negative count keeps the whole triangle."""
+    input = input if num_lower < 0 else input.triu(-num_lower)
+    return input if num_upper < 0 else input.tril(num_upper)
+
+
+def _one_diagonal(k: Numbers) -> int:
+    if not isinstance(k, list):
+        return k
+    if k[0] != k[-1]:
+        raise NotImplementedError("a band of several diagonals")
+    return k[0]
+
+
+@op("MatrixDiag")
+def matrix_diag(diagonal: Tensor) -> Tensor:
+    return diagonal.diag_embed()
+
+
+@op("MatrixDiagV2", "MatrixDiagV3")
+def matrix_diag_v2(
+    diagonal: Tensor, k: Numbers, rows: int, columns: int, padding: Tensor, *, align: str = ""
+) -> Tensor:
+    if rows != -1 or columns != -1:
+        raise NotImplementedError("num_rows or num_cols")
+    offset = _one_diagonal(k)
+    is_on = torch.ones_like(diagonal, dtype=torch.bool).diag_embed(offset)
+    return torch.where(is_on, diagonal.diag_embed(offset), padding.detach())
+
+
+@op("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3")
+def matrix_diag_part(
+    input: Tensor, k: Numbers = 0, padding: Any = None, *, align: str = ""
+) -> Tensor:
+    return input.diagonal(_one_diagonal(k), -2, -1)
+
+
+@op("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
+def matrix_set_diag(input: Tensor, diagonal: Tensor, k: Numbers = 0, *, align: str = "") -> Tensor:
+    return input.diagonal_scatter(diagonal, _one_diagonal(k), -2, -1)
+
+
+@op("MatrixInverse")
+def matrix_inverse(input: Tensor, *, adjoint: bool) -> Tensor:
+    return torch.linalg.inv(input.mH if adjoint else input)
+
+
+@op("MatrixSolve")
+def matrix_solve(matrix: Tensor, rhs: Tensor, *, adjoint: bool) -> Tensor:
+    return torch.linalg.solve(matrix.mH if adjoint else matrix, rhs)
+
+
+@op("MatrixTriangularSolve")
+def triangular_solve(matrix: Tensor, rhs: Tensor, *, lower: bool, adjoint: bool) -> Tensor:
+    return torch.linalg.solve_triangular(
+        matrix.mH if adjoint else matrix, rhs, upper=lower == adjoint
+    )
+
+
+@op("LogMatrixDeterminant")
+def log_determinant(input: Tensor) -> Any:
+    sign, logarithm = torch.linalg.slogdet(input)
+    return sign, logarithm.to(input.dtype)
+
+
+@op("RFFT", "RFFT2D", "RFFT3D")
+def real_fft(input: Tensor, fft_length: list[int], *, Tcomplex: torch.dtype) -> Tensor:
+    return torch.fft.rfftn(input, fft_length)
+
+
+@op("IRFFT", "IRFFT2D", "IRFFT3D")
+def inverse_real_fft(input: Tensor, fft_length: list[int], *, Treal: torch.dtype) -> Tensor:
+    return torch.fft.irfftn(input, fft_length)

@@ -1,0 +1,127 @@
+"""Reductions and running totals. Over no axes, TensorFlow reduces nothing, and torch everything."""
+
+from typing import Any
+
+from torch import Tensor
+
+from torch_tfops.convert._recording import helper, torch
+from torch_tfops.convert._table.registry import op
+
+
+def _reduce(x: Tensor, method: str, axes: Any, keep_dims: bool, **options: Any) -> Tensor:
+    options |= {"keepdim": True} if keep_dims else {}
+    if not isinstance(axes, list):
+        return reduce_over(x, method, axes, **options)
+    return getattr(x, method)(axes, **options) if axes else x
+
+
+@helper
+def reduce_over(x: Tensor, method: str, axes: Any, **options: Any) -> Tensor:
+    return x if axes == [] else getattr(x, method)(axes, **options)
+
+
+def _is_integer(x: Tensor) -> bool:
+    return isinstance(x.dtype, torch.dtype) and not (
+        x.dtype.is_floating_point or x.dtype.is_complex
+    )
+
+
+@op("Sum")
+def reduce_sum(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor:
+    options = {"dtype": input.dtype} if _is_integer(input) else {}
+    return _reduce(input, "sum", axes, keep_dims, **options)
+
+
+@op("Mean")
+def reduce_mean(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor:
+    if not _is_integer(input):
+        return _reduce(input, "mean", axes, keep_dims)
+    total, count = (_reduce(x, "sum", axes, keep_dims) for x in (input, torch.ones_like(input)))
+    return torch.div(total, count, rounding_mode="trunc").to(input.dtype)
+
+
+@op("Prod")
+@helper
+def reduce_prod(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor:
+    for axis in sorted([axis % input.ndim for axis in axes], reverse=True):
+        input = input.prod(axis, keepdim=keep_dims, dtype=input.dtype)
+    return input
+
+
+@op("Max")
+def reduce_max(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor:
+    return _extreme(input, "amax", axes, keep_dims)
+
+
+@op("Min")
+def reduce_min(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor:
+    return _extreme(input, "amin", axes, keep_dims)
+
+
+def _extreme(input: Tensor, method: str, axes: list[int], keep_dims: bool) -> Tensor:
+    """Integers are often ids or lengths, of which there may be none."""
+    if _is_integer(input) and isinstance(axes, list) and axes:
+        return extreme_integer(input, method, axes, keep_dims)
+    return _reduce(input, method, axes, keep_dims)
+
+
+@helper
+def extreme_integer(x: Tensor, method: str, axes: list[int], keepdim: bool) -> Tensor:
+    limits = torch.iinfo(x.dtype)
+    for axis in axes:
+        shape = list(x.shape)
+        shape[axis] = 1
+        x = torch.cat([x, x.new_full(shape, limits.min if method == "amax" else limits.max)], axis)
+    return getattr(x, method)(axes, keepdim)
+
+
+@op("All")
+def reduce_all(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor:
+    return _reduce(input, "all", axes, keep_dims)
+
+
+@op("Any")
+def reduce_any(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor:
+    return _reduce(input, "any", axes, keep_dims)
+
+
+@op("EuclideanNorm")
+def euclidean_norm(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor:
+    return _reduce(input.abs().square(), "sum", axes, keep_dims).sqrt().to(input.dtype)
+
+
+@op("ArgMax")
+def argmax(input: Tensor, dimension: int, *, output_type: torch.dtype) -> Tensor:
+    return (input.byte() if input.dtype == torch.bool else input).argmax(dimension).to(output_type)
+
+
+@op("ArgMin")
+def argmin(input: Tensor, dimension: int, *, output_type: torch.dtype) -> Tensor:
+    return (input.byte() if input.dtype == torch.bool else input).argmin(dimension).to(output_type)
+
+
+@helper
+def running(
+    x: Tensor, method: str, start: float, axis: int, exclusive: bool, reverse: bool
+) -> Tensor:
+    x = x.flip(axis) if reverse else x
+    if exclusive:
+        first = torch.full_like(x.narrow(axis, 0, min(x.shape[axis], 1)), start)
+        x = torch.cat([first, x], axis).narrow(axis, 0, x.shape[axis])
+    out = getattr(x, method)(axis).to(x.dtype)
+    return out.flip(axis) if reverse else out
+
+
+@op("Cumsum")
+def cumsum(x: Tensor, axis: int, *, exclusive: bool, reverse: bool) -> Tensor:
+    return running(x, "cumsum", 0, axis, exclusive, reverse)
+
+
+@op("Cumprod")
+def cumprod(x: Tensor, axis: int, *, exclusive: bool, reverse: bool) -> Tensor:
+    return running(x, "cumprod", 1, axis, exclusive, reverse)
+
+
+@op("CumulativeLogsumexp")
+def cumulative_logsumexp(x: Tensor, axis: int, *, exclusive: bool, reverse: bool) -> Tensor:
+    return running(x, "logcumsumexp", -torch.inf, axis, exclusive, reverse)

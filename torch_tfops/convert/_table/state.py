@@ -1,0 +1,108 @@
+"""Variables, checks, and ops that change only gradients."""
+
+from typing import Any
+
+from torch import Tensor
+
+from torch_tfops.convert._recording import helper, torch
+from torch_tfops.convert._table.indexing import scatter_nd
+from torch_tfops.convert._table.registry import Index, op
+
+
+@op("ReadVariableOp")
+def read(variable: Tensor, *, dtype: torch.dtype) -> Tensor:
+    """Of a variable that the graph changes. The others are used in place."""
+    return variable.clone()
+
+
+@op("AssignVariableOp")
+@helper
+def assign(variable: Tensor, value: Tensor) -> None:
+    if value.shape != variable.shape:
+        raise ValueError(f"cannot assign shape {list(value.shape)} to {list(variable.shape)}")
+    (variable.detach() if variable.requires_grad else variable).copy_(value.detach())
+
+
+@op("AssignAddVariableOp")
+def assign_add(variable: Tensor, value: Tensor) -> None:
+    return assign(variable, variable + value)
+
+
+@op("AssignSubVariableOp")
+def assign_sub(variable: Tensor, value: Tensor) -> None:
+    return assign(variable, variable - value)
+
+
+@op("ResourceScatterUpdate")
+def scatter_update(variable: Tensor, indices: Tensor, updates: Tensor) -> None:
+    return assign(variable, scatter_nd(variable, indices.unsqueeze(-1), updates, "set"))
+
+
+@op("ResourceScatterAdd")
+def scatter_add(variable: Tensor, indices: Tensor, updates: Tensor) -> None:
+    return assign(variable, scatter_nd(variable, indices.unsqueeze(-1), updates, "add"))
+
+
+@op("ResourceScatterSub")
+def scatter_sub(variable: Tensor, indices: Tensor, updates: Tensor) -> None:
+    return scatter_add(variable, indices, -updates)
+
+
+@op("_Assert")
+def assertion(condition: Index, *, message: str) -> None:
+    return None if condition is True else check(condition, message)
+
+
+@helper
+def check(condition: Any, message: str) -> None:
+    """A traced graph checks only sizes."""
+    if isinstance(condition, Tensor):
+        if torch.compiler.is_compiling() or condition.is_meta:
+            return
+        condition = torch.func.debug_unwrap(condition).all()
+    if not condition:
+        raise ValueError(message)
+
+
+@op("CheckNumerics", "CheckNumericsV2")
+@helper
+def check_numerics(tensor: Tensor, *, message: str) -> Tensor:
+    check(tensor.isfinite().all(), f"{message}: found NaN or infinity")
+    return tensor
+
+
+@op("StopGradient")
+def stop_gradient(input: Tensor) -> Tensor:
+    return input.detach()
+
+
+@op("PreventGradient")
+def prevent_gradient(input: Tensor, *, message: str) -> Tensor:
+    return without_gradient(input, message)
+
+
+@op("_OwnGradient")
+def own_gradient(input: Tensor, *, node: str) -> Tensor:
+    message = f"TensorFlow gave {node!r} a custom gradient, which its graph does not hold"
+    return without_gradient(input, message)
+
+
+@helper
+def without_gradient(x: Tensor, message: str) -> Tensor:
+    return NoGradient.apply(x, message) if x.requires_grad else x
+
+
+class NoGradient(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, message: str) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.message = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        raise NotImplementedError(ctx.message)

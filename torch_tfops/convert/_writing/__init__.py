@@ -1,0 +1,1 @@
+"""Python source from torch.fx graphs. It names only torch and our public functions."""

@@ -192,6 +192,17 @@ def tensor_arrays() -> Cases:
     }
 
 
+def converted() -> Cases:
+    import tensorflow as tf
+
+    from torch_tfops import convert
+
+    weight = tf.Variable([2.0, 3.0], name="scale/weight")
+    function = tf.function(lambda x: tf.gather(x * weight, [1, 0]), [tf.TensorSpec([None, 2])])
+    uses = [f"it({wave(3, 2)})", f"it.double()(x={wave(2, 2)})", "list(it.state_dict())"]
+    return {"ConvertedModule": (convert.from_function(function), uses)}
+
+
 class Families(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -245,6 +256,7 @@ def programs() -> Cases:
 
 
 PICKLES = {
+    "convert": converted,
     "image": lambda: {"methods": (tfops.image.ResizeMethod(), ["it.AREA"])},
     "nn": layers,
     "pyg": pyg_layers,

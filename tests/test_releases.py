@@ -38,6 +38,8 @@ def each_recorded(section):
 def need_dependencies_of(name):
     if "pyg" in name.split("."):
         pytest.importorskip("torch_geometric")
+    if name == "convert":
+        pytest.importorskip("tensorflow")
 
 
 def takes_the_same_calls(old, new):

@@ -1,0 +1,151 @@
+"""Whole models give TensorFlow's results, gradients and statistics."""
+
+import subprocess
+import sys
+import zipfile
+
+import keras
+import pytest
+import tensorflow as tf
+import torch
+
+from torch_tfops import convert
+
+import convert_models as models
+from convert_parity import (
+    assert_near,
+    assert_same_function,
+    assert_same_model,
+    with_realistic_statistics,
+)
+
+SMALL = models.residual, models.u_net, models.lstm, models.transformer
+APPLICATIONS = {
+    "ResNet50": 64,
+    "MobileNetV3Small": 64,
+    "EfficientNetB0": 64,
+    "Xception": 71,
+    "DenseNet121": 64,
+    "ConvNeXtTiny": 32,
+}
+
+
+@pytest.mark.parametrize("make", SMALL)
+def test_small_models_at_two_sizes(make):
+    model, (first, second) = models.build(make, keras)
+    module = assert_same_model(model, first)
+    assert_near(module(*second), model(second[0].numpy()), 1e-4)
+
+
+def test_training_moves_the_statistics():
+    model, batches = models.build(models.residual, keras)
+    module = convert.from_keras(model, training=True)
+    for batch in batches:
+        assert_same_model(model, batch, training=True, module=module)
+    assert module.source.count("= normalize_batch(") == 3
+
+
+def test_layers_run_as_single_kernels():
+    source = convert.from_keras(models.build(models.residual, keras)[0]).source
+    assert source.count("tfops.batch_norm") == 3
+    assert "rsqrt" not in source
+    source = convert.from_keras(models.build(models.transformer, keras)[0]).source
+    assert source.count("functional.layer_norm") == 2
+    assert "functional.gelu" in source
+    assert ".item()" not in source and ".tolist()" not in source
+    source = convert.from_keras(models.build(models.lstm, keras)[0]).source
+    assert "TensorArray" not in source and "while_loop" not in source
+
+
+def test_a_sparse_recommender():
+    model = models.Recommender()
+    specs = ([None, 2], "int64"), ([None], "int64"), ([None], "float32"), ([None, 4], "float32")
+    function = tf.function(model, [tf.TensorSpec(*spec) for spec in specs]).get_concrete_function()
+    module = convert.from_function(function)
+    for rows in 4, 7:
+        variables = {"table": model.table, "head": model.head}
+        assert_same_function(module, model, models.bags(rows), variables)
+
+
+def test_dropout_draws_from_torch():
+    model = keras.Sequential([keras.Input([4000]), keras.layers.Dropout(0.25, seed=1)])
+    module, x = convert.from_keras(model, training=True), torch.ones(1, 4000)
+    draws = []
+    for seed in 0, 0, 1:
+        torch.manual_seed(seed)
+        draws.append(module(x))
+    assert torch.equal(draws[0], draws[1]) and not torch.equal(draws[0], draws[2])
+    assert draws[0].unique().tolist() == pytest.approx([0, 4 / 3])
+    assert draws[0].mean().item() == pytest.approx(1, abs=0.05)
+    assert not module.state_dict()
+
+
+def test_frozen_layers_become_buffers():
+    layers = [keras.layers.Dense(2, name=name) for name in ("frozen", "free")]
+    model = keras.Sequential([keras.Input([3]), *layers], name="net")
+    layers[0].trainable = False
+    module = convert.from_keras(model)
+    assert [name for name, _ in module.named_parameters()] == ["net.free.kernel", "net.free.bias"]
+    assert "net.frozen.kernel" in module.state_dict()
+
+
+def test_a_stateful_layer_keeps_its_state():
+    layer = keras.layers.SimpleRNN(3, stateful=True)
+    model = keras.Sequential([keras.Input([4, 2], batch_size=2), layer])
+    module = convert.from_keras(model)
+    for x in torch.randn(2, 2, 4, 2):
+        assert_near(module(x), model(x.numpy()))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("make", SMALL)
+@pytest.mark.parametrize("training", [False, True])
+def test_keras_2(make, training, tmp_path):
+    model, (first, second) = models.build(make, pytest.importorskip("tf_keras"))
+    assert_same_model(model, first, training)
+    if not training:
+        model.save(tmp_path)
+        module = convert.from_saved_model(tmp_path)
+        assert_near(*module(*second).values(), model(second[0].numpy()), 1e-4)
+        assert len(list(module.parameters())) == len(model.trainable_variables)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", APPLICATIONS)
+def test_applications(name):
+    keras.utils.set_random_seed(0)
+    size = APPLICATIONS[name]
+    options = {"weights": None, "classes": 10, "classifier_activation": None}
+    model = getattr(keras.applications, name)(input_shape=(size, size, 3), **options)
+    x = torch.rand(8, size, size, 3) * 255
+    # Deep in a net, rounding puts some input of a relu on the other side of 0.
+    assert_same_model(with_realistic_statistics(model, x), [x[:2]], tolerance=2e-3)
+
+
+@pytest.mark.exhaustive
+def test_a_trained_model_whose_objects_cannot_be_revived(tmp_path):
+    command = [sys.executable, "-m", "pip", "download", "--no-deps", "basic-pitch==0.4.0"]
+    subprocess.run([*command, "--dest", tmp_path], check=True)
+    zipfile.ZipFile(*tmp_path.glob("*.whl")).extractall(tmp_path)
+    path = tmp_path / "basic_pitch/saved_models/icassp_2022/nmp"
+    module = convert.from_saved_model(path)
+    times = torch.arange(43844) / 22050
+    audio = torch.sin(2 * torch.pi * torch.tensor([[220.0], [523.25]]) * times) / 2
+    audio = (audio + torch.randn_like(audio) / 20).unsqueeze(-1).requires_grad_()
+    results = module(audio)
+    leaves = {"audio": audio, **dict(module.named_parameters())}
+    loss = sum(x.square().sum() for x in results.values())
+    gradients = torch.autograd.grad(loss, list(leaves.values()))
+
+    with tf.Graph().as_default() as graph, tf.compat.v1.Session() as session:
+        signature = tf.compat.v1.saved_model.load(session, ["serve"], str(path)).signature_def
+        signature, tensor = signature["serving_default"], graph.get_tensor_by_name
+        fed = tensor(signature.inputs["input_2"].name)
+        outputs = {key: tensor(info.name) for key, info in signature.outputs.items()}
+        sources = [fed, *(tensor(f"{name.replace('.', '/')}:0") for name in list(leaves)[1:])]
+        loss = sum(tf.reduce_sum(x**2) for x in outputs.values())
+        wanted = session.run((outputs, tf.gradients(loss, sources)), {fed: audio.detach().numpy()})
+    for key, result in results.items():
+        assert_near(result, wanted[0][key], 1e-4, key)
+    for name, found, expected in zip(leaves, gradients, wanted[1], strict=True):
+        assert_near(found, expected, 2e-3, name)

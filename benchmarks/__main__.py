@@ -26,6 +26,7 @@ FAMILIES = {
     "parallel_for": "parallel_for.cpu",
     "tensor_array": "tensor_array.cpu",
     "pyg": "pyg.cpu",
+    "convert": "convert.cpu",
     "scatter": "scatter.cpu",
 }
 

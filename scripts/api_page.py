@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import torch_tfops as tfops
+from torch_tfops import convert
 
 INTRODUCTION = """\
 # API
@@ -33,6 +34,7 @@ SECTIONS = {
     "[TensorArray and loops](tensor_array.md)": tfops.tensor_array,
     "Layers": tfops.nn,
     "[Deployment](deployment.md)": tfops.export,
+    "[Converting](convert.md), after `from torch_tfops import convert`": convert,
 }
 
 

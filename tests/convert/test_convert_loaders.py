@@ -201,7 +201,7 @@ def test_inputs_are_checked():
     assert module(torch.ones(1, 2, dtype=torch.int64)).dtype == torch.int32
     with pytest.raises(ValueError, match=r"ids must have shape \[None, 2\], got \[1, 3\]"):
         module([[1, 2, 3]])
-    with pytest.raises(TypeError, match="ids must have dtype torch.int32"):
+    with pytest.raises(TypeError, match=r"ids must have dtype torch\.int32"):
         module([[1.5, 2]])
     with pytest.raises(TypeError, match="concrete function"):
         convert.from_function(tf.function(tf.abs))

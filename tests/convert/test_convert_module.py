@@ -1,4 +1,4 @@
-"""A converted module is an ordinary one, needs no TensorFlow, and has source that is safe to keep."""
+"""A converted module is an ordinary one, needs no TensorFlow, and its source is safe to keep."""
 
 import ast
 import copy
@@ -157,7 +157,8 @@ def test_the_command_names_the_first_node_that_differs(command, tmp_path, monkey
     assert command("saved", "right")[1] is None
     monkeypatch.setitem(TABLE, "Cos", TABLE["Cos"])
     (tmp_path / "ops.py").write_text(
-        "from torch_tfops import convert\n@convert.register('Cos')\ndef cos(x):\n    return x.sin()\n"
+        "from torch_tfops import convert\n"
+        "@convert.register('Cos')\ndef cos(x):\n    return x.sin()\n"
     )
     assert (
         "differs is 'scan/while/culprit' (Cos)" in command("saved", "wrong", "--ops", "ops.py")[1]

@@ -1,4 +1,4 @@
-"""Converts TensorFlow models into trainable torch modules. TensorFlow is needed only to read them."""
+"""Converts TensorFlow models into trainable torch modules. Only reading them needs TensorFlow."""
 
 from torch_tfops.convert._loaders import (
     from_function,

@@ -1,5 +1,6 @@
 """Compares a converted module with TensorFlow, and finds the first node that differs."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,6 +18,7 @@ from torch_tfops.convert._reading.preparing import prepare
 from torch_tfops.convert._reading.protos import as_tensorflow, as_torch
 from torch_tfops.convert._signature import needed_arguments, nested
 
+_FAILURES = RuntimeError, ValueError, TypeError, IndexError
 _BATCH = 2
 _FREE_SIZES = 32, 2, 224  # tried in turn, until TensorFlow accepts one
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2  # as shares of a tensor's largest value
@@ -55,7 +57,7 @@ class Comparison:
         torch.manual_seed(0)
         try:
             results = dict(_leaves(self.model.structure, self._call(module)))
-        except (RuntimeError, ValueError, TypeError, IndexError) as error:
+        except _FAILURES as error:
             self.failure = error
             return math.inf
         return max((_error(results[place], x) for place, x in enumerate(expected)), default=0.0)
@@ -63,10 +65,9 @@ class Comparison:
     def first_difference(self) -> str:
         ours, interpreter = self._observe(), Interpreter({})
         interpreter.draws = ours
-        try:
+        # What ran before a failure may still differ.
+        with contextlib.suppress(tf.errors.OpError, NotImplementedError, KeyError):
             interpreter.region(self.root, map(as_tensorflow, self.inputs))
-        except (tf.errors.OpError, NotImplementedError, KeyError):
-            pass  # what ran before may still differ
         ops = {node.name: node.op for node in walk(self.root)}
         for (name, port), visits in ours.items():
             for found, wanted in zip(visits, interpreter.log.get((name, port), ()), strict=False):
@@ -89,10 +90,8 @@ class Comparison:
         module: Any = instantiate(*translate(self.model, observer="observe"))
         module.observe = _Observer()
         torch.manual_seed(0)
-        try:
+        with contextlib.suppress(*_FAILURES):  # the log shows how far it came
             self._call(module)
-        except (RuntimeError, ValueError, TypeError, IndexError):
-            pass  # the log shows how far it came
         return module.observe.log
 
     def _choose_inputs(self) -> Any:

@@ -65,7 +65,7 @@ def as_int(index: Tensor) -> int:
 
 @helper
 def scan(step: Callable[..., Any], steps: int, state: Any, sequences: Any) -> Any:
-    """Repeats `state, row = step(*state, *slices)`. Returns the last state, then the rows stacked."""
+    """Repeats `state, row = step(*state, *slices)`. Returns the last state, then all rows."""
     count = len(state)
     if steps == 0:  # one step on zeros shows the shapes
         rows = step(*state, *[x.new_zeros(x.shape[1:]) for x in sequences])[count:]

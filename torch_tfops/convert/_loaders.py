@@ -48,8 +48,8 @@ def from_function(concrete_function: Any, *, inputs: Sequence[str] = ()) -> Conv
 
     Example:
         >>> import tensorflow as tf
-        >>> function = tf.function(lambda x: tf.reshape(x, [tf.shape(x)[0], -1]))
-        >>> module = convert.from_function(function.get_concrete_function(tf.TensorSpec([None] * 3)))
+        >>> flatten = tf.function(lambda x: tf.reshape(x, [tf.shape(x)[0], -1]))
+        >>> module = convert.from_function(flatten.get_concrete_function(tf.TensorSpec([None] * 3)))
         >>> module(torch.zeros(2, 3, 4)).shape
         torch.Size([2, 12])
     """

@@ -19,7 +19,7 @@ from torch_tfops.convert._table.registry import Index, Numbers, Operand
 
 
 def as_numbers(tensor: Tensor) -> Any:
-    """As `tolist`, with the shortest spelling of a float32: 0.001, and not 0.0010000000474974513."""
+    """As `tolist`, with the shortest spelling of a float32: 0.001, not 0.0010000000474974513."""
     if tensor.dtype != torch.float32:
         return tensor.tolist()
     return [as_numbers(row) for row in tensor] if tensor.ndim else float(str(tensor.numpy()[()]))
@@ -73,7 +73,7 @@ class Values:
         return self.typed(self.recorder.attribute(self.paths[output]), type)
 
     def numbers(self, output: Output) -> Any:
-        """A number or a nested list. Where a tensor must be read, the graph then depends on data."""
+        """A number or a nested list. Reading a tensor makes the graph depend on data."""
         value, shape = self[output], output.type.shape
         if isinstance(value, Tensor):
             return as_numbers(value)

@@ -113,7 +113,7 @@ class _Structure:
         return self.frames[context]
 
     def _key(self, switch: Node) -> Any:
-        """A cond's switches take its own copy of the predicate, but for the one beside that copy."""
+        """A cond's switches take its own copy of the predicate, but for the one beside it."""
         predicate = switch.inputs[1]
         if predicate.node.name.endswith("/pred_id"):
             return predicate

@@ -1,6 +1,6 @@
 """Turns a loop that counts up to a size, as every RNN does, into a scan.
 
-Lists that are read or written at the counter become the scan's sequences. No counter or list is then
+Lists that are read or written at the counter become the scan's sequences. No counter or list is
 carried, so a step costs only its arithmetic, and vmap and the compiler know the number of steps.
 """
 

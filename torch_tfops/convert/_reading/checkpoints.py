@@ -1,4 +1,4 @@
-"""Finds each variable's value in a checkpoint, by reading the graph's restore op without running it."""
+"""Finds each variable's value in a checkpoint, from the graph's restore op, which is never run."""
 
 import math
 from typing import Any

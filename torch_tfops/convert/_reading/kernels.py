@@ -1,4 +1,4 @@
-"""Calls TensorFlow's own op for a node: in a scratch graph for its shapes, or eagerly for values."""
+"""Calls TensorFlow's own op for a node: in a scratch graph for its shapes, or for its values."""
 
 import functools
 import inspect

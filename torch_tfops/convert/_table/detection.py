@@ -20,7 +20,7 @@ def crop_and_resize(
     extrapolation_value: float,
 ) -> Tensor:
     def taps(axis: int) -> Any:
-        """For each box and output pixel: two neighbours, the second's share, and if it is inside."""
+        """For each box and output pixel: two neighbours, the second's share, and if it's inside."""
         last, count = image.shape[1 + axis] - 1, size[axis]
         start, end = boxes[:, axis, None], boxes[:, axis + 2, None]
         steps = torch.arange(count, device=boxes.device)

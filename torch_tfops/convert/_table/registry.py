@@ -1,8 +1,8 @@
 """The table of graph ops.
 
 An entry takes the op's inputs by position, and its attributes by keyword. Annotations say what form
-an input takes: `Tensor`, `Operand`, `Index`, or Python's `int`, `float`, `bool` and lists of them, which may
-be symbolic. `Literal` lists the values of an attribute that are implemented.
+an input takes: `Tensor`, `Operand`, `Index`, or Python's `int`, `float`, `bool` and lists of them,
+which may be symbolic. `Literal` lists the values of an attribute that are implemented.
 
 An entry runs once, on stand-ins, and its calls become the written source. Whatever must look at a
 real tensor belongs in a `helper`.

@@ -45,7 +45,7 @@ def _constants_first(preamble: Preamble) -> list[str]:
 
 def _initialize(items: dict[str, Item]) -> Iterator[str]:
     yield "super().__init__()"
-    yield "# The device and float dtype of this empty tensor follow `.to()`, and forward follows it."
+    yield "# `.to()` moves this empty tensor, and forward takes its device and float dtype."
     yield f"self.{ANCHOR} = torch.nn.Buffer(torch.zeros(0, dtype=torch.float32), persistent=False)"
     modules = set()
     for path, (value, is_parameter, is_literal) in items.items():
@@ -59,4 +59,5 @@ def _initialize(items: dict[str, Item]) -> Iterator[str]:
             yield f"self.{path} = torch.nn.Buffer({tensor}, persistent=False)"
         else:
             kind = "Parameter" if is_parameter else "Buffer"
-            yield f"self.{path} = torch.nn.{kind}(torch.zeros({list(value.shape)}, dtype={value.dtype}))"
+            zeros = f"torch.zeros({list(value.shape)}, dtype={value.dtype})"
+            yield f"self.{path} = torch.nn.{kind}({zeros})"

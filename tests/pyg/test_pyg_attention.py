@@ -97,6 +97,7 @@ def test_bipartite_graphs(name):
     if name in ("GATConv", "GINEConv"):
         assert_all_agree(layers, (x, None), graph, rows)
         assert_all_agree(layers, (x, None), graph, rows, size=(NODES, 6))
+        assert_all_agree(layers, (x, None), graph, rows, size=(NODES, graph[1].max() + 3))
         with pytest.raises(ValueError, match="but expected size 8"):
             layers[1]((x, features(5)), graph, rows, size=(8, 5))
     if name != "GINEConv":
@@ -191,6 +192,13 @@ def test_pyg_serves_hooks_patches_explainers_and_other_aggregations(name, flow):
         check(lambda layer: layer.register_edge_update_forward_hook(lambda _, x, out: out.square()))
     if name in ATTENTION:
         check(lambda layer: layer.lin_edge.register_forward_hook(lambda _, x, out: out.tanh()))
+        check(lambda layer: layer.lin_edge.register_full_backward_hook(lambda _, x, y: (-x[0],)))
+        check(lambda layer: squash(layer.lin_edge))
+
+
+def squash(module):
+    forward = module.forward
+    module.forward = lambda x: forward(x).tanh()
 
 
 def test_pyg_is_told_the_size_of_a_gats_result():

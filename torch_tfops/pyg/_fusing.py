@@ -65,7 +65,10 @@ def has_patched_propagate(layer: Any) -> bool:
 
 
 def has_hooks(module: Any) -> bool:
-    return len(module._forward_hooks) + len(module._forward_pre_hooks) > 0
+    """Or a replaced `forward`, which is how some libraries attach theirs."""
+    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    backward = len(module._backward_hooks) + len(module._backward_pre_hooks)
+    return forward + backward > 0 or "forward" in vars(module)
 
 
 def as_pair(x: Any) -> tuple[Tensor, Tensor | None]:

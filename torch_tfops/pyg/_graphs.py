@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.utils import to_edge_index
 
+from torch_tfops._core.arguments import as_size
 from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops.segment._edges._ops import SOFTMAX
 from torch_tfops.segment._edges._primitives import Gather
@@ -55,7 +56,10 @@ def read_edges(
         (pairs, values), source, size = to_edge_index(edge_index), 1, edge_index.shape
     if pairs.dtype not in (torch.int32, torch.int64) or pairs.ndim != 2 or pairs.shape[0] != 2:
         return None
-    counts: list[Any] = [None, None] if size is None else [size[source], size[1 - source]]
+    counts: list[Any] = [None, None]
+    if size is not None:
+        given = size[source], size[1 - source]
+        counts = [None if x is None else as_size(type(layer).__name__, "size", x) for x in given]
     for side, rows in enumerate((senders, receivers)):
         if rows is not None:
             if counts[side] is not None and counts[side] != rows.shape[layer.node_dim]:

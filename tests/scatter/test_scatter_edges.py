@@ -160,11 +160,17 @@ def test_other_forms_of_input(name, form):
     expected, gapped = function(src, index, 4), torch.stack([index, index], -1)[..., 0]
     for other in index.int(), index.to(torch.uint8), gapped, index.tolist(), index.numpy():
         assert_close(function(src, other), expected)
-    for size in np.int32(4), tensor(4):
+    for size in np.int32(4), tensor(4), tensor([4]):
         assert_close(function(src.mT.contiguous().mT, index, size), expected)
     assert_close(function(torch.nn.Parameter(src), index), expected)
     with torch.autocast("cpu"), torch.inference_mode():
         assert_close(function(src, index), expected)
+
+
+@pytest.mark.parametrize("name", ["scatter_sum", "scatter_mean", "scatter_std"])
+def test_an_empty_index_may_be_floats(name):
+    found = getattr(scatter, name)(torch.ones(0, 3), tensor([]), 0, dim_size=2)
+    assert_close(found, torch.zeros(2, 3))
 
 
 def test_reduce_in_any_case(call):

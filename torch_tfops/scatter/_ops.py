@@ -133,6 +133,10 @@ def _define(
         index, dim = as_index(op, "index", index, src), as_size(op, "dim", dim)
         if torch.jit.is_tracing():
             return portable(src, checked(op, src, index, dim), dim, size, *rest)
+        if index.is_floating_point() and index.numel() == 0:  # as torch.tensor([]) is
+            index = index.long()
+        if isinstance(size, Tensor) and size.numel() == 1:  # such as the count of a batch of one
+            size = size.reshape(())
         size = None if size is None else as_size(op, "dim_size", size)
         return public(src, index, dim, size, *rest)
 

@@ -53,6 +53,22 @@ def test_every_dtype_by_the_other_methods(name, way):
         check(exact_data((len(ids), 3), dtype, reduction), ids, 7, reduction)
 
 
+# A GPU has no controls, so there only a size reaches these methods.
+@pytest.mark.parametrize("name", ["int32"] if EMULATOR else native.DTYPES)
+@pytest.mark.parametrize(
+    ("rows", "width", "count", "launches"),
+    [(2048, 3, 7, 3), (2**16, 9, 7, 11), (2**16, 1, 2**22 + 1, 15)][: 2 if EMULATOR else 3],
+    ids=str,
+)
+def test_every_dtype_at_the_sizes_of_atomics_and_the_radix_sort(name, rows, width, count, launches):
+    dtype, ids = getattr(torch, name), (count * torch.rand(rows) ** 4).long() - 1
+    for reduction in ["sum"] if EMULATOR else ["mean", "prod"] + ["max"] * (not dtype.is_complex):
+        if EMULATOR:
+            control("launches").value = 0
+        check(exact_data((rows, width), dtype, reduction), ids, count, reduction)
+        assert not EMULATOR or control("launches").value == launches
+
+
 @pytest.mark.parametrize("rows", [0, 1, 2, 31, 33, 63, 64, 65, 127, 128, 129, 255, 257, 513])
 @pytest.mark.parametrize("count", [1, 2, 255, 256, 257])
 @pytest.mark.usefixtures("method")

@@ -98,6 +98,15 @@ def test_weights_and_gates(dtype, heads, width, kind):
         assert_same(run_cuda(op, *args), op(*args))
 
 
+def test_the_lookups_of_one_call():
+    table, edges = signs((6, 4), torch.float32), make_edges("sorted")
+    for op, *args in [
+        (OPS._segment_sorted_lookup.default, *edges[:2], None, "mean", False),
+        (OPS._segment_sparse_lookup.default, None, 5, *edges, "sum"),
+    ]:
+        assert_same(run_cuda(op, table, *args, "test"), op(table, *args, "test"))
+
+
 def test_alignment_changes_no_bit_of_a_dot():
     table, grad, edges = torch.randn(6, 41), torch.randn(5, 40), make_edges("grouped")
     unaligned = run_cuda(DOT, table[:, 1:], grad, 1, *edges, *NO_GATE, "test")

@@ -1,4 +1,4 @@
-"""The CUDA kernels that check and group ids, against torch's sort and search."""
+"""The CUDA kernels that check, group and make ids, against torch's sort and the CPU's."""
 
 import pytest
 import torch
@@ -18,6 +18,8 @@ pytestmark = pytest.mark.kernel
 
 GROUP = torch.ops.tfops._segment_group.default
 ENDS = torch.ops.tfops._segment_sorted_ends.default
+RUN_IDS = torch.ops.tfops._segment_run_ids.default
+BAGS = torch.ops.tfops._embedding_bags.default
 
 
 def ends_of(sorted_ids, count):
@@ -115,3 +117,65 @@ def test_a_bad_id_asserts_and_is_dropped(way, bad):
 def test_bad_arguments_are_refused(op, ids, count, message):
     with pytest.raises(ValueError, match=f"test: .*{message}"):
         run_cuda(op, torch.tensor(ids), count, "test")
+
+
+def check_like_the_cpu(op, *args):
+    assert_same(run_cuda(op, *args, "test"), op(*args, "test"))
+
+
+@pytest.mark.parametrize("length", [0, 7, 700, None])
+def test_ids_of_runs(length):
+    top = 40 if length is None else length
+    for indptr in other_forms(lambda *shape: torch.randint(top + 1, shape).sort().values):
+        check_like_the_cpu(RUN_IDS, indptr, length)
+
+
+@pytest.mark.parametrize("way", ["counting sort", "radix sort"])
+@pytest.mark.parametrize("padding", [None, 2])
+@pytest.mark.parametrize("count", [1, 5, 400])
+def test_bags(way, padding, count):
+    use_method(way)
+    for input in other_forms(lambda *shape: torch.randint(4, shape)):
+        *batch, length = input.shape
+        offsets = torch.randint(length + 1, (*batch, count + 1)).sort().values
+        offsets[..., 0], offsets[..., -1] = 0, length
+        check_like_the_cpu(BAGS, input, offsets, True, padding)
+        check_like_the_cpu(BAGS, input, offsets.int()[..., :-1], False, padding)
+
+
+@pytest.mark.parametrize("padding", [None, 2])
+def test_no_bags(padding):
+    none = torch.zeros(0, dtype=torch.int64)
+    check_like_the_cpu(BAGS, none, none, False, padding)
+    check_like_the_cpu(BAGS, none, torch.tensor([0]), True, padding)
+
+
+@emulator_only
+@pytest.mark.parametrize("offsets", [[-1, 4], [0, 5], [0, 3, 2, 4], [0, 2**63 - 1, 4]])
+def test_bad_offsets_assert(offsets):
+    offsets = torch.tensor(offsets)
+    for op, *args in (RUN_IDS, offsets, 4), (BAGS, torch.arange(4), offsets, False, 1):
+        run_cuda(op, *args, "test")
+        assert take_failed_assertions() > 0
+
+
+@emulator_only
+@pytest.mark.parametrize(("offsets", "has_last"), [([1, 2], False), ([0, 3], True), ([0], True)])
+def test_bags_that_leave_out_an_index_assert(offsets, has_last):
+    run_cuda(BAGS, torch.arange(4), torch.tensor(offsets), has_last, None, "test")
+    assert take_failed_assertions() > 0
+
+
+@pytest.mark.parametrize(
+    ("input", "offsets", "message"),
+    [
+        ([0.0], [0], "input must be int32 or int64"),
+        ([0], [0.0], "offsets must be int32 or int64"),
+        ([0], 0, "offsets must have a dimension"),
+        ([0], [[0]], "offsets must be 1-D"),
+        ([0], torch.arange(0), "offsets must start at 0"),
+    ],
+)
+def test_bad_arguments_of_bags_are_refused(input, offsets, message):
+    with pytest.raises(ValueError, match=f"test: {message}"):
+        run_cuda(BAGS, torch.tensor(input), torch.as_tensor(offsets), False, None, "test")

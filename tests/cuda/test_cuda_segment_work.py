@@ -102,6 +102,17 @@ def test_segments(way, launches):
     assert (work.launches, work.torch_ops) == (launches, ["_to_copy"])  # its own copy of the ids
 
 
+@pytest.mark.parametrize(("padding", "launches"), [(None, 1), (0, 2)])
+def test_bags(padding, launches):
+    args = torch.randint(9, (256,)), torch.arange(0, 256, 8), False, padding, "test"
+    assert counts(work_of(torch.ops.tfops._embedding_bags, *args)) == (launches, 3, [])
+
+
+def test_runs():
+    work = work_of(torch.ops.tfops._segment_run_ids, torch.arange(0, 257, 8), 256, "test")
+    assert counts(work) == (1, 1, [])
+
+
 class Refusing(TorchDispatchMode):
     """Stands in for torch's allocator, when it is asked again."""
 

@@ -3,6 +3,7 @@
 #include "common/segment/softmax_bindings.h"
 #include "cuda/segment/grouping_bindings.h"
 #include "cuda/segment/kernels.h"
+#include "cuda/segment/offset_bindings.h"
 
 namespace tfops::cuda {
 namespace {
@@ -20,6 +21,7 @@ struct Cuda {
   static constexpr auto softmax_vjp = segment_softmax_vjp;
   static constexpr auto weighted_reduce = segment_weighted_reduce;
   static constexpr auto dot = segment_dot;
+  static constexpr auto sorted_ends = cuda::sorted_ends;
 };
 
 }  // namespace
@@ -30,6 +32,10 @@ STABLE_TORCH_LIBRARY_IMPL(tfops, CUDA, library) {
   segment::GroupedSoftmaxBindings<Cuda>::add_to(library);
   library.impl("_segment_sorted_ends", TORCH_BOX(&sorted_ends));
   library.impl("_segment_group", TORCH_BOX(&group));
+  library.impl("_segment_sorted_lookup", TORCH_BOX(&segment::GatherBindings<Cuda>::sorted_lookup));
+  library.impl("_segment_sparse_lookup", TORCH_BOX(&segment::GatherBindings<Cuda>::sparse_lookup));
+  library.impl("_segment_run_ids", TORCH_BOX(&run_ids));
+  library.impl("_embedding_bags", TORCH_BOX(&bags));
 }
 
 }  // namespace tfops::cuda

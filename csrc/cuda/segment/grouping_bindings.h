@@ -7,6 +7,21 @@
 
 namespace tfops::cuda {
 
+inline int64_t* positions_of(const Tensor& tensor) {
+  return static_cast<int64_t*>(tensor.mutable_data_ptr());
+}
+
+// Waits for the device. `remedy` is the argument that would spare that.
+inline int64_t read_on_host(const char* op, const Tensor& element, const char* name,
+                            const char* remedy) {
+  int64_t value;
+  if (aoti_torch_item_int64(element.get(), &value) != TORCH_SUCCESS) {
+    fail<std::runtime_error>(op, ": cannot read ", name, "; earlier work on the GPU has failed, ",
+                             "or a graph is being captured, which needs ", remedy);
+  }
+  return value;
+}
+
 // Ids whose leading dimensions are vmap's batch.
 class GroupingJob {
  public:
@@ -33,21 +48,12 @@ class GroupingJob {
   }
 
  private:
-  static int64_t* positions_of(const Tensor& tensor) {
-    return static_cast<int64_t*>(tensor.mutable_data_ptr());
-  }
-
-  // Waits for the device. The kernel refuses a negative id.
+  // The kernel refuses a negative id.
   int64_t count_sorted_segments() {
     if (ids_.dim() != 1) fail(call_.op, ": a batch of segment_ids needs num_segments");
     if (call_.ids.rows == 0) return 0;
     const Tensor element = torch::stable::narrow(ids_, 0, call_.ids.rows - 1, 1);
-    int64_t last;
-    if (aoti_torch_item_int64(element.get(), &last) != TORCH_SUCCESS) {
-      fail<std::runtime_error>(call_.op, ": cannot read the last of segment_ids; earlier work on ",
-                               "the GPU has failed, or a graph is being captured, which needs an ",
-                               "integer num_segments");
-    }
+    const int64_t last = read_on_host(call_.op, element, "segment_ids", "an integer num_segments");
     if (last == INT64_MAX) fail(call_.op, ": segment_ids ends with ", last, ", which is too large");
     return std::max<int64_t>(last + 1, 0);
   }

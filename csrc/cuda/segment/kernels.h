@@ -12,6 +12,25 @@ void segment_dot(SegmentCall call, Matrix segment_values);
 void find_sorted_ends(const SegmentCall& call, int64_t members, int64_t* ends);
 void group_ids(const SegmentCall& call, int64_t members, int64_t* order, int64_t* ends);
 
+// Lines of offsets that lie one after another. Each cuts `length` positions into runs.
+struct RunsCall {
+  const char* op;
+  int32_t device_index;
+  SegmentIds offsets;  // its rows are those of one line
+  int64_t members, length;
+  int64_t runs;     // in a line; one that has no offset after it ends at `length`
+  bool covers_all;  // whether the runs must start at 0 and end at `length`
+  struct {
+    SegmentIds values;  // by position, or null
+    int64_t value;
+  } padding;
+};
+
+// Checks the offsets, and writes the run of each position, or -1 if it is padding or in none.
+// `ends` may be null. Id is int32_t or int64_t.
+template <class Id>
+void find_runs(const RunsCall& call, Id* ids, int64_t* ends);
+
 // These are given a width of at least 1, and all but segment_spread at least one segment.
 void segment_reduce(SegmentCall call);
 void segment_spread(SegmentCall call);

@@ -82,7 +82,8 @@ def test_a_build_without_cuda_removes_an_old_library(build_script, monkeypatch, 
     command = build_script.BuildWithNinja(package)
     command.build_lib = str(tmp_path)
     command.ensure_finalized()
-    monkeypatch.setattr(command, "build_extension", lambda ext: None)
+    monkeypatch.setattr(command, "build_library", lambda name: None)
+    monkeypatch.setenv("TFOPS_ACCELERATOR", "0")
     command.run()
     assert not old.exists()
 
@@ -128,3 +129,20 @@ def test_without_the_library_cuda_gets_the_portable_form_and_one_warning(package
     assert run.stdout == "tensor([2.])\ntensor([0.5000, 0.5000])\n", run.stderr
     assert run.stderr.count("UserWarning: torch_tfops has no CUDA kernels") == 1
     assert "TFOPS_CUDA=1 pip install" in run.stderr
+
+
+def test_unchecked_cuda_arguments_reach_only_a_cuda_kernel(package):
+    """A portable form would take an index of floats, or of the wrong length."""
+    run = run_beside(
+        package,
+        "import os, torch\n"
+        "os.environ['TFOPS_ACCELERATOR'] = '0'  # which would see through the disguise\n"
+        "library = torch.library.Library('tfops', 'IMPL')\n"
+        "library.impl('_segment_add', print, 'CUDA')\n"
+        "from torch_tfops.segment._along._primitives import Add, AddAlong\n"
+        "x, ids, dtypes = torch.ones(2), torch.tensor([0, 0]), {torch.float32}\n"
+        "torch.Tensor.is_cpu, torch.Tensor.is_cuda = False, True\n"
+        "print(Add.attempt(dtypes, x, ids, 1, 'sum').tolist())\n"
+        "print(AddAlong.attempt(dtypes, x, ids, 0, 1, False, False, 'test'))",
+    )
+    assert run.stdout == "[2.0]\nNone\n", run.stderr

@@ -12,6 +12,7 @@ import torch_tfops as tfops
 from torch_tfops._core.arguments import as_tensor, as_tensor_like
 from torch_tfops._core.primitive import PRIMITIVES
 
+from cuda_calls import CALLS, CONVOLUTIONS
 from cuda_fakes import OpLog, WaitError, cuda_autocast, fake_cuda, run_backward_rules
 from op_table import bind_constants, each_op, is_differentiable, outputs, requiring_grad
 
@@ -56,6 +57,21 @@ def test_no_sample_waits_or_calls_an_op_that_graphs_leave_out(info):
             # Torch 2.11 cannot split a fake tensor that has no rows.
             if all(arg.numel() for arg in args if isinstance(arg, torch.Tensor)):
                 assert log_of(info.function, args).tagged == []
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_nor_do_the_functions_that_the_table_lacks(name):
+    function, *args = CALLS[name]
+    args = in_dtype(tuple(args), torch.float16)
+    assert_autocast_changes_no_op(function, args, torch.bfloat16, derivatives=True)
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_a_convolution_follows_autocast_and_does_not_wait(name):
+    function, *args = CONVOLUTIONS[name]
+    log = log_of(function, (*args,), lambda: cuda_autocast(torch.bfloat16))
+    dtypes = [dtypes for op, dtypes in log.calls if "convolution" in op.name()]
+    assert dtypes == [[torch.bfloat16] * 2]
 
 
 @ARRAY_CASES
@@ -156,9 +172,12 @@ def test_the_log_notices_a_copy_and_a_read():
         "_segment_distinct",
         "_segment_sorted_lookup",
         "_segment_sparse_gradient",
+        "_tape_add",
+        "_tape_join",
+        "_tape_piece",
         "_tensor_array_checked_lengths",
         "_tensor_array_range",
     ],
 )
 def test_an_op_that_reads_on_the_host_is_tagged(name):
-    assert torch.Tag.cudagraph_unsafe in PRIMITIVES[name].overload.tags
+    assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.tfops, name).default.tags

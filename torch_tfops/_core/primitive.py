@@ -18,7 +18,7 @@ from torch_tfops._dtensor.detection import has_dtensor
 from torch_tfops._dtensor.rules import RULES, Rule
 from torch_tfops._torch import accelerator
 from torch_tfops._torch.autocast import without_autocast
-from torch_tfops._torch.autograd import Derivatives, Op, node_name, schema_of
+from torch_tfops._torch.autograd import Derivatives, Op, has_cuda_kernel, node_name, schema_of
 from torch_tfops._torch.lowering import swap_in_graphs
 from torch_tfops._torch.rewriting import noticing_compilers
 from torch_tfops._torch.tracing import traced_whole_or_not_at_all
@@ -185,6 +185,8 @@ def _register(cls: Any) -> None:
     derivatives = Derivatives(op, cls._save, None if issubclass(cls, NoDerivative) else cls)
     PRIMITIVES[op.name().removeprefix("tfops::")] = cls
 
+    # Only a binding checks what `attempt` hands it, and some ops have one for the CPU alone.
+    on_cuda = has_cuda_kernel(op) if cls.has_native_kernels else "cuda" in native.DEVICES
     portable = without_autocast(cls.portable)
     LIBRARY.impl(op, portable, "CompositeExplicitAutograd")
     if cls.has_native_kernels and "cuda" not in native.DEVICES:
@@ -196,7 +198,7 @@ def _register(cls: Any) -> None:
     torch.library.register_vmap(op, cls.vmap, lib=LIBRARY)
     swap_in_graphs(op, cls.lower, cls.portable if cls.decomposes else None, LIBRARY)
 
-    on_cuda, otherwise = "cuda" in native.DEVICES, functools.partial(_dispatch, op)
+    otherwise = functools.partial(_dispatch, op)
     if accelerator.MODULE:
         cls.op, cls.attempt = _accelerate(cls, op, otherwise, on_cuda)
     else:

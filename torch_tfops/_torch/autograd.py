@@ -65,6 +65,10 @@ def schema_of(op: Op) -> torch.FunctionSchema:
     return op._schema
 
 
+def has_cuda_kernel(op: Op) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CUDA")
+
+
 def node_name(op: Op) -> str:
     return op._opname.title().replace("_", "")
 

@@ -106,7 +106,8 @@ def _check_same_places(
     op: str, name: str, pattern: list[Tensor], other_name: str, other: list[Tensor]
 ) -> None:
     for ours, theirs in zip(pattern, other, strict=True):
-        if is_compiling() and ours.shape == theirs.shape:
+        cannot_read = is_compiling() or (ours.is_cuda and ours.device == theirs.device)
+        if cannot_read and ours.shape == theirs.shape:
             assert_on_device((ours == theirs).all(), f"{op}: {other_name} must match {name}")
         elif ours.device != theirs.device or not torch.equal(ours, theirs):
             raise ValueError(

@@ -29,7 +29,9 @@ _SHELVES: weakref.WeakValueDictionary[int, _Shelf] = weakref.WeakValueDictionary
 
 
 def _op(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    op = getattr(torch.ops.tfops, _LIBRARY.define(schema)).default
+    # The replay of a CUDA graph would not run the Python that finds the blocks.
+    name = _LIBRARY.define(schema, tags=(torch.Tag.cudagraph_unsafe,))
+    op = getattr(torch.ops.tfops, name).default
     _LIBRARY.impl(op, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     return op

@@ -176,11 +176,11 @@ def _through_used_rows(
 ) -> Tensor:
     op, ids, bags = gather.op, gather.edges.indices, gather.edges.ids
     assert ids is not None
-    if is_ordinary(ids):
+    if is_ordinary(ids) and ids.is_cpu:
         (used,), _, places, bags, order = Distinct.op(ids, bags, table.shape[0], op)
         weights = None if weights is None else weights.index_select(0, order)
         own = torch.arange(len(used), device=used.device)
-    else:  # a tracer cannot know how many are distinct, so each entry gets a copy
+    else:  # a tracer cannot know how many are distinct, and a GPU would wait: each gets a copy
         used, places = ids, torch.arange(ids.shape[0], device=ids.device)
         own = places.masked_fill(bags < 0, -1)
     copying = Gather(op, Edges(used, own), used.shape[0])

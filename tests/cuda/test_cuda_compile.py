@@ -25,11 +25,13 @@ def test_no_kernel_spills_registers(build_script, family, gpus, dtypes, monkeypa
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", gpus)
     monkeypatch.setenv("TFOPS_DTYPES", dtypes)
     command = [*build_script.nvcc_command(), "-Xptxas=-v", "-Werror=all-warnings"]
+    sources = build_script.cuda_sources(family)
+    if dtypes:  # the emulator's build checks the bindings, and nothing here runs the host's code
+        sources = [path for path in sources if path.suffix == ".cu" or path.stem == "queue"]
+        command.append("-Xcompiler=-O0")
     # As one file, since nvcc spends longer on torch's headers than on most of ours.
     together = tmp_path / "together.cu"
-    together.write_text(
-        "".join(f'#include "{path}"\n' for path in build_script.cuda_sources(family))
-    )
+    together.write_text("".join(f'#include "{path}"\n' for path in sources))
     run = subprocess.run([*command, "-c", together], cwd=tmp_path, capture_output=True, text=True)
     log = run.stdout + run.stderr
     assert run.returncode == 0, log

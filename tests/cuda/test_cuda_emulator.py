@@ -23,8 +23,9 @@ LINK_FLAGS = [*SANITIZERS, "-Wl,-Bsymbolic", *(f"-Wl,--wrap={name}" for name in 
 class Emulator:
     def __init__(self, build_script, family, dtypes=COMMON_DTYPES):
         self.script, self.family = build_script, family
-        self.folder = HERE.parents[1] / "build/emulator" / family / ("some" if dtypes else "all")
-        self.library = self.folder / "libemulator.so"
+        # One folder, so that the families share their common objects.
+        self.folder = HERE.parents[1] / "build/emulator" / ("some" if dtypes else "all")
+        self.library = self.folder / f"lib{family}.so"
         self.compiler = shlex.split(build_script.CXX)
         with mock.patch.dict(os.environ, TFOPS_DTYPES=dtypes):
             command = [
@@ -88,14 +89,7 @@ class Emulator:
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "OMP_NUM_THREADS": "1",
         }
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            *self.test_files(),
-            "-q",
-            "--noconftest",
-        ]
+        command = [sys.executable, "-m", "pytest", *self.test_files(), "-q", "--noconftest"]
         command += ["--capture=sys", "-p", "no:cacheprovider", *options]
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.run(command, env=environment, check=False, **output)

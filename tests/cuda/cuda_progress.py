@@ -4,7 +4,9 @@ It prints each test's start and outcome at once, so that a run that is cut off h
 worker ends if its test hangs or breaks the GPU's context, and xdist then starts a fresh one.
 """
 
+import collections
 import faulthandler
+import itertools
 import os
 import sys
 import textwrap
@@ -47,9 +49,13 @@ class Worker:
     def __init__(self):
         self.stderr = os.dup(2)  # before a test's output is captured
 
+    @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, config, items):
         if config.getoption("cuda_only"):
             items[:] = filter(_is_on_cuda, items)
+        # Every test's first case comes before any second one, in case time runs out.
+        turns = collections.defaultdict(itertools.count)
+        items.sort(key=lambda item: next(turns[item.nodeid.partition("[")[0]]))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item):

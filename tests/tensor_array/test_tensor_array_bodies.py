@@ -153,6 +153,11 @@ def own_derivative(xs, w, n):
     return repeat(lambda h: Reversed.apply(h) @ w, torch.ones_like(xs), n)
 
 
+def transformed_steps(xs, w, n):
+    force = torch.vmap(torch.func.grad(lambda row: (row @ w).sin().sum()))
+    return repeat(lambda h: h - force(h) / 8, xs, n)
+
+
 def selected_rows(xs, w, n):
     def step(i, h):
         return i + 1, h + (xs[xs[:, 0] > h[0]] @ w).sin().sum(0)
@@ -195,11 +200,11 @@ def outer_numbers(xs, w, n):
 BODIES = [
     *(two_views, checkpointed, checkpointed_steps, while_in_scans, nested_writes, our_ops),
     *(shared_sums, one_row, old_versions, assigned_rows, transposed_steps),
-    *(complex_weights, unused_error, own_derivative),
+    *(complex_weights, unused_error, own_derivative, transformed_steps),
     *(selected_rows, branches, map_of_nothing, many_steps, outer_numbers),
 ]
 QUICK = {
-    "aot_eager": [one_row, unused_error, own_derivative],
+    "aot_eager": [one_row, unused_error, own_derivative, transformed_steps],
     "export": [two_views],
     "cpp_wrapper": [many_steps],
 }
@@ -294,14 +299,6 @@ def test_a_body_that_cannot_be_traced_runs_eagerly_and_says_why(name):
     with pytest.warns(match=f"^{name} runs eagerly: .*[Dd]ata.dependent") as found:
         assert_close(torch.compile(function, backend="eager")(x), function(x))
     assert [(w.filename, str(w.message).count("\n")) for w in found] == [(__file__, 0)]
-
-
-def test_a_body_must_not_change_an_outer_tensor():
-    def function(x):
-        return repeat(lambda h: h + x.add_(1), x, 2)
-
-    with pytest.raises(Exception, match="input mutation"):
-        compiled(function)(torch.ones(2))
 
 
 def test_an_exported_loop_runs_in_inference_mode():

@@ -55,6 +55,15 @@ def mixed_state(xs, w, n):
     return end["z"].real, end["big"], end["odd"]
 
 
+def complex_state(xs, w, n):
+    turn = torch.complex(w, xs[0]).conj()
+
+    def step(i, z):
+        return i + 1, z * z.conj() / 4 + z * turn + xs[i]
+
+    return torch.view_as_real(tfops.while_loop(lambda i, _: i < n, step, (0, w * 1j))[1])
+
+
 def ragged(xs, w, n):
     pieces = TensorArray(F32, 2).split(xs, torch.stack([n, xs.shape[0] - n]))
     start = 0, torch.zeros_like(w)
@@ -126,7 +135,8 @@ def arguments(n, device="cpu", steps=5, width=2):
 
 
 PROGRAMS = [
-    *(constant_start, growing, fixed, mixed_state, ragged, while_in_while, fold_in_while),
+    *(constant_start, growing, fixed, mixed_state, complex_state, ragged),
+    *(while_in_while, fold_in_while),
     *(scans, map_and_folds, fold_into_an_array, map_of_a_stack, without_a_loop),
 ]
 
@@ -153,7 +163,7 @@ def test_one_graph_serves_every_size(program, way, device):
     assert backend.frame_count == 1
 
 
-@each(PROGRAMS, ["export", "strict", "lowered"], {"export": [growing], "lowered": [constant_start]})
+@each(PROGRAMS, ["export", "strict", "lowered"], {"export": [growing], "lowered": [complex_state]})
 def test_export_survives_saving_and_differentiates(program, way, device):
     check(program, traced(way, program, arguments(1, device)), *arguments(3, device))
 

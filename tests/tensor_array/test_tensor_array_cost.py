@@ -35,6 +35,14 @@ def slices(xs, n):
     return tfops.while_loop(lambda i, *_: i < n, step, (0, xs[0], xs))[1]
 
 
+def windows(xs, n):
+    def step(i, h):
+        rows = xs[i : i + 2].sum(0) + xs.narrow(0, i // 2, 2).sum(0) + xs[i.item()]
+        return i + 1, torch.sin(h + rows + xs.select(0, i))
+
+    return tfops.while_loop(lambda i, _: i < n, step, (0, xs[0]))[1]
+
+
 def assignments(xs, n):
     def step(i, out):
         out[i] = torch.sin(out[i - 1] + xs[i])
@@ -69,7 +77,7 @@ def allocated_bytes(call):
 
 
 @each(
-    [arrays, growing_array, slices, assignments, nested, fold_into_an_array],
+    [arrays, growing_array, slices, windows, assignments, nested, fold_into_an_array],
     ["aot_eager", "export", "inductor"],
     {"export": [arrays]},
 )

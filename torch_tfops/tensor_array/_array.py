@@ -77,7 +77,8 @@ class TensorArray:
         *,
         device: torch.device | str | int | None = None,
     ) -> None:
-        refuse_tracing("TensorArray")
+        if not torch.compiler.is_dynamo_compiling():
+            refuse_tracing("TensorArray")
         if not isinstance(dtype, torch.dtype):
             raise TypeError(f"TensorArray: dtype must be a torch.dtype, got {dtype!r}")
         if size is None and not dynamic_size:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torch_tfops._torch.loops import dynamo
+from torch_tfops._torch.loops.rows import READ
 
 _ALL = slice(None)
 _WRITES = Tensor.__setitem__, operator.setitem
@@ -38,13 +40,16 @@ class _IndexByTensor(TorchFunctionMode):
             return _index(args[0], parts)
         if func in _WRITES and _parts_with_counters(args[1]):
             return _assign(*args)
+        if func is Tensor.select or func is torch.select:
+            return _select(*args, **(kwargs or {}))
+        if func is Tensor.narrow or func is torch.narrow:
+            return _narrow(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 
 def _parts_with_counters(index: Any) -> tuple[Any, ...]:
     parts = index if isinstance(index, tuple) else (index,)
-    is_handled = all(_is_counter(part) or _is_basic(part) for part in parts)
-    return parts if is_handled and any(map(_is_counter, parts)) else ()
+    return parts if any(_is_counter(part) for part in parts) else ()
 
 
 def _is_counter(part: Any) -> bool:
@@ -53,28 +58,51 @@ def _is_counter(part: Any) -> bool:
     return part.dtype in (torch.int32, torch.int64)
 
 
-def _is_basic(part: Any) -> bool:
-    return part is None or part is ... or type(part) in (int, slice)
+def _dims_taken_by(part: Any) -> int:
+    if isinstance(part, slice):
+        return 1
+    if part is None or part is ... or isinstance(part, bool):
+        return 0
+    if isinstance(part, (int, torch.SymInt)):
+        return 1
+    part = torch.as_tensor(part)
+    return part.ndim if part.dtype in (torch.bool, torch.uint8) else 1
 
 
 def _picks(tensor: Tensor, parts: tuple[Any, ...]) -> list[Any]:
-    """The counter or None for each dimension."""
-    skipped = tensor.ndim - sum(part is not None and part is not ... for part in parts)
+    """The counter or None for each dimension. A copy, since the body may go on with `i += 1`."""
+    skipped = tensor.ndim - sum(_dims_taken_by(part) for part in parts)
     picks: list[Any] = []
     for part in parts:
-        if part is ...:
-            picks += [None] * skipped
-        elif part is not None:
-            picks.append(part if _is_counter(part) else None)
+        if _is_counter(part):
+            picks.append(part.clone())
+        else:
+            picks += [None] * (skipped if isinstance(part, EllipsisType) else _dims_taken_by(part))
     return picks + [None] * (tensor.ndim - len(picks))
 
 
 def _index(tensor: Tensor, parts: tuple[Any, ...]) -> Tensor:
     """All the counters go first, so that the gradient is added straight to rows of `tensor`."""
     picks = _picks(tensor, parts)
-    rows = tensor[tuple(_ALL if pick is None else pick.unsqueeze(0) for pick in picks)]
+    rows = READ(tensor, [None if pick is None else pick.unsqueeze(0) for pick in picks])
     kept = [size for size, pick in zip(tensor.shape, picks, strict=True) if pick is None]
     return rows.reshape(kept)[tuple(part for part in parts if not _is_counter(part))]
+
+
+def _select(input: Tensor, dim: int, index: Any) -> Tensor:
+    if not _is_counter(index):
+        return input.select(dim, index)
+    return _index(input, (*[_ALL] * range(input.ndim)[dim], index))
+
+
+def _narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+    if not _is_counter(start):
+        return input.narrow(dim, start, length)
+    size = input.shape[dim]
+    # A start before the first row must fail, and not count from the end twice.
+    start = torch.where(start < 0, torch.where(start < -size, size, start + size), start)
+    window = start + torch.arange(length, device=start.device)
+    return READ(input, [*[None] * range(input.ndim)[dim], window])
 
 
 def _assign(tensor: Tensor, index: Any, value: Any) -> None:

@@ -131,7 +131,8 @@ def foldr(
 
 def _as_elements(op: str, elems: Any) -> tuple[Any, list[Tensor]]:
     """The structure of `elems`, and its tensors."""
-    refuse_tracing(op, "the number of steps")
+    if not torch.compiler.is_dynamo_compiling():
+        refuse_tracing(op, "the number of steps")
     values = _nest.leaves(elems)
     if isinstance(elems, (list, tuple)) and all(isinstance(v, (int, float)) for v in values):
         elems = as_tensor(op, "elems", elems)  # numbers cannot be sliced, so this is one tensor

@@ -58,7 +58,8 @@ def while_loop(
         >>> squares.stack()
         tensor([ 0,  1,  4,  9, 16])
     """
-    refuse_tracing(_OP, "the number of steps")
+    if not torch.compiler.is_dynamo_compiling():
+        refuse_tracing(_OP, "the number of steps")
     _nest.check_options(_OP, parallel_iterations, cond=cond, body=body)
     if not isinstance(loop_vars, (list, tuple)):
         raise TypeError(f"{_OP}: loop_vars must be a list or tuple, got {type(loop_vars).__name__}")

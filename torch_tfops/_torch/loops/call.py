@@ -123,7 +123,7 @@ def apart(values: Sequence[Any]) -> Iterator[None]:
         lazy.disable_current_modes(),
         fake_mode_of(values)
         or lazy.FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True),
-        torch.autograd.graph.saved_tensors_hooks(_same, _same),
+        _without_saving_hooks(),
     ):
         yield
 
@@ -137,5 +137,15 @@ def new_length() -> Any:
     return lazy.allocate_size(lazy.active_fake_mode().shape_env)
 
 
-def _same(tensor: Tensor) -> Tensor:
-    return tensor
+@contextlib.contextmanager
+def _without_saving_hooks() -> Iterator[None]:
+    """Hooks that do nothing would not serve, since `torch.func.grad` in a body refuses any."""
+    stack, hooks = torch._C._autograd, []
+    while top := stack._top_saved_tensors_default_hooks(True):
+        hooks.append(top)
+        stack._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for pair in reversed(hooks):
+            stack._push_saved_tensors_default_hooks(*pair)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._torch import lazy
+from torch_tfops._torch.loops import rows
 from torch_tfops._torch.loops.call import NAME, Loop, empty
 from torch_tfops._torch.tracing import dynamo_output, run_while_tracing
 
@@ -56,6 +57,7 @@ def _trace_loop(self: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> 
         should_flatten_outputs=True,
         supports_input_mutation=False,
     )
+    rows.keep_in_step(graph)
     for node in graph.nodes:
         node.target = SUBSTITUTES.get(node.target, node.target)
     name = output.install_subgraph("body", torch.fx.GraphModule(dict(output.nn_modules), graph))

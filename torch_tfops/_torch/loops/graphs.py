@@ -115,7 +115,19 @@ def _decompositions() -> dict[Any, Any]:
         rows = grad if padding < 0 else grad.masked_fill((ids == padding).unsqueeze(-1), 0)
         return aten.index_put(filled(0)(grad, (count, grad.shape[-1])), [ids], rows, True)
 
+    def window(grad: Tensor, shape: Any, dim: int, start: Any, _: Any, step: int) -> Any:
+        if not isinstance(start, torch.SymInt) or start.node.has_hint():
+            return NotImplemented
+        places = torch.arange(grad.shape[dim], device=grad.device) * step
+        places = places + places.new_full((), start).clamp(min=-shape[dim])
+        return index_add(filled(0)(grad, shape), dim, places, grad)
+
+    def row(grad: Tensor, shape: Any, dim: int, index: Any) -> Any:
+        return window(grad.unsqueeze(dim), shape, dim, index, None, 1)
+
     return {
+        aten.slice_backward.default: window,
+        aten.select_backward.default: row,
         aten.new_zeros.default: filled(0),
         aten.zeros_like.default: filled(0),
         aten.ones_like.default: filled(1),

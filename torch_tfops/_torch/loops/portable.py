@@ -59,15 +59,14 @@ def _while(loop: Loop, keeps_gradients: bool, source: GraphModule | None = None)
             tuple(closed_over),
         )
 
-    tensors = [x for x in loop.closed_over if isinstance(x, Tensor)]
-    if keeps_gradients and any(x.is_complex() for x in loop.state):
+    if keeps_gradients and any(map(_is_complex, loop.operands)):
         return tuple(_while_on_pairs(loop, source or loop.body))
     if not keeps_gradients or not any(x.is_floating_point() for x in loop.state):
         return tuple(run(loop.state, loop.closed_over))
-    if any(x.is_complex() for x in tensors) or graphs.is_random(source or loop.body):
+    if graphs.is_random(source or loop.body):
         raise NotImplementedError(
-            "lower: torch cannot differentiate a while_loop that draws random numbers or closes "
-            "over complex ones. Pass differentiable=False."
+            "lower: torch cannot differentiate a while_loop that draws random numbers. Pass "
+            "differentiable=False."
         )
 
     def taken(*operands: Any) -> Any:
@@ -82,19 +81,21 @@ def _while(loop: Loop, keeps_gradients: bool, source: GraphModule | None = None)
 
 
 def _while_on_pairs(loop: Loop, source: GraphModule) -> list[Tensor]:
-    """Torch does not differentiate complex state."""
+    """Torch's loop does not differentiate complex numbers."""
 
-    def encode(state: Tensors) -> list[Tensor]:
-        return [_as_floats(x) if x.is_complex() else x for x in state]
+    def encode(values: Sequence[Any]) -> list[Any]:
+        return [_as_floats(x) if _is_complex(x) else x for x in values]
 
-    def decode(state: Tensors) -> list[Tensor]:
-        pairs = zip(state, loop.state, strict=False)
-        return [_from_floats(x, like) if like.is_complex() else x for x, like in pairs]
+    def decode(values: Sequence[Any]) -> list[Any]:
+        pairs = zip(values, loop.operands, strict=False)
+        return [_from_floats(x, like) if _is_complex(like) else x for x, like in pairs]
 
-    def step(*args: Any) -> list[Tensor]:
-        return encode(loop.body(*decode(args), *args[len(loop.state) :]))
+    on_pairs = loop._replace(body=lambda *args: encode(loop.body(*decode(args))))
+    return decode(_while(on_pairs.on(encode(loop.operands)), True, source))
 
-    return decode(_while(loop._replace(body=step, state=encode(loop.state)), True, source))
+
+def _is_complex(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_complex()
 
 
 def _tied(state: Tensors, operands: Sequence[Any]) -> list[Tensor]:

@@ -23,7 +23,7 @@ CALLS = {
     "lanczos": lambda x: resize(x, [5, 9], "lanczos3", antialias=True),
     "patches": lambda x: extract_patches(x, [3, 2], [2, 1], [1, 2], "SAME"),
     "blocks": lambda x: tfops.space_to_depth(tfops.depth_to_space(x, 2).cumsum(1), 2),
-    "normalization": lambda x: tfops.local_response_normalization(x, 1),
+    "normalization": lambda x: tfops.local_response_normalization(x, 1, beta=0.75),
 }
 
 

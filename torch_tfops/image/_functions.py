@@ -148,7 +148,10 @@ def local_response_normalization(
         return input.clone()
     x, window = dtypes.widened(input), 2 * radius + 1
     means = avg_pool2d(functional.pad(x * x, [radius, radius]), [1, window], 1, "VALID", "NCHW")
-    return (x * (means * (alpha * window) + bias) ** -beta).to(input.dtype)
+    base = means.mul_(alpha * window).add_(bias)
+    # Torch's power is several times slower than this, but for the exponents that it knows.
+    scale = base**-beta if beta in (0, 0.5, 1, 2) else base.log_().mul_(-beta).exp_()
+    return (x * scale).to(input.dtype)
 
 
 def _as_blocks(

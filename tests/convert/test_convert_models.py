@@ -51,7 +51,7 @@ def test_layers_run_as_single_kernels():
     assert "rsqrt" not in source
     source = convert.from_keras(models.build(models.transformer, keras)[0]).source
     assert source.count("functional.layer_norm") == 2
-    assert "functional.gelu" in source
+    assert "functional.gelu" in source and source.count("functional.linear") == 7
     assert ".item()" not in source and ".tolist()" not in source
     source = convert.from_keras(models.build(models.lstm, keras)[0]).source
     assert "TensorArray" not in source and "while_loop" not in source
@@ -78,6 +78,15 @@ def test_dropout_draws_from_torch():
     assert draws[0].unique().tolist() == pytest.approx([0, 4 / 3])
     assert draws[0].mean().item() == pytest.approx(1, abs=0.05)
     assert not module.state_dict()
+
+
+def test_a_model_that_augments_its_images():
+    layers = keras.layers.RandomRotation([0.25, 0.25]), keras.layers.RandomHue(0.0)
+    model, x = keras.Sequential([keras.Input([5, 5, 3]), *layers]), torch.rand(2, 5, 5, 3) * 255
+    module = convert.from_keras(model, training=True)
+    assert_near(module(x), model(x.numpy(), training=True), 1e-4)
+    with pytest.raises(NotImplementedError, match="inverse warp"):
+        module(x.requires_grad_()).sum().backward()
 
 
 def test_frozen_layers_become_buffers():

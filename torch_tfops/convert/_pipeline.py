@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_tfops.convert._graph import rewrite
 from torch_tfops.convert._model import Model
 from torch_tfops.convert._module import ConvertedModule
-from torch_tfops.convert._passes import arrays, loops, patterns
+from torch_tfops.convert._passes import arrays, loops, patterns, products
 from torch_tfops.convert._passes.pruning import prune
 from torch_tfops.convert._reading.preparing import prepare
 from torch_tfops.convert._signature import build
@@ -23,6 +23,7 @@ def translate(
     root = prepare(model)
     report("Recognising layers and loops")
     patterns.fuse(root)
+    products.fuse(root)
     rewrite(root, loops.as_scan)
     arrays.skip_round_trips(root)
     prune(root)

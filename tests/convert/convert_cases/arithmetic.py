@@ -56,6 +56,13 @@ case(
     ids(9, 3),
 )
 case("sums of several", lambda x, y: tf.add_n([x, y, x]), normal(3), normal(3))
+case(
+    "accumulated sums",
+    lambda x, y: raw.AccumulateNV2(inputs=[x, y], shape=[3]),
+    normal(3),
+    normal(3),
+    gradients=False,
+)
 case("extremes at ties", each("Maximum Minimum", "x", "y"), ties(4, 6), ties(6))
 case(
     "extremes with scalars",
@@ -111,6 +118,15 @@ case(
     torch.tensor(1.1),
 )
 case(
+    "other fake quantisation",
+    lambda x, high: [
+        tf.quantization.fake_quant_with_min_max_args(x, -1, 0.5, 3, True),
+        tf.quantization.fake_quant_with_min_max_vars_per_channel(x, -high / 2, high),
+    ],
+    normal(9, 3),
+    unit(3),
+)
+case(
     "gradients of arithmetic",
     gradient_of(lambda x, y: [tf.sqrt(x) * y, tf.math.rsqrt(x), 1 / tf.math.reciprocal(x)]),
     unit(2, 3),
@@ -134,6 +150,7 @@ for _axes in [], [1], [0, -1]:
     )
     case(f"of bools over {_axes}", each("All Any", "input", **_options), normal(3, 4, 2) > -1)
 case("of no integers", each("Max Min", "input", axis=0), ids(3, 0))
+case("of no floats", each("Max Min", "input", axis=0), normal(0, 2), gradients=False)
 case("norm", each("EuclideanNorm", "input", axis=1), normal(3, 4))
 case(
     "arg",
@@ -178,6 +195,30 @@ case(
     ],
     normal(2, 3, 4),
     normal(4, 5),
+)
+for _is_free in False, True:
+
+    def _dense_layers(x, kernel, bias):
+        x = tf.ensure_shape(x, [None, None, 4, 4])
+        kernel, bias = tf.ensure_shape(kernel, [4, 4, 4]), tf.ensure_shape(bias, [4, 4])
+        return [
+            tf.tensordot(x, kernel[0], 1) + bias[0],
+            tf.tensordot(x, kernel[0], [[2], [0]]) + bias[0],
+            tf.tensordot(x, kernel[0], 1) + bias,
+            tf.einsum("abcd,def->abcef", x, kernel) + bias,
+            tf.einsum("abcd,cde->abe", x, kernel) + bias[0],
+            tf.einsum("abcd,dce->abe", x, kernel) + bias[0],
+            tf.einsum("abcd,cde->bae", x, kernel),
+            x[0, 0] @ kernel[0] + x[1, 0] @ kernel[1] + bias[0],
+            x[0, 0] @ kernel[0] + x[1, 0, :1] @ kernel[1] + bias[0],
+        ]
+
+    _INPUTS = normal(2, 3, 4, 4), normal(4, 4, 4), normal(4, 4)
+    case(f"dense layers, free={_is_free}", _dense_layers, *_INPUTS, is_free=_is_free)
+case(
+    "tensor diagonals",
+    lambda x: [tf.linalg.tensor_diag(x), tf.linalg.tensor_diag_part(x[..., None, None] * x)],
+    normal(2, 3),
 )
 case(
     "diagonals",

@@ -1,8 +1,9 @@
 """Resizes, patches and the ops of detectors."""
 
 import tensorflow as tf
+import torch
 
-from convert_cases.tools import case, each, gradient_of, ids, normal, raw, unit
+from convert_cases.tools import case, each, gradient_of, ids, normal, raw, ties, unit
 
 _CORNERS = {"align_corners": True}, {"half_pixel_centers": True}, {}
 case(
@@ -26,7 +27,9 @@ case(
 )
 case(
     "gradient of resizes",
-    gradient_of(lambda x: [tf.image.resize(x, [5, 7], how) for how in ("bilinear", "nearest")]),
+    gradient_of(
+        lambda x: [tf.image.resize(x, [5, 7], how) for how in ("bilinear", "nearest", "bicubic")]
+    ),
     normal(1, 3, 4, 2),
     gradients=False,
 )
@@ -69,3 +72,40 @@ case(
     unit(12),
     gradients=False,
 )
+case(
+    "filtered resizes",
+    lambda x: [
+        tf.image.resize(x, size, how, antialias=how != "lanczos3")
+        for how in ("bilinear", "bicubic", "lanczos3", "gaussian")
+        for size in ([3, 9], tf.shape(x)[1:3] // 2)
+    ],
+    normal(1, 7, 6, 2),
+)
+_COLOURS = torch.cat([unit(1, 4, 5, 3), ties(1, 4, 5, 3).abs() / 2])
+case("hsv", tf.image.rgb_to_hsv, unit(2, 3, 3))
+case(
+    "colours",
+    lambda x: [
+        tf.image.rgb_to_hsv(x),
+        tf.image.hsv_to_rgb(x),
+        tf.image.adjust_hue(x * 255 - 200, -0.3),
+        tf.image.adjust_saturation(x, 1.7),
+    ],
+    _COLOURS,
+    gradients=False,
+)
+for _mode in "CONSTANT", "REFLECT", "WRAP", "NEAREST":
+
+    def _warps(x, transforms, mode=_mode):
+        shared = {"images": x, "output_shape": [9, 8], "fill_mode": mode}
+        return [
+            raw.ImageProjectiveTransformV3(
+                **shared, transforms=transforms, fill_value=2.0, interpolation="BILINEAR"
+            ),
+            raw.ImageProjectiveTransformV2(
+                **shared, transforms=transforms[:1], interpolation="NEAREST"
+            ),
+        ]
+
+    _TRANSFORMS = normal(3, 8) * torch.tensor([1, 1, 5, 1, 1, 5, 0.02, 0.02])
+    case(f"warps, {_mode}", _warps, normal(3, 5, 6, 2), _TRANSFORMS, gradients=False)

@@ -16,6 +16,13 @@ case(
     gradients=False,
 )
 case(
+    "gradients from results",
+    each("EluGrad SeluGrad", "gradients", "outputs"),
+    normal(9),
+    normal(9),
+    gradients=False,
+)
+case(
     "spelled activations",
     lambda x: [tf.nn.silu(x), tf.nn.gelu(x), tf.nn.gelu(x, True), tf.tanh(x)],
     normal(9),
@@ -171,4 +178,18 @@ case(
     "local response",
     lambda x: tf.nn.local_response_normalization(x, 1, 2, 0.5, 0.75),
     normal(1, 2, 2, 5),
+)
+case(
+    "other gradient ops",
+    gradient_of(
+        lambda x: [
+            tf.nn.local_response_normalization(x, 1, 2, 0.5, 0.75),
+            raw.MaxPoolV2(input=x, ksize=[1, 2, 3, 1], strides=[1, 1, 2, 1], padding="SAME"),
+            tf.nn.max_pool_with_argmax(x, 2, 1, "SAME")[0],
+            tf.nn.max_pool_with_argmax(x, 3, 2, "VALID", include_batch_in_index=True)[0],
+            tf.pad(x, [[0, 0], [2, 1], [0, 3], [1, 0]], "SYMMETRIC"),
+        ]
+    ),
+    normal(2, 4, 5, 3),
+    gradients=False,
 )

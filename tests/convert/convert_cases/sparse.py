@@ -43,6 +43,51 @@ case(
 )
 
 
+case(
+    "sparse gradient of sparse segments",
+    gradient_of(
+        lambda x, indices, segments: [
+            f(x, indices, segments, sparse_gradient=True)
+            for f in (tf.sparse.segment_sum, tf.sparse.segment_mean, tf.sparse.segment_sqrt_n)
+        ]
+    ),
+    normal(6, 2),
+    ids(6, 5),
+    _SORTED,
+    gradients=False,
+)
+
+
+def _sparse_parts(indices, values):
+    x = tf.SparseTensor(indices, values, [4, 3])
+    fixed = x.with_values(tf.stop_gradient(values))  # TensorFlow's concat has no gradient
+    parts = tf.sparse.slice(x, [1, 1], [9, 2]), tf.sparse.concat(-1, [fixed, fixed * 2.0])
+    return [
+        [(part.indices, part.values, part.dense_shape) for part in parts],
+        [tf.sparse.reduce_sum(x, axis, axis == 0) for axis in (0, -1, [0, 1])],
+    ]
+
+
+def _ragged_gathers(x, lengths, i):
+    rows = tf.RaggedTensor.from_row_lengths(x, lengths)
+    results = (
+        tf.gather(rows, i),
+        tf.gather(tf.RaggedTensor.from_row_lengths(rows, [1, 2]), i[0] // 2),
+    )
+    return [(result.flat_values, result.nested_row_splits) for result in results]
+
+
+case("sparse parts", _sparse_parts, torch.tensor([[0, 2], [2, 0], [2, 1]]), normal(3))
+case("ragged gathers", _ragged_gathers, normal(5, 2), torch.tensor([3, 0, 2]), ids(3, 2, 3))
+case(
+    "ragged rows by ids",
+    lambda x, rows: tf.RaggedTensor.from_value_rowids(x, rows, 5).to_tensor(),
+    normal(5, 2),
+    _SORTED,
+    gradients=False,
+)
+
+
 def _sparse(indices, values, dense):
     x = tf.sparse.reorder(tf.SparseTensor(indices, values, tf.shape(dense, tf.int64)))
     filled, is_empty = tf.sparse.fill_empty_rows(x, 7.0)
@@ -59,7 +104,7 @@ def _sparse(indices, values, dense):
         reshaped.indices,
         products,
         tf.sparse.add(x, dense),
-        (x * dense[0] / 3.0).values,
+        (x * dense[0] / (dense * dense + 1)).values,
     ]
 
 
@@ -69,7 +114,7 @@ case(
     lambda x, n: [
         (rows := tf.RaggedTensor.from_row_lengths(x, n)).to_tensor(),
         rows.to_tensor(1.0, shape=[4, 2, 2]),
-        raw.RaggedRange(starts=1, limits=n, deltas=1),
+        raw.RaggedRange(starts=1, limits=tf.cast(n, tf.int32), deltas=1),
     ],
     normal(5, 2),
     torch.tensor([3, 0, 2]),

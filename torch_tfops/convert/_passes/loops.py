@@ -197,13 +197,11 @@ class _Scan:
         _drop_unused(self.body)
         inner, slices = {*self.body.params, *self.body.nodes, *self.sequences}, {}
         for node in self.body.nodes:
-            is_plain = not (node.attrs.get("transpose_a") or node.attrs.get("transpose_b"))
-            if node.op in ("MatMul", "_Dense") and is_plain:
+            if node.op == "_Product":
                 rows, *weights = node.inputs
                 if rows.node in self.sequences and not any(x.node in inner for x in weights):
                     whole, type = self.sequences[rows.node], _stacked(node.types[0])
-                    product = self._add("_Product", whole, weights[0], type=type)
-                    product = self._add("AddV2", product, weights[1]) if weights[1:] else product
+                    product = self._add("_Product", whole, *weights, type=type, **node.attrs)
                     slices[node[0]] = self._slice_of(product, node.types[0])
         substitute(self.body, slices)
         _drop_unused(self.body)

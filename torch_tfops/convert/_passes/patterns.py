@@ -4,18 +4,18 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from torch_tfops.convert._graph import Node, Output, Region, Type, rewrite, users
+from torch_tfops.convert._passes.matching import (
+    become,
+    is_float,
+    is_shape_of,
+    match,
+    number,
+    numbers,
+)
 from torch_tfops.convert._passes.plumbing import UPDATES
 from torch_tfops.convert._passes.pruning import prune
 
-# A pattern is an op and the patterns of its inputs, a constant, or a name that binds any value.
-Pattern = Any
-Found = dict[str, Output]
-
-_SYNONYMS = {"Add": "AddV2"}
-_COMMUTATIVE = "AddV2", "Mul"
 _RSQRT = "Rsqrt", ("AddV2", "variance", "epsilon")
 _SLOPES = ("Mul", _RSQRT, "scale"), _RSQRT
 _NORMALIZATIONS = [
@@ -47,56 +47,26 @@ _ACTIVATIONS = [
 
 
 def fuse(root: Region) -> None:
-    for rule in _fold_cast, _reshaped_back, _dilated, _activation, _moments, _normalization:
+    for rule in (
+        _fold_cast,
+        _reshaped_back,
+        _dilated,
+        _resize,
+        _activation,
+        _moments,
+        _normalization,
+    ):
         rewrite(root, rule)
     prune(root)
     used_by = users(root)
     rewrite(root, lambda node, region: _normalization_by_moments(node, region, used_by))
-    rewrite(root, lambda node, region: _dense(node, used_by))
     prune(root)
 
 
-def _match(pattern: Pattern, output: Output, found: Found) -> Found | None:
-    if isinstance(pattern, str):
-        is_same = _are_same(found.get(pattern, output), output)
-        return found | {pattern: output} if is_same else None
-    if isinstance(pattern, float):
-        number = _number(output)
-        return found if number is not None and math.isclose(number, pattern, rel_tol=1e-7) else None
-    (op, *parts), node = pattern, output.node
-    if _SYNONYMS.get(node.op, node.op) != op:
-        return None
-    for inputs in [node.inputs, node.inputs[::-1]][: 2 if op in _COMMUTATIVE else 1]:
-        attempt: Found | None = found
-        for part, x in zip(parts, inputs, strict=True):
-            attempt = None if attempt is None else _match(part, x, attempt)
-        if attempt is not None:
-            return attempt
-    return None
-
-
-def _are_same(first: Output, second: Output) -> bool:
-    one, other = first.constant, second.constant
-    return first == second or (one is not None and other is not None and torch.equal(one, other))
-
-
-def _number(output: Output) -> float | None:
-    value = output.constant
-    return None if value is None or value.ndim or value.is_complex() else float(value)
-
-
-def _is_float(output: Output) -> bool:
-    return getattr(output.type.dtype, "is_floating_point", False)
-
-
-def _become(node: Node, op: str, inputs: list[Output], **attrs: Any) -> None:
-    node.op, node.inputs, node.attrs = op, inputs, attrs
-
-
 def _fold_cast(node: Node, region: Region) -> None:
-    if node.op == "Cast" and _number(node.inputs[0]) is not None and _is_float(node[0]):
+    if node.op == "Cast" and number(node.inputs[0]) is not None and is_float(node[0]):
         value: Any = node.inputs[0].constant
-        _become(node, "Const", [], value=value.to(node.attrs["DstT"]))
+        become(node, "Const", [], value=value.to(node.attrs["DstT"]))
 
 
 def _reshaped_back(node: Node, region: Region) -> list[Output] | None:
@@ -113,32 +83,45 @@ def _dilated(node: Node, region: Region) -> None:
     """TensorFlow dilates some convolutions by moving pixels into the batch, and back."""
     for op in ("Conv2D", "DepthwiseConv2dNative") if node.op == "BatchToSpaceND" else ():
         moved = "SpaceToBatchND", "x", "rates", "paddings"
-        found = _match((node.op, (op, moved, "filter"), "rates", "crops"), node[0], {})
+        found = match((node.op, (op, moved, "filter"), "rates", "crops"), node[0], {})
         attrs = node.inputs[0].node.attrs
         if found and found["rates"].constant is not None and found["rates"].type.shape == (2,):
             steps = attrs["strides"] + attrs["dilations"]
             if (attrs["padding"], attrs["data_format"], max(steps)) == ("VALID", "NHWC", 1):
                 inputs = [found[name] for name in ("x", "filter", "rates", "paddings", "crops")]
-                return _become(node, "_Dilated", inputs, is_depthwise=op != "Conv2D")
+                return become(node, "_Dilated", inputs, is_depthwise=op != "Conv2D")
+
+
+def _resize(node: Node, region: Region) -> None:
+    """`tf.image.resize` spells its filters as a scaling by the ratio of the sizes."""
+    old = "StridedSlice", "shape", "begin", "end", "strides"
+    ratio = "RealDiv", ("Cast", "size"), ("Cast", old)
+    found = node.types and match(("ScaleAndTranslate", "x", "size", ratio, "shift"), node[0], {})
+    if not found or not is_shape_of(found["shape"], found["x"]):
+        return
+    given = [numbers(found[name]) for name in ("begin", "end", "strides", "shift")]
+    if given == [[1], [3], [1], [0, 0]]:
+        options = {key: node.attrs[key] for key in ("kernel_type", "antialias")}
+        become(node, "_Resize", [found["x"], found["size"]], **options)
 
 
 def _activation(node: Node, region: Region) -> list[Output] | None:
     if node.op == "_OwnGradient" and node.inputs[0].node.op == "_Silu":
         return node.inputs  # that of `tf.nn.silu` only saves memory
-    for op, pattern in _ACTIVATIONS if node.op == "Mul" and _is_float(node[0]) else ():
-        if found := _match(pattern, node[0], {}):
-            _become(node, op, [found["x"]])
+    for op, pattern in _ACTIVATIONS if node.op == "Mul" and is_float(node[0]) else ():
+        if found := match(pattern, node[0], {}):
+            become(node, op, [found["x"]])
             break
     return None
 
 
 def _moments(node: Node, region: Region) -> list[Output] | None:
     """The variance, and from then on the mean, come from one node."""
-    if node.op not in ("Mean", "Maximum") or not _is_float(node[0]):
+    if node.op not in ("Mean", "Maximum") or not is_float(node[0]):
         return None
     for pattern in _VARIANCES:
-        found = _match(pattern, node[0], {})
-        if not found or not _match(("Mean", "x", "axes"), found["mean"], found):
+        found = match(pattern, node[0], {})
+        if not found or not match(("Mean", "x", "axes"), found["mean"], found):
             continue
         mean, axes, shape = found["mean"], found["axes"].constant, found["x"].type.shape
         kept = [mean.node, node]
@@ -148,17 +131,17 @@ def _moments(node: Node, region: Region) -> list[Output] | None:
         if axes is None or not shape or not all(x.attrs["keep_dims"] for x in kept):
             return None
         dims = sorted({axis % len(shape) for axis in axes.flatten().tolist()})
-        _become(mean.node, "_Moments", [found["x"]], axes=dims)
+        become(mean.node, "_Moments", [found["x"]], axes=dims)
         mean.node.types *= 2
         return [mean.node[1]]
     return None
 
 
 def _normalization(node: Node, region: Region) -> None:
-    if node.op not in ("Add", "AddV2") or not _is_float(node[0]):
+    if node.op not in ("Add", "AddV2") or not is_float(node[0]):
         return
     for pattern in _NORMALIZATIONS:
-        found = _match(pattern, node[0], {})
+        found = match(pattern, node[0], {})
         if found and (epsilon := found["epsilon"].constant) is not None and epsilon.ndim == 0:
             # Elsewhere, the parameters could give the result more dimensions than x has.
             if found["x"].type.shape is None or found["x"].type.shape != node.types[0].shape:
@@ -168,7 +151,7 @@ def _normalization(node: Node, region: Region) -> None:
                 if name not in found:
                     found[name] = region.add_integers(f"{node.name}/{name}", value, dtype)
             names = "x", "mean", "variance", "offset", "scale", "epsilon"
-            return _become(node, "_Normalize", [found[name] for name in names])
+            return become(node, "_Normalize", [found[name] for name in names])
 
 
 def _normalization_by_moments(
@@ -187,12 +170,12 @@ def _normalization_by_moments(
     if shape[last] is None or not all(_is_along_last(y.type, shape) for y in (offset, scale)):
         return None
     if axes == [last] and sources == [mean, variance]:
-        _become(node, "_LayerNorm", [x, offset, scale, epsilon])
+        become(node, "_LayerNorm", [x, offset, scale, epsilon])
     elif axes == list(range(last)) and _feed_only_updates(moments, node, used_by):
         # The updates come before this node, and its parameters may be read after the moments.
         early = _before(moments, region)
         if early is not None and all(early(y.node) for y in (offset, scale, epsilon)):
-            _become(moments, "_BatchNorm", [x, offset, scale, epsilon])
+            become(moments, "_BatchNorm", [x, offset, scale, epsilon])
             moments.types.append(node.types[0])
             return [moments[2]]
     return None
@@ -230,12 +213,3 @@ def _before(moments: Node, region: Region) -> Callable[[Node], bool] | None:
             return lambda node: node.op in ("Const", "_Variable") or node not in later
         later.add(node)
     return None
-
-
-def _dense(node: Node, used_by: dict[Output, list[Node | None]]) -> None:
-    if node.op == "BiasAdd" and _is_float(node[0]) and len(used_by.get(node.inputs[0], ())) == 1:
-        product, bias = node.inputs[0].node, node.inputs[1]
-        if product.op == "MatMul" and not (
-            product.attrs["transpose_a"] or product.attrs["transpose_b"]
-        ):
-            _become(node, "_Dense", [*product.inputs, bias])

@@ -3,6 +3,7 @@
 from torch_tfops.convert._table import (  # noqa: F401
     activations,
     arithmetic,
+    augmentation,
     creation,
     detection,
     images,

@@ -6,7 +6,7 @@ from torch_tfops.convert._recording import functional, helper, tfops, torch
 from torch_tfops.convert._table.registry import binary, op, unary
 
 unary(Relu=tfops.relu, Relu6=tfops.relu6, Elu=functional.elu, Selu=tfops.selu)
-unary(Sigmoid=tfops.sigmoid, Tanh=torch.tanh, Softplus=tfops.softplus, Softsign=tfops.softsign)
+unary(Sigmoid=torch.sigmoid, Tanh=torch.tanh, Softplus=tfops.softplus, Softsign=tfops.softsign)
 unary(_Silu=functional.silu, _Gelu=functional.gelu)
 binary(Tensor, ReluGrad=tfops.relu_grad, Relu6Grad=tfops.relu6_grad, EluGrad=tfops.elu_grad)
 binary(Tensor, SeluGrad=tfops.selu_grad, SigmoidGrad=tfops.sigmoid_grad, TanhGrad=tfops.tanh_grad)

@@ -187,7 +187,15 @@ def angle(input: Tensor, *, Tout: torch.dtype) -> Tensor:
     return input.angle()
 
 
-@op("FakeQuantWithMinMaxVars")
+@op("FakeQuantWithMinMaxArgs")
+def fake_quantize_within(
+    x: Tensor, *, min: float, max: float, num_bits: int, narrow_range: bool
+) -> Tensor:
+    low, high = x.new_full((), min), x.new_full((), max)
+    return fake_quantize(x, low, high, num_bits=num_bits, narrow_range=narrow_range)
+
+
+@op("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
 @helper
 def fake_quantize(
     x: Tensor, low: Tensor, high: Tensor, *, num_bits: int, narrow_range: bool

@@ -27,6 +27,18 @@ _add_resize("ResizeBicubic", "bicubic")
 _add_resize("ResizeArea", "area")
 
 
+@op("_Resize")
+def filtered_resize(
+    images: Tensor, size: list[int], *, kernel_type: str, antialias: bool
+) -> Tensor:
+    method = {"triangle": "bilinear", "keyscubic": "bicubic"}.get(kernel_type, kernel_type)
+    if method not in ("lanczos3", "lanczos5", "gaussian", "mitchellcubic") and (
+        method == kernel_type or not antialias
+    ):
+        raise NotImplementedError(f"the attribute kernel_type={kernel_type!r}")
+    return tfops.image.resize(images, size, method, antialias=antialias)
+
+
 @helper
 def resize_grad(grad: Tensor, size: list[int], method: str, **corners: Any) -> Tensor:
     zeros = grad.new_zeros(grad.shape[0], *size, grad.shape[3])
@@ -35,12 +47,17 @@ def resize_grad(grad: Tensor, size: list[int], method: str, **corners: Any) -> T
     )
 
 
-@op("ResizeBilinearGrad")
-def bilinear_grad(
-    grads: Tensor, image: Tensor, *, align_corners: bool, half_pixel_centers: bool
-) -> Tensor:
-    corners = {"align_corners": align_corners, "half_pixel_centers": half_pixel_centers}
-    return resize_grad(grads, list(image.shape[1:3]), "bilinear", **corners).to(image.dtype)
+def _add_resize_grad(name: str, method: str) -> None:
+    @op(name)
+    def entry(
+        grads: Tensor, image: Tensor, *, align_corners: bool, half_pixel_centers: bool
+    ) -> Tensor:
+        corners = {"align_corners": align_corners, "half_pixel_centers": half_pixel_centers}
+        return resize_grad(grads, list(image.shape[1:3]), method, **corners).to(image.dtype)
+
+
+_add_resize_grad("ResizeBilinearGrad", "bilinear")
+_add_resize_grad("ResizeBicubicGrad", "bicubic")
 
 
 @op("ResizeNearestNeighborGrad")
@@ -70,9 +87,3 @@ def extract_patches(
     images: Tensor, *, ksizes: list[int], strides: list[int], rates: list[int], padding: str
 ) -> Tensor:
     return tfops.image.extract_patches(images, ksizes, strides, rates, padding)
-
-
-@op("AdjustContrastv2")
-def adjust_contrast(images: Tensor, factor: Tensor) -> Tensor:
-    mean = images.mean([-3, -2], keepdim=True)
-    return (images - mean) * factor + mean

@@ -1,13 +1,14 @@
 """Matrix products, decompositions and Fourier transforms."""
 
+import math
 from typing import Any
 
 from torch import Tensor
 
-from torch_tfops.convert._recording import helper, torch
+from torch_tfops.convert._recording import functional, helper, torch
 from torch_tfops.convert._table.registry import Numbers, binary, op, unary
 
-binary(Tensor, _Product=torch.matmul, Cross=torch.linalg.cross)
+binary(Tensor, Cross=torch.linalg.cross)
 unary(Cholesky=torch.linalg.cholesky, MatrixDeterminant=torch.linalg.det)
 unary(FFT=torch.fft.fft, FFT2D=torch.fft.fft2, IFFT=torch.fft.ifft, IFFT2D=torch.fft.ifft2)
 
@@ -17,9 +18,22 @@ def matmul(a: Tensor, b: Tensor, *, transpose_a: bool, transpose_b: bool) -> Ten
     return (a.T if transpose_a else a) @ (b.T if transpose_b else b)
 
 
-@op("_Dense")
-def dense(x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
-    return torch.addmm(bias, x, kernel)
+@op("_Product")
+def product(x: Tensor, kernel: Tensor, bias: Tensor | None = None, *, axes: int = 1) -> Tensor:
+    sizes = list(kernel.shape[axes:]) if isinstance(kernel.ndim, int) else []
+    if axes > 1:
+        x, kernel = x.flatten(-axes), kernel.flatten(0, axes - 1)
+    if len(sizes) > 1:
+        kernel, bias = kernel.flatten(1), None if bias is None else bias.flatten()
+    out = x @ kernel if bias is None else functional.linear(x, kernel.T, bias)
+    return out.unflatten(-1, sizes) if len(sizes) > 1 else out
+
+
+@op("_AddProduct")
+@helper
+def add_product(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`addmm` would not broadcast a single row of `a`."""
+    return torch.addmm(x, a, b) if x.shape[0] == a.shape[0] else x + a @ b
 
 
 @op("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
@@ -50,6 +64,19 @@ def _one_diagonal(k: Numbers) -> int:
     if k[0] != k[-1]:
         raise NotImplementedError("a band of several diagonals")
     return k[0]
+
+
+@op("Diag")
+@helper
+def tensor_diag(diagonal: Tensor) -> Tensor:
+    return diagonal.flatten().diag_embed().view(*diagonal.shape, *diagonal.shape)
+
+
+@op("DiagPart")
+@helper
+def tensor_diag_part(input: Tensor) -> Tensor:
+    shape = input.shape[: input.ndim // 2]
+    return input.reshape(math.prod(shape), math.prod(shape)).diagonal().reshape(shape)
 
 
 @op("MatrixDiag")

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torch_tfops.convert._recording import functional, helper, tfops, torch, unpack
 from torch_tfops.convert._table.registry import op
+from torch_tfops.convert._table.windows import transposed
 
 
 @op("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
@@ -87,6 +88,22 @@ def local_response_normalization(
     input: Tensor, *, depth_radius: int, bias: float, alpha: float, beta: float
 ) -> Tensor:
     return tfops.local_response_normalization(input, depth_radius, bias, alpha, beta)
+
+
+@op("LRNGrad")
+@helper
+def local_response_grad(
+    grad: Tensor,
+    input: Tensor,
+    output: Tensor,
+    *,
+    depth_radius: int,
+    bias: float,
+    alpha: float,
+    beta: float,
+) -> Tensor:
+    options = depth_radius, bias, alpha, beta
+    return transposed(lambda x: tfops.local_response_normalization(x, *options), input, grad)
 
 
 @op("_Moments")

@@ -59,19 +59,26 @@ def reduce_min(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor:
 
 
 def _extreme(input: Tensor, method: str, axes: list[int], keep_dims: bool) -> Tensor:
-    """Integers are often ids or lengths, of which there may be none."""
-    if _is_integer(input) and isinstance(axes, list) and axes:
-        return extreme_integer(input, method, axes, keep_dims)
+    if isinstance(axes, list) and axes:
+        return extreme(input, method, axes, keep_dims)
     return _reduce(input, method, axes, keep_dims)
 
 
 @helper
-def extreme_integer(x: Tensor, method: str, axes: list[int], keepdim: bool) -> Tensor:
-    limits = torch.iinfo(x.dtype)
+def extreme(x: Tensor, method: str, axes: list[int], keepdim: bool) -> Tensor:
+    """Of no elements, it is the dtype's limit. Compiled, only integers are ready for that."""
+    low: float
+    high: float
+    if not x.is_floating_point():
+        low, high = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
+    elif torch.compiler.is_compiling() or x.numel():
+        return getattr(x, method)(axes, keepdim)
+    else:
+        low, high = -torch.inf, torch.inf
     for axis in axes:
         shape = list(x.shape)
         shape[axis] = 1
-        x = torch.cat([x, x.new_full(shape, limits.min if method == "amax" else limits.max)], axis)
+        x = torch.cat([x, x.new_full(shape, low if method == "amax" else high)], axis)
     return getattr(x, method)(axes, keepdim)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_tfops.convert._recording import helper, tfops, torch
+from torch_tfops.convert._recording import helper, tfops, torch, unpack
 from torch_tfops.convert._table.registry import binary, op
 
 binary(Tensor, SegmentSum=tfops.segment_sum, SegmentMean=tfops.segment_mean)
@@ -33,6 +33,12 @@ def _add_sparse(name: str, function: Any, power: float) -> None:
     @op(f"SparseSegment{name}Grad")
     def gradient(grad: Tensor, indices: Tensor, segment_ids: Tensor, rows: int) -> Tensor:
         return sparse_segment_grad(grad, indices, segment_ids, rows, power)
+
+    @op(f"SparseSegment{name}GradV2")
+    def sparse_gradient(grad: Tensor, indices: Tensor, segment_ids: Tensor, rows: int) -> Any:
+        """Only the rows that were read, and their sorted indices."""
+        distinct, places = unpack(torch.unique(indices, return_inverse=True), 2)
+        return sparse_segment_grad(grad, places, segment_ids, distinct.size(0), power), distinct
 
 
 @helper

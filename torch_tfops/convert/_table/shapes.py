@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_tfops.convert._recording import functional, helper, torch
 from torch_tfops.convert._sizes import as_sizes
 from torch_tfops.convert._table.registry import op
+from torch_tfops.convert._table.windows import transposed
 
 
 @op("Shape")
@@ -195,6 +196,13 @@ def mirror_pad(input: Tensor, paddings: list[list[int]], *, mode: str) -> Tensor
             tail = input.flip(dim).narrow(dim, skip, after)
             input = torch.cat([head, input, tail], dim)
     return input
+
+
+@op("MirrorPadGrad")
+@helper
+def mirror_pad_grad(grad: Tensor, paddings: list[list[int]], *, mode: str) -> Tensor:
+    zeros = grad.new_zeros([n - sum(pair) for n, pair in zip(grad.shape, paddings, strict=True)])
+    return transposed(lambda x: mirror_pad(x, paddings, mode=mode), zeros, grad)
 
 
 @op("SpaceToBatchND")

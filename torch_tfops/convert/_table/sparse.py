@@ -1,5 +1,6 @@
 """Sparse and ragged tensors, which a graph holds as their dense parts."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -74,6 +75,41 @@ def sparse_reorder(indices: Tensor, values: Tensor, shape: Tensor) -> tuple[Tens
     return indices[order], values[order]
 
 
+@op("SparseReduceSum")
+@helper
+def sparse_reduce_sum(
+    indices: Tensor, values: Tensor, shape: list[int], axes: list[int], *, keep_dims: bool
+) -> Tensor:
+    summed = [axis % len(shape) for axis in axes]
+    sizes = [1 if dim in summed else size for dim, size in enumerate(shape)]
+    places = torch.stack([x * (dim not in summed) for dim, x in enumerate(indices.unbind(1))], 1)
+    sums = scatter_nd(values.new_zeros(sizes), places, values, "add")
+    return sums if keep_dims else sums.squeeze(summed)
+
+
+@op("SparseSlice")
+@helper
+def sparse_slice(
+    indices: Tensor, values: Tensor, shape: Tensor, start: Tensor, size: Tensor
+) -> Any:
+    size = size.minimum(shape - start).clamp(min=0)
+    is_inside = ((indices >= start) & (indices < start + size)).all(1)
+    return indices[is_inside] - start, values[is_inside], size
+
+
+@op("SparseConcat")
+@helper
+def sparse_concat(
+    indices: list[Tensor], values: list[Tensor], shapes: list[Tensor], *, concat_dim: int
+) -> Any:
+    rank = shapes[0].shape[0]
+    along = torch.arange(rank, device=shapes[0].device) == concat_dim % rank
+    lengths = torch.stack(shapes) * along
+    moved = [x + start for x, start in zip(indices, lengths.cumsum(0) - lengths, strict=True)]
+    shape = torch.where(along, lengths.sum(0), shapes[0])
+    return *sparse_reorder(torch.cat(moved), torch.cat(values), shape), shape
+
+
 @op("SparseFillEmptyRows")
 @helper
 def fill_empty_rows(indices: Tensor, values: Tensor, shape: list[int], default: Tensor) -> Any:
@@ -99,6 +135,25 @@ def ragged_range(starts: Tensor, limits: Tensor, deltas: Tensor, *, Tsplits: tor
     return splits.to(Tsplits), (starts[rows] + steps * deltas[rows]).to(starts.dtype)
 
 
+@op("RaggedGather")
+@helper
+def ragged_gather(
+    splits: list[Tensor], values: Tensor, indices: Tensor, *, OUTPUT_RAGGED_RANK: int
+) -> Any:
+    """Each level's rows choose a range of the next."""
+    rows, kind = indices.flatten(), splits[0].dtype
+    counts = [math.prod(indices.shape[:dim]) for dim in range(1, indices.ndim)]
+    levels = [
+        torch.arange(count + 1, dtype=kind, device=rows.device) * size
+        for count, size in zip(counts, indices.shape[1:], strict=True)
+    ]
+    for level in splits:
+        starts, ends = (x.index_select(0, rows) for x in (level[:-1], level[1:]))
+        chosen, rows = ragged_range(starts, ends, level.new_ones(()), Tsplits=kind)
+        levels.append(chosen)
+    return *levels, values.index_select(0, rows)
+
+
 @op("RaggedTensorToTensor")
 def ragged_to_dense(
     shape: Numbers,
@@ -108,7 +163,10 @@ def ragged_to_dense(
     *,
     row_partition_types: list[str],
 ) -> Tensor:
-    if row_partition_types != ["ROW_SPLITS"]:
+    if row_partition_types == ["FIRST_DIM_SIZE", "VALUE_ROWIDS"]:
+        count, rows = partitions
+        partitions = [torch.searchsorted(rows, torch.arange(count.item() + 1, device=rows.device))]
+    elif row_partition_types != ["ROW_SPLITS"]:
         raise NotImplementedError(f"the attribute row_partition_types={row_partition_types}")
     return pad_rows(values, partitions[0], default, shape if isinstance(shape, list) else [])
 

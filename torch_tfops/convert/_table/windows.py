@@ -39,7 +39,7 @@ def _options(
 
 @helper
 def transposed(function: Callable[..., Tensor], at: Tensor, grad: Tensor) -> Tensor:
-    """The gradient of a linear function."""
+    """The gradient of `function` at `at`, which for a linear one may be zeros."""
     return torch.func.vjp(function, at)[1](grad)[0]
 
 
@@ -199,6 +199,36 @@ def max_pool_grad(
 ) -> Tensor:
     pads = explicit_paddings or []
     return tfops.max_pool_grad(input, output, grad, ksize, strides, padding, pads, data_format)
+
+
+@op("MaxPoolGradV2")
+def max_pool_grad_v2(
+    input: Tensor,
+    output: Tensor,
+    grad: Tensor,
+    ksize: list[int],
+    strides: list[int],
+    *,
+    padding: str,
+    data_format: _Format,
+) -> Tensor:
+    return tfops.max_pool_grad(input, output, grad, ksize, strides, padding, [], data_format)
+
+
+@op("MaxPoolGradWithArgmax")
+def max_pool_grad_with_argmax(
+    input: Tensor,
+    grad: Tensor,
+    argmax: Tensor,
+    *,
+    ksize: list[int],
+    strides: list[int],
+    padding: str,
+    include_batch_in_index: bool,
+) -> Tensor:
+    start = 0 if include_batch_in_index else 1
+    zeros = torch.zeros_like(input).flatten(start)
+    return zeros.scatter_add(-1, argmax.long().flatten(start), grad.flatten(start)).view_as(input)
 
 
 @op("MaxPoolGradGrad", "MaxPool3DGradGrad")

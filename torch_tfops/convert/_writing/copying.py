@@ -99,6 +99,8 @@ def _source_of(item: Any) -> tuple[str, ast.Module]:
             f"convert: the source of {item!r} cannot be read. Write it with def, in a file or a "
             "notebook."
         )
+    if tree.body[0].name != item.__name__:
+        raise ValueError(f"convert: the file of {item!r} has changed since it was imported")
     tree.body[0].decorator_list = []
     return "\n".join(text.splitlines()[tree.body[0].lineno - 1 :]), tree
 

@@ -24,7 +24,7 @@ struct Adder : Visitor {
 };
 
 struct Counter : Visitor {
-  int64_t* counts;
+  uint32_t* counts;
 
   TFOPS_INLINE void operator()(int64_t, int64_t cell, int64_t, int64_t) const { ++counts[cell]; }
 };
@@ -56,6 +56,49 @@ void clear(T* values, int64_t count) {
              [&](Range mine) { std::fill_n(values + mine.begin, mine.size(), T{}); });
 }
 
+// Fills `totals` by the walk of `visitor(table)`, which starts afresh every `stretch` positions.
+template <class Value, class Make>
+bool sum_stretches(const AlongCall& call, int64_t stretch, Value* totals, const Make& visitor) {
+  const int64_t count = table_elements(call);
+  const Scratch<Value> spare(call.length > stretch ? count : 0);
+  bool in_range = true;
+  int64_t start = 0;
+  do {
+    Value* table = start == 0 ? totals : spare.get();
+    clear(table, count);
+    in_range &= walk(call, {start, std::min(start + stretch, call.length)}, visitor(table));
+    if (start > 0) transform(totals, count, kPlus, totals, table);
+  } while ((start += stretch) < call.length);
+  return in_range;
+}
+
+// Threads cannot share one slab of narrow rows, so a long one is cut into several, with a table
+// for each. The cut depends on the sizes alone.
+template <class Value, class Make>
+bool accumulate(const AlongCall& call, int64_t stretch, Value* totals, const Make& visitor) {
+  constexpr int64_t kMostPieces = 8, kRowsPerSegment = 4, kLeastElements = 1 << 17, kWideRow = 256;
+  const int64_t row = call.groups * call.width, count = table_elements(call);
+  const int64_t pieces =
+      std::min({kMostPieces, call.length * row / kLeastElements,
+                call.length / std::max<int64_t>(call.size, 1) / kRowsPerSegment});
+  if (call.slabs > 1 || row >= kWideRow || pieces < 2) {
+    return sum_stretches(call, stretch, totals, visitor);
+  }
+  AlongCall cut = call;
+  cut.slabs = pieces, cut.length /= pieces, cut.shares_ids = false;
+  const Scratch<Value> tables(pieces * count);
+  bool in_range = sum_stretches(cut, stretch, tables.get(), visitor);
+  in_range &= walk(call, {pieces * cut.length, call.length}, visitor(tables.get()));
+  run_ranges(count, kStreamingCost * pieces * sizeof(Value), [&](Range mine) {
+    const Value* own = tables.get() + mine.begin;
+    Value* sums = totals + mine.begin;
+    for (int64_t piece = 1; piece < pieces; ++piece) {
+      transform(sums, mine.size(), kPlus, piece == 1 ? own : sums, own + piece * count);
+    }
+  });
+  return in_range;
+}
+
 // Divides each segment of a table by its number of elements. `out` may be `table`.
 template <class Out, class In>
 void divide_by_counts(const AlongCall& call, const In* table, Out* out) {
@@ -63,9 +106,11 @@ void divide_by_counts(const AlongCall& call, const In* table, Out* out) {
   of_ids.width = 1;
   if (call.shares_ids) of_ids.slabs = 1;
   const int64_t cells = table_elements(of_ids), width = call.width;
-  const Scratch<int64_t> counts(cells);
-  clear(counts.get(), cells);
-  walk(of_ids, {0, call.length}, Counter{{}, counts.get()});
+  if (call.length > UINT32_MAX) {
+    fail(call.op, ": this mean takes at most ", UINT32_MAX, " elements along dim");
+  }
+  const Scratch<uint32_t> counts(cells);
+  accumulate(of_ids, call.length, counts.get(), [](uint32_t* own) { return Counter{{}, own}; });
   run_ranges(table_elements(call) / width, 16 * (width + 1), [&](Range mine) {
     for (int64_t cell = mine.begin, own = cell % std::max<int64_t>(cells, 1); cell < mine.end;
          ++cell) {
@@ -88,18 +133,11 @@ bool add(const AlongCall& call) {
   // A long running sum of floats would stall, so it starts afresh after this many positions.
   const int64_t stretch =
       kIsInteger<T> ? call.length : std::clamp<int64_t>(64 * call.size, 1 << 16, 1 << 22);
-  const Scratch<Value> wide(kIsHalf<T> ? count : 0), spare(call.length > stretch ? count : 0);
+  const Scratch<Value> wide(kIsHalf<T> ? count : 0);
   Value* totals = kIsHalf<T> ? wide.get() : static_cast<Value*>(call.out);
-
-  bool in_range = true;
-  int64_t start = 0;
-  do {
-    Value* table = start == 0 ? totals : spare.get();
-    clear(table, count);
-    in_range &= walk(call, {start, std::min(start + stretch, call.length)},
-                     Adder<T>{{}, static_cast<const T*>(call.in), table});
-    if (start > 0) transform(totals, count, kPlus, totals, table);
-  } while ((start += stretch) < call.length);
+  const bool in_range = accumulate(call, stretch, totals, [&](Value* table) {
+    return Adder<T>{{}, static_cast<const T*>(call.in), table};
+  });
 
   if constexpr (!kIsInteger<T>) {
     T* out = static_cast<T*>(call.out);

@@ -15,6 +15,7 @@ from torch_tfops._core import dtypes
 from torch_tfops._core.arguments import as_size
 from torch_tfops._core.checks import check_beside, check_tensor
 from torch_tfops._core.composite import composite
+from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops._torch.tracing import is_in_func_transform
 from torch_tfops.scatter._checks import as_index, fitted
 from torch_tfops.segment._along import _portable
@@ -81,6 +82,17 @@ def run_ids(op: str, src: Tensor, indptr: Tensor, length: int | None) -> Tensor:
             return ids
     indptr = _integers(op, "indptr", indptr, src)
     return (_portable.run_ids if torch.jit.is_tracing() else _RUN_IDS)(indptr, length, op)
+
+
+def attempt_runs(op: str, src: Tensor, indptr: Tensor, is_mean: bool) -> Tensor | None:
+    """The usual sum or mean of runs, whose kernels check it. Any other call gives None."""
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a whole statement)
+        if is_ordinary(src) and src.is_cpu and src.ndim > 0 and getattr(indptr, "ndim", 0) == 1:
+            ids = RunIds.attempt(dtypes.INTEGERS, indptr, src.shape[0], op)
+            if ids is not None:
+                size = indptr.numel() - 1
+                return AddAlong.attempt(dtypes.FLOATS, src, ids, 0, size, is_mean, True, op)
+    return None
 
 
 def _integers(op: str, name: str, ids: Tensor, src: Tensor) -> Tensor:

@@ -32,6 +32,9 @@ def segment_sum_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> T
         tensor([-8,  0, -1])
     """
     op = "segment_sum_csr"
+    sums = _ops.attempt_runs(op, src, indptr, False) if out is None else None
+    if sums is not None:
+        return sums
     ids, dim, size = _runs(op, src, indptr, out)
     return written(_ops.add(op, src, ids, dim, size, False, True), out)
 
@@ -47,6 +50,9 @@ def segment_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> 
         tensor([-8,  0,  0])
     """
     op = "segment_mean_csr"
+    means = _ops.attempt_runs(op, src, indptr, True) if out is None else None
+    if means is not None:
+        return means
     ids, dim, size = _runs(op, src, indptr, out)
     return written(_reductions.mean(op, src, ids, dim, None, size, "trunc", True), out)
 

@@ -37,7 +37,8 @@ class _Aggregation(aggr.Aggregation):
         dim: int = -2,
         reduce: str = "sum",
     ) -> Tensor:
-        refuse_tracing(type(self).__name__, "dim_size")
+        if torch.jit.is_tracing():
+            refuse_tracing(type(self).__name__, "dim_size")
         rows, reduction = x.movedim(dim, 0), "prod" if reduce == "mul" else reduce
         if index is not None and index.ndim != 1:
             raise ValueError(f"{self!r}: index must be 1-D, got shape {list(index.shape)}")

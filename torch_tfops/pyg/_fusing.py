@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch_geometric.nn import aggr, conv
 
@@ -42,7 +43,8 @@ def reduction_of(module: Any) -> str:
 
 def is_plain(layer: Any) -> bool:
     """Whether no subclass, explainer, patch or hook could want to see or change the messages."""
-    refuse_tracing(type(layer).__name__, "the graph")
+    if torch.jit.is_tracing():
+        refuse_tracing(type(layer).__name__, "the graph")
     state = vars(layer)
     if type(layer).__module__ != "torch_tfops.pyg" or layer.explain:
         return False

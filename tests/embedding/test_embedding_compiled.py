@@ -155,8 +155,10 @@ def test_a_program_that_is_traced_again_keeps_its_gradients(retrace):
     assert_same_step(again, model, [again, model], *batch(30, 8, "cpu"))
 
 
-@pytest.mark.parametrize("trace", [torch.jit.script, torch.fx.symbolic_trace])
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_the_older_tracers_take_the_layer(trace, device):
+@pytest.mark.parametrize("tracer", ["jit", "fx"])
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
+def test_the_older_tracers_take_the_layer(tracer, device):
     model = tfops.nn.EmbeddingBag(20, 4, mode="sum", sparse=True, include_last_offset=True)
-    assert_same_step(trace(model.to(device)), model, [model] * 2, *batch(11, 5, device))
+    model, example = model.to(device), batch(11, 5, device)
+    traced = torch.jit.trace(model, example) if tracer == "jit" else torch.fx.symbolic_trace(model)
+    assert_same_step(traced, model, [model] * 2, *batch(30, 8, device))

@@ -40,7 +40,9 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         weight = self.weight
-        arguments = (
+        if self.sparse and is_ordinary(weight) and weight.requires_grad:
+            keep_gradient_coalesced(weight)
+        return embedding_bag(
             input,
             weight,
             offsets,
@@ -53,8 +55,3 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
             self.include_last_offset,
             self.padding_idx,
         )
-        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
-            if self.sparse and is_ordinary(weight) and weight.requires_grad:
-                keep_gradient_coalesced(weight)
-            return embedding_bag(*arguments)
-        return torch.nn.functional.embedding_bag(*arguments)  # so a script needs no Python

@@ -12,7 +12,7 @@ def normalized(x, mean, variance, scale, offset, epsilon):
 def trained(x, scale, offset, epsilon, mask=None):
     """Channels-last batch norm by the statistics of the rows that `mask` keeps."""
     rows = x.double().flatten(0, -2)
-    kept = torch.ones(rows.shape[0], 1) if mask is None else mask.reshape(-1, 1)
+    kept = rows.new_ones(rows.shape[0], 1) if mask is None else mask.reshape(-1, 1)
     mean = (rows * kept).sum(0) / kept.sum()
     variance = ((rows - mean).square() * kept).sum(0) / kept.sum()
     return normalized(x, mean, variance, scale, offset, epsilon), mean, variance

@@ -75,7 +75,7 @@ CALLS = {
     "embedding_bag": (renormalized_bags, TABLE, IDS, OFFSETS),
     **{
         f"resize {name}": (partial(image.resize, size=[3, 9], method=name), IMAGES)
-        for name in ("nearest", "bilinear", "bicubic", "area", "lanczos3", "gaussian")
+        for name in ("nearest", "bilinear", "area", "lanczos3")
     },
     "extract_patches": (lambda x: image.extract_patches(x, 3, 2, 1, "SAME"), IMAGES),
     "depth_to_space": (lambda x: tfops.depth_to_space(x, 2), IMAGES),

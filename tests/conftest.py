@@ -18,14 +18,18 @@ torch.ones((), requires_grad=True).backward()
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run tests marked exhaustive")
+    parser.addoption("--brief", action="store_true", help="of the table, only representative ops")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("exhaustive"):
-        config.hook.pytest_deselected(
-            items=[i for i in items if i.get_closest_marker("exhaustive")]
-        )
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+    def is_left_out(item):
+        if item.get_closest_marker("exhaustive") and not config.getoption("exhaustive"):
+            return True
+        info = item.callspec.params.get("info") if hasattr(item, "callspec") else None
+        return config.getoption("brief") and not getattr(info, "representative", True)
+
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 @pytest.fixture(autouse=True)

@@ -107,8 +107,10 @@ def test_the_accelerator_runs_no_python_for_the_dispatcher_or_a_transpose():
 @pytest.mark.parametrize(
     "name", ["autograd", "call_paths", "derivatives", "memory", "registration", "threads", "vmap"]
 )
-def test_the_generic_tests_without_the_accelerator(name):
-    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name(f"test_{name}.py")]
+@pytest.mark.parametrize("ops", ["some", pytest.param("all", marks=pytest.mark.exhaustive)])
+def test_the_generic_tests_without_the_accelerator(name, ops):
+    path = Path(__file__).with_name(f"test_{name}.py")
+    command = [sys.executable, "-m", "pytest", "-q", path, *["--brief"] * (ops == "some")]
     environment = os.environ | {"TFOPS_ACCELERATOR": "0"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-5000:]

@@ -50,6 +50,29 @@ def test_functions_and_layers(group):
     check(call, [torch.randn(3, 8, 6, 4)], [torch.randn(5, 10, 12, 4)])
 
 
+@pytest.mark.parametrize("method", ["bilinear", "nearest", "area", "lanczos3"])
+def test_a_resize_to_a_dynamic_size(method):
+    def call(x, like):
+        return tfops.image.resize(x, like.shape, method, antialias=method == "lanczos3")
+
+    sizes = [(2, 8, 6, 3), (5, 9)], [(3, 11, 14, 3), (6, 4)], [(1, 3, 5, 3), (1, 7)]
+    check(call, *([torch.randn(shape) for shape in shapes] for shapes in sizes))
+
+
+def test_a_transposed_convolution_with_strides():
+    filters = torch.randn(3, 3, 2, 4)
+
+    def call(x):
+        batch, height, width, _ = x.shape
+        shapes = {
+            "SAME": [batch, 2 * height, 2 * width - 1, 2],
+            "VALID": [batch, 2 * height + 2, 2 * width + 1, 2],
+        }
+        return [tfops.conv2d_transpose(x, filters, shapes[kind], 2, kind) for kind in shapes]
+
+    check(call, [torch.randn(2, 5, 6, 4)], [torch.randn(3, 4, 7, 4)], [torch.randn(1, 1, 2, 4)])
+
+
 def test_the_functions_of_scatter():
     def call(x, index, indptr):
         count = indptr.shape[0]
@@ -82,7 +105,7 @@ def test_ragged_arrays():
     check(call, arguments([2, 0, 4], [2, 7, 7, 1]), arguments([1, 5, 0, 3], [4, 4, 12]))
 
 
-@pytest.mark.parametrize("reduce", ["max", "std"])
+@pytest.mark.parametrize("reduce", ["max", "std", "logsumexp"])
 def test_segments_as_an_input_and_a_result(reduce):
     def call(x, segments, indices, weights):
         out = tfops.segment_reduce(x, segments, reduce, indices=indices, weights=weights)

@@ -126,6 +126,21 @@ def test_it_runs_without_us_and_survives_a_bad_id(name, checking, tmp_path, set_
     assert output.split() == ["refused"] * len(bad)
 
 
+def test_a_sorted_softmax_exports_without_its_number_of_segments():
+    def model(x, ids):
+        return tfops.segment_softmax(x, ids), tfops.segment_log_softmax(x, ids)
+
+    module = export(model, [torch.randn(5), T([0, 0, 1, 3, 3])]).module()
+    expected = T([0.5, 0.5, 1])
+    assert_close(module(T([2.0, 2.0, 7.0]), T([1, 1, 8])), (expected, expected.log()))
+
+
+def test_the_last_bag_ends_with_an_input_of_any_length():
+    layer = tfops.nn.EmbeddingBag.from_pretrained(T([[1.0], [10.0], [100.0]]), mode="sum")
+    program = lower(export(layer, [T([0, 1, 2]), T([0, 2])]), differentiable=False)
+    assert program.module()(T([2, 0, 1, 1, 0]), T([0, 1, 1])).tolist() == [[100], [0], [22]]
+
+
 def gradient_of(function, x):
     return torch.autograd.grad(sum(y.sin().sum() for y in tree_leaves(function(x))), x)
 

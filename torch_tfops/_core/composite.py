@@ -13,8 +13,12 @@ from torch_tfops._dtensor.rules import COMPOSITES
 from torch_tfops._torch.autocast import without_autocast
 from torch_tfops._torch.autograd import Op
 from torch_tfops._torch.rewriting import notice_compilers
-from torch_tfops._torch.torchscript import is_jit_tracing
-from torch_tfops._torch.tracing import count_dispatch_modes, traced_whole_or_not_at_all
+from torch_tfops._torch.torchscript import is_jit_tracing, record_in_trace
+from torch_tfops._torch.tracing import (
+    count_dispatch_modes,
+    traced_whole_or_not_at_all,
+    without_inner_sizes,
+)
 
 LIBRARY = torch.library.Library("tfops", "DEF")
 
@@ -34,15 +38,17 @@ def composite(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
             notice_compilers()
         if has_dtensor(args, kwargs):
             args, kwargs = detection.dispatch().with_dtensors_only(args, kwargs)
-        return function(*args, **kwargs)
+        return without_inner_sizes(function(*args, **kwargs))
 
     COMPOSITES[op] = kernel
     LIBRARY.impl(op, kernel, "CompositeImplicitAutograd")
     LIBRARY.impl(op, kernel, "FuncTorchBatchedDecomposition")  # or vmap would loop
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or has_torch_function(args) or is_jit_tracing():
+        if is_compiling() or has_torch_function(args):
             return op(*args, **kwargs)
+        if is_jit_tracing():
+            return record_in_trace(op, args, kwargs)
         return (kernel if has_dtensor(args, kwargs) else function)(*args, **kwargs)
 
     return call

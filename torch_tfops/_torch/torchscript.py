@@ -19,6 +19,18 @@ def refuse_tracing(op: str, what: str = "it") -> None:
         )
 
 
+def record_in_trace(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """In a trace, a size from a shape is a tensor. An op's schema would make it a constant."""
+    schema = op._schema
+    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+    for argument in schema.arguments:
+        values = given.get(argument.name)
+        values = values if isinstance(values, (list, tuple)) else [values]
+        if "Tensor" not in str(argument.type) and any(map(torch.is_tensor, values)):
+            refuse_tracing(schema.name.removeprefix("tfops::"), argument.name)
+    return op(*args, **kwargs)
+
+
 def refuse_scripting(module_name: str) -> None:
     """Marks the module's public functions and classes."""
     module = sys.modules[module_name]

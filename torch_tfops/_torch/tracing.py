@@ -111,6 +111,16 @@ def larger(first: int, second: int) -> int:
     return torch.sym_max(first, second)
 
 
+def without_inner_sizes(result: Any) -> Any:
+    """A tracer that records an op whole refuses a size from data that its result does not have."""
+    shape_env = getattr(getattr(result, "fake_mode", None), "shape_env", None)
+    if shape_env is not None and (pending := shape_env.pending_fresh_unbacked_symbols):
+        from torch.fx.experimental.symbolic_shapes import free_symbols
+
+        pending[:] = [symbol for symbol in pending if symbol in free_symbols(result)]
+    return result
+
+
 def values_of(tensor: Tensor) -> tuple[list[Any], bool] | None:
     """The flattened values of every vmap member, and whether there are members. None if traced."""
     if is_compiling() or (count_dispatch_modes() and lazy.get_dispatch_mode(lazy.PROXY_MODE)):

@@ -19,7 +19,8 @@ def bags(
 ) -> tuple[Tensor, Tensor, Tensor]:
     length = input.shape[-1]
     offsets = _checked_offsets(offsets.long().contiguous(), length, has_last, op)
-    bounds = offsets if has_last else pad(offsets, (0, 1), value=length)
+    # A symbolic length as the value of the padding would be fixed at the example's.
+    bounds = offsets if has_last else pad(offsets - length, (0, 1)) + length
     ends = bounds[..., 1:].clone(memory_format=torch.contiguous_format)
     marks = ends.new_zeros(*input.shape[:-1], length + 1)
     ids = marks.scatter_add(-1, ends, torch.ones_like(ends))[..., :-1].cumsum(-1).int()

@@ -18,6 +18,7 @@ from torch_tfops._core.composite import LIBRARY
 from torch_tfops._core.primitive import Grads, Linear, Needs, NoDerivative, Primitive, Transpose
 from torch_tfops._core.rules import batch_first
 from torch_tfops._dtensor.rules import Layout, replicated
+from torch_tfops._torch.autograd import reshaped_result
 from torch_tfops._torch.tracing import is_static
 from torch_tfops.segment._along import _portable
 from torch_tfops.segment._ids._primitives import size_from_data
@@ -145,7 +146,7 @@ def add_by_rows(
     """`AddAlong` for a GPU, where torch's own sums would differ from run to run."""
     size = _portable.extent(index) if size is None else size
     rows, shape = as_rows(src, without_repeats(index, src, dim), dim, size, may_drop, op)
-    return Add.op(*rows, "mean" if is_mean else "sum").view(shape)
+    return reshaped_result(Add.op(*rows, "mean" if is_mean else "sum"), shape)
 
 
 def without_repeats(index: Tensor, src: Tensor, dim: int) -> Tensor:

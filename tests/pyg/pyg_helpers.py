@@ -23,7 +23,7 @@ def with_gradients(layer, *args, **options):
     torch.manual_seed(2)  # for dropout
     out = layer(*args, **options)
     inputs = [arg for arg in tree_leaves(args) if getattr(arg, "requires_grad", False)]
-    inputs += layer.parameters()
+    inputs += [x for _, x in sorted(layer.named_parameters())]  # export may reorder them
     floats = [x for x in tree_leaves(out) if x.is_floating_point() and x.layout == torch.strided]
     loss = sum(x.sin().sum() for x in floats)
     return out, torch.autograd.grad(loss, inputs, materialize_grads=True)

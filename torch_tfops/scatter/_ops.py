@@ -120,7 +120,7 @@ def _define(
 ) -> Callable[..., Any]:
     allowed, takes = kinds - dtypes.WIDE_UNSIGNED, portable is _portable.take
 
-    def checked(op: str, src: Tensor, index: Tensor, dim: int) -> Tensor:
+    def checked(op: str, src: Tensor, index: Tensor, dim: Any) -> Tensor:
         check_tensor(op, "src", src, kinds)
         if src.dtype not in allowed:
             raise ValueError(f"{op}: src must have a dtype that torch can scatter, got {src.dtype}")

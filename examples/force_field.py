@@ -7,6 +7,7 @@ import sys
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_tfops as tfops
 
@@ -32,12 +33,12 @@ class ForceField(nn.Module):
 
 def lowered() -> torch.export.ExportedProgram:
     sources, targets = (~torch.eye(5, dtype=torch.bool)).nonzero().T.contiguous()
+    example = torch.randn(5, 3, requires_grad=True), sources.clone(), targets.clone()
+    # Export loses what autograd saves, even for `torch.exp`, so trace the backward pass first.
+    traced = make_fx(ForceField().eval(), tracing_mode="symbolic", _allow_non_fake_inputs=True)
     atoms, pairs = torch.export.Dim("atoms"), torch.export.Dim("pairs")
-    program = torch.export.export(
-        ForceField().eval(),
-        (torch.randn(5, 3, requires_grad=True), sources.clone(), targets.clone()),
-        dynamic_shapes=({0: atoms}, {0: pairs}, {0: pairs}),
-    )
+    shapes = {0: atoms}, {0: pairs}, {0: pairs}
+    program = torch.export.export(traced(*example), example, dynamic_shapes=shapes)
     return tfops.export.lower(program, differentiable=False)
 
 

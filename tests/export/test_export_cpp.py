@@ -1,6 +1,7 @@
 """The force field of examples/, from Python to a C++ program that links to libtorch alone."""
 
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -22,6 +23,26 @@ def energy_of(positions):
     return distances.pow(-6).sum() - 2 * densities.sqrt().sum()
 
 
+def atoms():
+    """A shaken cube, and one with no neighbour."""
+    cube = torch.cartesian_prod(*[torch.tensor([0.0, 1.3], dtype=torch.float64)] * 3)
+    return torch.cat([cube + torch.rand_like(cube) / 5, torch.full((1, 3), 50)])
+
+
+def check(positions, energy, forces):
+    expected = energy_of(positions.requires_grad_())
+    assert_close(energy, expected.item(), rtol=1e-5, atol=1e-5)
+    gradient = torch.autograd.grad(expected, positions)[0]
+    assert_close(forces, -gradient.float(), rtol=1e-4, atol=1e-4)
+
+
+def test_the_lowered_force_field_gives_the_energy_and_forces():
+    module, positions = runpy.run_path(EXAMPLES / "force_field.py")["lowered"]().module(), atoms()
+    is_near = (torch.cdist(positions, positions) < 3).fill_diagonal_(False)
+    energy, forces = module(positions.float(), *is_near.nonzero().T.contiguous())
+    check(positions, energy.item(), forces)
+
+
 @pytest.mark.exhaustive
 def test_the_cpp_example_prints_the_energy_and_forces(tmp_path):
     package, program = tmp_path / "force_field.pt2", tmp_path / "force_field"
@@ -30,13 +51,8 @@ def test_the_cpp_example_prints_the_energy_and_forces(tmp_path):
     command += [f"-I{TORCH}/include", f"-L{TORCH}/lib", f"-Wl,-rpath,{TORCH}/lib"]
     subprocess.run([*command, "-ltorch_cpu", "-lc10", "-o", program], check=True)
 
-    cube = torch.cartesian_prod(*[torch.tensor([0.0, 1.3], dtype=torch.float64)] * 3)
-    positions = torch.cat([cube + torch.rand_like(cube) / 5, torch.full((1, 3), 50)])
+    positions = atoms()
     text = " ".join(map(str, positions.flatten().tolist()))
     lines = subprocess.check_output([program, package], input=text, text=True).splitlines()
     (energy,), *forces = ([float(word) for word in line.split()[1:]] for line in lines)
-
-    expected = energy_of(positions.requires_grad_())
-    assert_close(energy, expected.item(), rtol=1e-5, atol=1e-5)
-    gradient = torch.autograd.grad(expected, positions)[0]
-    assert_close(torch.tensor(forces), -gradient.float(), rtol=1e-4, atol=1e-4)
+    check(positions, energy, torch.tensor(forces))

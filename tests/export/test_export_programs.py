@@ -202,6 +202,24 @@ def test_a_mean_of_large_integers_is_exact_in_onnx():
     assert found.tolist() == [2**55 + 2, -(2**39)]
 
 
+def test_the_torch_ops_that_onnx_export_lacks():
+    def model(x, counts):
+        strides = counts.new_ones(5).cumsum(0).cumprod(0)
+        ordered = x.sort(stable=True, descending=True, dim=0)
+        return *ordered, counts.argsort(stable=True), counts.prod(), strides
+
+    def arguments(rows):
+        return torch.randint(3, (rows, 2)).float(), torch.randint(1, 3, (rows,))
+
+    lowered = lower(export(model, arguments(4)))
+    for run in lowered.module(), Onnx(lowered):
+        for args in arguments(40), arguments(1):
+            assert_close(run(*args), model(*args))
+    x, counts = arguments(40)
+    args = x.masked_fill(x == 1, torch.nan), counts
+    assert_close(lowered.module()(*args), model(*args), equal_nan=True)
+
+
 def test_only_a_program_is_taken():
     with pytest.raises(TypeError, match=r"must be an ExportedProgram, such as .* got Network"):
         lower(Network())

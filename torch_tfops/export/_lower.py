@@ -3,13 +3,13 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.export import ExportedProgram
 
 from torch_tfops._core.arguments import as_flag
 from torch_tfops._dtensor.rules import COMPOSITES
 from torch_tfops._torch import programs
 from torch_tfops._torch.lowering import lowering
+from torch_tfops.export._aten import FORMS
 from torch_tfops.export._constants import with_constants_detached
 
 
@@ -36,7 +36,7 @@ def lower(program: ExportedProgram, *, differentiable: bool = True) -> ExportedP
             f"got {type(program).__name__}"
         )
     differentiable = as_flag("lower", "differentiable", differentiable)
-    table: dict[Any, Any] = {**COMPOSITES, torch.ops.aten.copy.default: _copy}
+    table: dict[Any, Any] = {**COMPOSITES, **FORMS}
     if not differentiable:  # an earlier release's loops need this op only for their gradients
         table[torch.ops.tfops.loop_entry.default] = lambda x, _: x.clone()
     with lowering(differentiable), programs.keeping_sizes_dynamic(program):
@@ -48,13 +48,3 @@ def lower(program: ExportedProgram, *, differentiable: bool = True) -> ExportedP
             "this program, export it again, or pass differentiable=False."
         )
     return lowered
-
-
-def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    """What an assignment in place turns into. Torch's own op has no derivative."""
-    values = source.to(target.device, target.dtype).expand(target.shape)
-    order = list(target.dim_order())
-    if order == sorted(order):
-        return values.clone(memory_format=torch.contiguous_format)
-    stored = values.permute(order).clone(memory_format=torch.contiguous_format)
-    return stored.permute([order.index(dim) for dim in range(target.ndim)])

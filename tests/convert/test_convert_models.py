@@ -8,6 +8,7 @@ import keras
 import pytest
 import tensorflow as tf
 import torch
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from torch_tfops import convert
 
@@ -137,24 +138,19 @@ def test_a_trained_model_whose_objects_cannot_be_revived(tmp_path):
     subprocess.run([*command, "--dest", tmp_path], check=True)
     zipfile.ZipFile(*tmp_path.glob("*.whl")).extractall(tmp_path)
     path = tmp_path / "basic_pitch/saved_models/icassp_2022/nmp"
-    module = convert.from_saved_model(path)
     times = torch.arange(43844) / 22050
     audio = torch.sin(2 * torch.pi * torch.tensor([[220.0], [523.25]]) * times) / 2
-    audio = (audio + torch.randn_like(audio) / 20).unsqueeze(-1).requires_grad_()
-    results = module(audio)
-    leaves = {"audio": audio, **dict(module.named_parameters())}
-    loss = sum(x.square().sum() for x in results.values())
-    gradients = torch.autograd.grad(loss, list(leaves.values()))
-
-    with tf.Graph().as_default() as graph, tf.compat.v1.Session() as session:
-        signature = tf.compat.v1.saved_model.load(session, ["serve"], str(path)).signature_def
-        signature, tensor = signature["serving_default"], graph.get_tensor_by_name
-        fed = tensor(signature.inputs["input_2"].name)
-        outputs = {key: tensor(info.name) for key, info in signature.outputs.items()}
-        sources = [fed, *(tensor(f"{name.replace('.', '/')}:0") for name in list(leaves)[1:])]
-        loss = sum(tf.reduce_sum(x**2) for x in outputs.values())
-        wanted = session.run((outputs, tf.gradients(loss, sources)), {fed: audio.detach().numpy()})
-    for key, result in results.items():
-        assert_near(result, wanted[0][key], 1e-4, key)
-    for name, found, expected in zip(leaves, gradients, wanted[1], strict=True):
-        assert_near(found, expected, 2e-3, name)
+    audio = (audio + torch.randn_like(audio) / 20).unsqueeze(-1)
+    module = convert.from_saved_model(path)
+    # TensorFlow differentiates it only if it is revived, which works without the optimiser's slots.
+    saved = SavedModel.FromString((path / "saved_model.pb").read_bytes())
+    for node in saved.meta_graphs[0].object_graph_def.nodes:
+        node.ClearField("slot_variables")
+    (path / "saved_model.pb").write_bytes(saved.SerializeToString())
+    revived = tf.saved_model.load(path)
+    function = revived.signatures["serving_default"]
+    variables = {
+        x.name.removesuffix(":0").replace("/", ".").replace("-", "_"): x
+        for x in function.trainable_variables
+    }
+    assert_same_function(module, lambda x: function(input_2=x), [audio], variables, 2e-3)

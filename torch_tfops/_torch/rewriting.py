@@ -48,6 +48,11 @@ def is_call(node: Any, *ops: Any) -> bool:
     return isinstance(node, Node) and node.op == "call_function" and node.target in ops
 
 
+def args_of(node: Node) -> tuple[Any, ...]:
+    """The op's schema fixes their types, which torch declares as a union of every kind."""
+    return node.args
+
+
 def value(node: Any) -> Any:
     """A fake of what the node computes."""
     return node.meta["val"] if isinstance(node, Node) else node

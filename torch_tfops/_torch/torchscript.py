@@ -39,7 +39,7 @@ def refuse_scripting(module_name: str) -> None:
         if inspect.isfunction(item) or inspect.isclass(item):
             item.__prepare_scriptable__ = refuse  # type: ignore[union-attr]
         if inspect.isclass(item) and not issubclass(item, torch.nn.Module):
-            item._jit_override_qualname = _WhenNamed()
+            item._jit_override_qualname = _WhenNamed()  # type: ignore[attr-defined]
 
 
 def _refuse_scripting(name: str) -> NoReturn:

@@ -52,10 +52,10 @@ class NormalizeAndMove(NormalizeBatch):
         "Tensor? old_variance, Tensor(a!) moved_mean, Tensor(b!) moved_variance, float factor, "
         "SymInt count, float epsilon, int[] axes) -> (Tensor out, Tensor mean, Tensor variance)"
     )
-    sharding = staticmethod(replicated)
+    sharding = staticmethod(replicated)  # type: ignore[assignment]
 
     @staticmethod
-    def portable(x: Tensor, scale: Any, offset: Any, *args: Any) -> Triple:  # type: ignore[override]
+    def portable(x: Tensor, scale: Any, offset: Any, *args: Any) -> Triple:
         old, moved, (factor, count, epsilon, axes) = args[:2], args[2:4], args[4:]
         out, mean, variance = _portable.normalize_batch(x, scale, offset, epsilon, axes)
         found = _portable.running(mean, variance, old[0], old[1], factor, count)

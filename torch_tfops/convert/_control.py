@@ -164,7 +164,7 @@ def _while(builder: Any, node: Node) -> list[Any]:
 
 def _scan(builder: Any, node: Node) -> list[Any]:
     [region], count = node.regions, node.attrs["state"]
-    steps = (
+    steps: Any = (
         None if builder.values[node.inputs[0]] is None else builder.values.numbers(node.inputs[0])
     )
     inputs = builder.tensors(node.inputs[1:])

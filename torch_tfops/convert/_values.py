@@ -86,7 +86,7 @@ class Values:
             number.node.meta["tensor"] = value
             return number
         listed = value.tolist()
-        if shape is None or None in shape or math.prod(shape) > _sizes.LARGEST:
+        if shape is None or None in shape or math.prod(shape) > _sizes.LARGEST:  # type: ignore[arg-type]
             return listed
         return _spelled_out(listed, shape)
 

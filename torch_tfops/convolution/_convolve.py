@@ -5,6 +5,7 @@ sides alike, so only uneven padding costs a copy of the input.
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -93,7 +94,7 @@ def _call_torch(
     is_1d = x.ndim == 3
     if is_1d:  # torch's conv1d would copy a channels-last input
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
-    function = functional.conv3d if x.ndim == 5 else functional.conv2d
+    function: Callable[..., Tensor] = functional.conv3d if x.ndim == 5 else functional.conv2d
     options: dict[str, Any] = {
         "stride": [1] * is_1d + geometry.strides,
         "padding": [0] * is_1d + padding,

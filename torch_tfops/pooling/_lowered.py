@@ -38,7 +38,7 @@ class _Planes:
         leading = x.shape[: -len(self.axes)]
         if len(leading) != 2:
             x = x.reshape(math.prod(leading), 1, *x.shape[len(leading) :])
-        sides = [side for pads in self.pads[::-1] for side in pads]
+        sides: list[Any] = [side for pads in self.pads[::-1] for side in pads]
         return functional.pad(x, sides, value=value) if self.is_padded else x
 
     def pool(self, kind: str, padded: Tensor, **options: Any) -> Any:

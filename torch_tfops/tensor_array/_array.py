@@ -151,7 +151,7 @@ class TensorArray:
         op = "TensorArray.write"
         store, spec = self._open(op), self._spec
         position = as_index(op, index)
-        if not (is_ordinary(value) and spec.describes(value)):  # type: ignore[arg-type]
+        if not (isinstance(value, Tensor) and is_ordinary(value) and spec.describes(value)):
             value = as_value(op, spec, value)
             spec = spec.admit(op, value, value.shape)
         if type(position) is not int or type(store) is not Slots:

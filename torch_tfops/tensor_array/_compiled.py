@@ -66,7 +66,7 @@ def run_scan(op: str, step: Step, state: State, xs: Slices, reverse: bool) -> St
 
 def _check_in_the_step(indices: Tensor, sizes: Tensor | None, capacity: int, *others: Any) -> Any:
     """Compares in the step's own code, and calls the op only to raise its error."""
-    args = indices, sizes, capacity, *others
+    args: Any = indices, sizes, capacity, *others
     if not indices.is_cpu:
         return CheckedIndices.portable(*args)
     limit = capacity if sizes is None else sizes.clamp(max=capacity)

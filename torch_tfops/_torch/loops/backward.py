@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from torch_tfops._torch.loops import graphs, sparse, tape
 from torch_tfops._torch.loops.call import apart, empty, guess
 from torch_tfops._torch.loops.joint import Joint
-from torch_tfops._torch.rewriting import are_equal, is_call, value
+from torch_tfops._torch.rewriting import are_equal, args_of, is_call, value
 
 aten = torch.ops.aten
 
@@ -143,7 +143,7 @@ class _Builder:
             grad, order = grad.all_input_nodes[0], -order
         if not is_call(grad, aten.mm.default):
             return None
-        left, right = grad.args
+        left, right = args_of(grad)
         shapes = value(left).shape, value(right).shape
         if graphs.symbols_of_one_step(self.joint.module.graph, shapes):
             return None

@@ -96,7 +96,8 @@ class TfopsLoop(torch.autograd.Function):
         given = tuple(p for p in joint.tangents if grads[p] is not None)
         if given not in joint.backwards:
             joint.backwards[given] = backward.build(joint, given)
-        plan, rows = joint.backwards[given], ()
+        plan = joint.backwards[given]
+        rows: list[Tensor] = []
 
         def zeros(shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
@@ -124,7 +125,7 @@ class TfopsLoop(torch.autograd.Function):
         sliced, closed_over = ([find(*source) for source in part] for part in plan[-2:])
         with torch._C._DisableAutocast():
             loop = Loop(plan.body, steps, state, sliced, closed_over, not ctx.reverse)
-            ends = loop.run() if graphs.outputs_of(plan.body.graph) else ()
+            ends = list(loop.run()) if graphs.outputs_of(plan.body.graph) else []
             found, rows = (
                 dict(zip(plan.carried + plan.summed, ends, strict=False)),
                 ends[len(state) :],

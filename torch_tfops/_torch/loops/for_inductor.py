@@ -1,6 +1,5 @@
 """Turns the loop into torch's `while_loop` for Inductor, with state that changes in place."""
 
-import functools
 import sys
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -39,7 +38,7 @@ class _Pass:
     @staticmethod
     def apply(graph: Graph) -> int:
         # An inner loop waits for the outer one, whose state it may then write to.
-        if graph.owning_module.meta.get(IS_BODY):
+        if graph.owning_module is not None and graph.owning_module.meta.get(IS_BODY):
             warnings.filterwarnings("ignore", f"Please add support for subgraph args .* {NAME}")
             return 0
         nodes = graph.find_nodes(op="call_function", target=operator())
@@ -70,7 +69,7 @@ def _lower(node: Node) -> None:
     with fake_mode, torch.no_grad(), torch._C._DisableAutocast():
         match = lazy.CallFunctionVarArgs(operator()).match(node)
         match.replace_by_example(lowered, given + symbols, run_functional_passes=False)
-    rebind_unbacked(fake_mode.shape_env, node, results)
+    rebind_unbacked(fake_mode.shape_env, node, tuple(results))
 
 
 def _put(base: Tensor, indices: Sequence[Any], rows: Tensor, accumulate: bool = False) -> Tensor:
@@ -87,7 +86,9 @@ def _tanh(x: Tensor) -> Tensor:
     if x.dtype != torch.float32 or not x.is_cpu:
         return x.tanh()
     square, decay = x * x, (-2 * x.abs()).exp()
-    series = functools.reduce(lambda total, term: (total + term) * square, _TANH_SERIES, 0.0)
+    series = _TANH_SERIES[0] * square
+    for term in _TANH_SERIES[1:]:
+        series = (series + term) * square
     far = 1 - 2 * decay / (1 + decay)
     return torch.where(square < 0.25, x * (1 + series), torch.where(x < 0, -far, far))
 

@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from torch_tfops._torch import lazy
 from torch_tfops._torch.loops.call import Loop
-from torch_tfops._torch.rewriting import are_equal, is_call, value
+from torch_tfops._torch.rewriting import are_equal, args_of, is_call, value
 from torch_tfops._torch.tracing import is_known, pytree
 
 aten = torch.ops.aten
@@ -52,6 +52,14 @@ def trace(function: Callable[..., Any], examples: Sequence[Any]) -> GraphModule:
 
     functional = lazy.functionalize(refusing_changes(function), lazy.FunctionalTensorMode())
     return with_values(make_fx(functional, _decompositions())(*examples), examples)
+
+
+def current_tracer() -> Any:
+    """None if no graph is being traced."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode = get_proxy_mode()
+    return None if mode is None else mode.tracer
 
 
 def with_values(module: GraphModule, examples: Sequence[Any]) -> GraphModule:
@@ -119,7 +127,7 @@ def _decompositions() -> dict[Any, Any]:
         if not isinstance(start, torch.SymInt) or start.node.has_hint():
             return NotImplemented
         places = torch.arange(grad.shape[dim], device=grad.device) * step
-        places = places + places.new_full((), start).clamp(min=-shape[dim])
+        places = places + aten.new_full(places, (), start).clamp(min=-shape[dim])
         return index_add(filled(0)(grad, shape), dim, places, grad)
 
     def row(grad: Tensor, shape: Any, dim: int, index: Any) -> Any:
@@ -164,7 +172,8 @@ def base_of(node: Node) -> Node:
 
 
 def copy_of(module: GraphModule) -> tuple[Graph, dict[Node, Node]]:
-    graph, copies = Graph(owning_module=module), {}
+    graph = Graph(owning_module=module)
+    copies: dict[Node, Node] = {}
     graph.output(graph.graph_copy(module.graph, copies))
     return graph, copies
 
@@ -174,7 +183,7 @@ def inputs_of(graph: Graph) -> list[Node]:
 
 
 def outputs_of(graph: Graph) -> list[Any]:
-    return list(graph.output_node().args[0])
+    return list(args_of(graph.output_node())[0])
 
 
 def ancestors(nodes: Iterable[Node], stops: Callable[[Node], bool]) -> set[Node]:
@@ -200,7 +209,8 @@ def extract(
     graph: Graph, inputs: Sequence[Node], outputs: Sequence[Node], also: Collection[Node] = ()
 ) -> GraphModule:
     """The function from `inputs` to `outputs`. Of two equal inputs, the first counts."""
-    part, copies = Graph(), {}
+    part = Graph()
+    copies: dict[Node, Node] = {}
     for place, node in enumerate(inputs):
         argument = part.placeholder(f"argument_{place}")
         argument.meta["val"] = value(node)
@@ -211,14 +221,14 @@ def extract(
             assert node.op != "placeholder", node
             copies[node] = part.node_copy(node, copies.__getitem__)
     part.output(tuple(copies[node] for node in outputs))
-    module = GraphModule(graph.owning_module, part)
+    module = GraphModule(graph.owning_module or {}, part)
     module.meta[IS_FUNCTIONAL] = True
     return module
 
 
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
-        return is_view(node.args[0])
+        return is_view(args_of(node)[0])
     return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
 
 
@@ -257,7 +267,7 @@ def draws_random_numbers(node: Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
     # Attention, RNNs and RReLU have the tag even when these switch their randomness off.
-    arguments = node.target._schema.arguments
+    arguments = node.target._schema.arguments  # type: ignore[union-attr]
     given = dict(zip((a.name for a in arguments), node.args, strict=False)) | node.kwargs
     return all(
         given.get(argument.name, argument.default_value)

@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from torch_tfops._torch.loops import graphs
 from torch_tfops._torch.loops.call import Loop, loop_at
-from torch_tfops._torch.rewriting import is_call
+from torch_tfops._torch.rewriting import args_of, is_call
 
 aten = torch.ops.aten
 
@@ -50,9 +50,9 @@ def writes_between(start: Node, end: Node) -> list[tuple[Node, Node]] | None:
     writes: list[tuple[Node, Node]] = []
     while end is not start:
         if is_call(end, *PUTS, aten.index_put_.default):
-            node, end = end, end.args[0]
+            node, end = end, args_of(end)[0]
         elif (base := first_value(end)) is not None and _only_writes(end):
-            node, end = end.args[0], base
+            node, end = args_of(end)[0], base
         else:
             return None
         writes.insert(0, (node, end))
@@ -61,12 +61,15 @@ def writes_between(start: Node, end: Node) -> list[tuple[Node, Node]] | None:
 
 def first_value(result: Node) -> Node | None:
     """Where this state started, if it is the result of a loop."""
-    loop = loop_at(result.args[0]) if result.target is operator.getitem else None
-    return loop.state[result.args[1]] if loop and result.args[1] < len(loop.state) else None
+    if result.target is not operator.getitem:
+        return None
+    source, place = args_of(result)
+    loop = loop_at(source)
+    return loop.state[place] if loop and place < len(loop.state) else None
 
 
 def _only_writes(result: Node) -> bool:
-    loop = loop_at(result.args[0])
+    loop = loop_at(args_of(result)[0])
     assert loop is not None
     inner = graphs.remembered(loop, "places", lambda: plan(loop, {})[1:])
     return result.args[1] in inner[0] + inner[1]
@@ -114,6 +117,7 @@ def _move_after_readers(write: Node, base: Node) -> None:
 
 def _overwrite(write: Node, base: Node) -> None:
     if (loop := loop_at(write)) is not None:
-        write.update_kwarg("owned", (*write.kwargs.get("owned", ()), loop.state.index(base)))
+        owned: Any = write.kwargs.get("owned", ())
+        write.update_kwarg("owned", (*owned, loop.state.index(base)))
     else:
         write.target = aten.index_put_.default

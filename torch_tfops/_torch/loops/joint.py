@@ -55,20 +55,20 @@ class Joint:
         self.backwards: dict[tuple[int, ...], Any] = {}  # by the results that have gradients
 
     def _trace(self, loop: Loop) -> None:
-        from torch.fx.experimental.proxy_tensor import get_proxy_mode
-
         active, flows, fakes = self.activity
         learned = [place for place, is_active in enumerate(active) if is_active]
         flowing = [place for place, is_active in enumerate(flows) if is_active]
-        count, reached, early = len(active), [], set()
+        count = len(active)
+        reached: list[int] = []
+        early: set[Node] = set()
 
         def step_and_derivative(*args: Any) -> list[Tensor]:
             with torch.enable_grad():
                 leaves = _as_leaves(args[:count], active)
                 results = loop.body(*leaves)
-            early.update(get_proxy_mode().tracer.graph.nodes)
-            pairs = zip((results[place] for place in flowing), args[count:], strict=True)
-            pairs = [pair for pair in pairs if pair[0].requires_grad]
+            early.update(graphs.current_tracer().graph.nodes)
+            seeded = zip((results[place] for place in flowing), args[count:], strict=True)
+            pairs = [pair for pair in seeded if pair[0].requires_grad]
             grads: Any = [None] * len(learned)
             if pairs:
                 ends, tangents = zip(*pairs, strict=True)

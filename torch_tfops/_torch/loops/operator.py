@@ -22,7 +22,7 @@ _DYNAMO = "torch._dynamo.variables.higher_order_ops"
 
 class _KnownToDynamo(torch._ops.HigherOrderOperator):
     @property
-    def __name__(self) -> str:  # type: ignore[override]
+    def __name__(self) -> str:
         """Dynamo asks this first, in a loaded program too. Importing it any sooner takes 1 s."""
         if hasattr(sys.modules.get(_DYNAMO), "_hop_name_to_variable_class"):
             dynamo.teach()
@@ -122,11 +122,9 @@ def _record(mode: Any, *args: Any) -> tuple[Tensor, ...]:
 
 def _never_draw_again() -> None:
     """Torch would run a loop again in backward, under a checkpoint, with new random numbers."""
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode
-
-    mode = get_proxy_mode()
-    calls = [] if mode is None else mode.tracer.graph.find_nodes(op="call_function", target=LOOP)
-    if not calls or not graphs.is_random(getattr(mode.tracer.root, calls[-1].args[0].target)):
+    tracer = graphs.current_tracer()
+    calls = [] if tracer is None else tracer.graph.find_nodes(op="call_function", target=LOOP)
+    if not calls or not graphs.is_random(getattr(tracer.root, calls[-1].args[0].target)):
         return
     for node in calls[-1], *calls[-1].users:
         if "recompute" in node.meta:

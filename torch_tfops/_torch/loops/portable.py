@@ -33,7 +33,8 @@ def portable(loop: Loop, keeps_gradients: bool) -> tuple[Tensor, ...]:
 def _without_aliases(values: Sequence[Any]) -> list[Any]:
     def shares(x: Any, other: Any) -> bool:
         are_tensors = isinstance(x, Tensor) and isinstance(other, Tensor)
-        return are_tensors and torch._C._is_alias_of(x.from_functional(), other.from_functional())
+        is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+        return are_tensors and is_alias_of(x.from_functional(), other.from_functional())
 
     return [x.clone() if any(shares(x, y) for y in values[:p]) else x for p, x in enumerate(values)]
 

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from torch_tfops._torch.loops import graphs, in_place
 from torch_tfops._torch.loops.call import loop_at
-from torch_tfops._torch.rewriting import are_equal, is_call, value
+from torch_tfops._torch.rewriting import are_equal, args_of, is_call, value
 
 aten = torch.ops.aten
 
@@ -54,20 +54,20 @@ def _is_sparse(node: Node, total: Node, forward: Collection[Node]) -> bool:
     while node not in forward:
         is_private &= len(node.users) == 1
         if _adds_rows(node):
-            node = node.args[0]
+            node = args_of(node)[0]
         elif (first := in_place.first_value(node)) is None:
             break
-        elif is_private and total < node.args[0] and _is_only_added_to(node):
+        elif is_private and total < args_of(node)[0] and _is_only_added_to(node):
             node = first
         else:
             break
-    is_full = is_call(node, aten.full.default) and node.args[1] == 0
+    is_full = is_call(node, aten.full.default) and args_of(node)[1] == 0
     return is_full or is_call(node, aten.zeros.default)
 
 
 def _is_only_added_to(result: Node) -> bool:
     """Whether the loop that returns this state does nothing with it but add rows."""
-    loop, place = loop_at(result.args[0]), result.args[1]
+    loop, place = loop_at(args_of(result)[0]), args_of(result)[1]
     assert loop is not None
     graph, _ = graphs.copy_of(loop.body)
     graphs.drop_copies(graph)
@@ -81,7 +81,7 @@ def _is_only_added_to(result: Node) -> bool:
         if first is not None and _is_only_added_to(node):
             node = first
         elif _adds_rows(node):
-            node = node.args[0]
+            node = args_of(node)[0]
         else:
             break
     return False
@@ -89,16 +89,16 @@ def _is_only_added_to(result: Node) -> bool:
 
 def _added(total: Node, part: Node) -> Node:
     if _adds_rows(part):
-        base = _added(total, part.args[0])
+        base = _added(total, args_of(part)[0])
         return call(part.graph, value(part), aten.index_put.default, base, *part.args[1:])
     if (first := in_place.first_value(part)) is None:
         return total
-    node = part.args[0]
+    node, place = args_of(part)
     loop = loop_at(node)
     assert loop is not None
     with part.graph.inserting_before(node):
         start = _added(total, first)
-    node.update_arg(len(node.args) - len(loop.operands) + part.args[1], start)
+    node.update_arg(len(node.args) - len(loop.operands) + place, start)
     return part
 
 

@@ -91,4 +91,4 @@ def bounds_of(lengths: Tensor, reverse: bool) -> Tensor:
 def restride(row: Tensor, order: Sequence[int]) -> Tensor:
     """A row from a tape, in the order in memory for which the views of it were traced."""
     inverse = sorted(range(len(order)), key=order.__getitem__)
-    return row.permute(order).contiguous().permute(inverse)
+    return row.permute(list(order)).contiguous().permute(inverse)

@@ -66,7 +66,8 @@ class _Structure:
 
     def _place(self, node: Node) -> None:
         op = node.op.removeprefix("Ref")
-        around = [self.contexts.get(x, ()) for x in (*node.inputs, *node.controls)]
+        sources: list[Output | Node] = [*node.inputs, *node.controls]
+        around = [self.contexts.get(x, ()) for x in sources]
         context = max(around, key=len, default=())
         if op == "Merge":
             return self._merge(node, around)

@@ -26,8 +26,8 @@ def fused_batch_norm(
     """The outputs after the third are for the gradient op, which here needs none of them."""
     is_read = not is_training or exponential_avg_factor != 1
     old = (mean, variance) if is_read else (None, None)
-    options = epsilon, data_format, is_training, exponential_avg_factor
-    y, mean, variance = unpack(tfops.fused_batch_norm(x, scale, offset, *old, *options), 3)
+    options: Any = *old, epsilon, data_format, is_training, exponential_avg_factor
+    y, mean, variance = unpack(tfops.fused_batch_norm(x, scale, offset, *options), 3)
     return y, mean, variance, mean, variance, mean
 
 
@@ -45,9 +45,10 @@ def fused_batch_norm_grad(
     is_training: bool,
 ) -> Any:
     old = (None, None) if is_training else (mean, variance)
+    options: Any = *old, epsilon, data_format, is_training
 
     def normalize(x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
-        return tfops.fused_batch_norm(x, scale, offset, *old, epsilon, data_format, is_training)[0]
+        return tfops.fused_batch_norm(x, scale, offset, *options)[0]
 
     gradients = torch.func.vjp(normalize, x, scale, torch.zeros_like(scale))[1](grad)
     return *gradients, scale.new_zeros(0), scale.new_zeros(0)

@@ -181,7 +181,8 @@ def pad(input: Tensor, paddings: list[list[int]], value: float = 0) -> Tensor:
     while pairs and all(type(n) is int and n == 0 for n in pairs[0]):
         del pairs[0]
     sides = [side for pair in reversed(pairs) for side in pair]
-    options = {} if isinstance(value, (int, float)) and value == 0 else {"value": value}
+    is_zero = isinstance(value, (int, float)) and value == 0
+    options: dict[str, Any] = {} if is_zero else {"value": value}
     return functional.pad(input, sides, **options) if sides else input
 
 

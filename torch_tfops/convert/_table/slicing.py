@@ -36,7 +36,7 @@ def strided_slice(
             ends = [None if begin_mask & bit else start, None if end_mask & bit else stop]
             if step < 0:  # which torch's slices lack
                 input, ends = input.flip(dim), [None if x is None else -1 - x for x in ends]
-            items.append(slice(*ends, None if abs(step) == 1 else abs(step)))
+            items.append(slice(ends[0], ends[1], None if abs(step) == 1 else abs(step)))
         elif (tensor := _read_from(start)) is not None:
             input = select_keeping_dim(input, dim, tensor)
             items.append(0)

@@ -13,7 +13,7 @@ _INSTEAD = "Use torch.export.export, and torch_tfops.export.lower to do without 
 
 
 def refuse_tracing(op: str, what: str = "it") -> None:
-    if is_jit_tracing():
+    if torch.jit.is_tracing():  # which Dynamo can trace, unlike the quicker one
         raise NotImplementedError(
             f"{op}: torch.jit.trace would fix {what} at the example's sizes and values. {_INSTEAD}"
         )

@@ -57,11 +57,17 @@ def mixed_state(xs, w, n):
 
 def complex_state(xs, w, n):
     turn = torch.complex(w, xs[0]).conj()
+    negated = turn.imag
 
     def step(i, z):
-        return i + 1, z * z.conj() / 4 + z * turn + xs[i]
+        return i + 1, z * z.conj() / 4 + z * turn + xs[i] * negated
 
     return torch.view_as_real(tfops.while_loop(lambda i, _: i < n, step, (0, w * 1j))[1])
+
+
+def complex_scan(xs, w, n):
+    turns = torch.complex(xs, xs * w).conj()
+    return torch.view_as_real(tfops.scan(lambda z, turn: z * turn / 2 + n, turns, w * 1j))
 
 
 def ragged(xs, w, n):
@@ -135,7 +141,7 @@ def arguments(n, device="cpu", steps=5, width=2):
 
 
 PROGRAMS = [
-    *(constant_start, growing, fixed, mixed_state, complex_state, ragged),
+    *(constant_start, growing, fixed, mixed_state, complex_state, complex_scan, ragged),
     *(while_in_while, fold_in_while),
     *(scans, map_and_folds, fold_into_an_array, map_of_a_stack, without_a_loop),
 ]
@@ -168,7 +174,7 @@ def test_export_survives_saving_and_differentiates(program, way, device):
     check(program, traced(way, program, arguments(1, device)), *arguments(3, device))
 
 
-@each([growing, scans, map_and_folds, while_in_while], ["cpp_wrapper"], {})
+@each([growing, scans, map_and_folds, while_in_while, complex_state], ["cpp_wrapper"], {})
 def test_the_steps_run_from_cpp(program, way, device):
     function = traced(way, program, ())
     for n in 3, 0:

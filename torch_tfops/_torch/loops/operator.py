@@ -41,6 +41,7 @@ class _Attempt(_KnownToDynamo):
 class _Loop(_KnownToDynamo):
     def __call__(self, *args: Any) -> Any:
         _register_rules()
+        args = tuple(map(_resolved, args))
         loop = Loop.parse(*args)
         if is_transformed() and not are_fake(loop.operands):
             return running.run_as_written(loop)
@@ -62,6 +63,12 @@ def trace(body: Callable[..., Any], steps: Any, state: Any, sliced: Any, reverse
 
 def _call(*args: Any) -> Any:
     return LOOP(*args)
+
+
+def _resolved(x: Any) -> Any:
+    """A lazy conjugate or negation has a dispatch key of its own, which a trace would lose."""
+    is_lazy = isinstance(x, Tensor) and (x.is_conj() or x.is_neg())
+    return x.resolve_conj().resolve_neg() if is_lazy else x
 
 
 @functools.cache

@@ -24,7 +24,8 @@ def portable(loop: Loop, keeps_gradients: bool) -> tuple[Tensor, ...]:
         return _while(loop, keeps_gradients)
     modules = [x for x in loop.body.modules() if isinstance(x, GraphModule)]
     is_outer = any(node.target is operator() for x in modules for node in x.graph.nodes)
-    can_scan = not keeps_gradients or (_SCAN_DIFFERENTIATES and not is_outer)
+    is_real = not any(map(_is_complex, loop.sliced))
+    can_scan = not keeps_gradients or (_SCAN_DIFFERENTIATES and is_real and not is_outer)
     if can_scan and is_known(loop.steps > 0):
         return _scan(loop, keeps_gradients)
     return _scan_by_while(loop, keeps_gradients)

@@ -53,8 +53,7 @@ class Stacks:
     def write(self, old: Any, index: Tensor, shelf: Tensor, rows: Sequence[Tensor]) -> Any:
         slot = index % self.rows if self.grows else index
         blocks = {
-            place: lazy.put_unchecked(block, [slot.to(block.device)], rows[place].unsqueeze(0))
-            for place, block in old["blocks"].items()
+            place: _put_row(block, slot, rows[place]) for place, block in old["blocks"].items()
         }
         ticket = [
             rarely(slot[0] == self.rows - 1, x, tape.ADD, shelf, x, list(blocks.values()))
@@ -82,6 +81,12 @@ class Stacks:
                 shape = (steps, *sample.shape) if is_plain else (0, *sample.shape[1:])
                 found[place] = empty(sample, shape)
         return [found[place] for place in range(len(self.samples))]
+
+
+def _put_row(block: Tensor, slot: Tensor, row: Tensor) -> Tensor:
+    """Inductor generates no code for complex numbers, and only the checked op has a fallback."""
+    put = torch.ops.aten.index_put_.default if block.is_complex() else lazy.put_unchecked
+    return put(block, [slot.to(block.device)], row.unsqueeze(0))
 
 
 def _as_size(count: Tensor) -> Any:

@@ -113,7 +113,7 @@ def test_a_portable_build_needs_no_compiler_and_says_so_once(tmp_path):
     assert result.stdout.startswith("[3.5, 9.0]\n")
     assert re.search(r"native kernels: +none", result.stdout)
     assert result.stderr.count("built without kernels") == 1
-    assert "segment_ids[0] = 7" in result.stderr
+    assert "segment_ids has 7 at position 0" in result.stderr
 
 
 @pytest.mark.parametrize("isa", ["baseline", pytest.param("avx512", marks=pytest.mark.exhaustive)])

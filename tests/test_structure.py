@@ -32,7 +32,7 @@ FAMILIES = {
     "segment": [],
     "tensor_array": ["segment"],
 }
-ON_THE_FAMILIES = ["nn", "pyg", "scatter", "export", "convert", "distributed", "__main__"]
+ON_THE_FAMILIES = ["nn", "pyg", "scatter", "export", "convert", "distributed"]
 
 
 def nodes(module):
@@ -69,6 +69,8 @@ def test_a_part_imports_only_those_below_it(name):
         allowed = BASE[: BASE.index(name)]
     elif name in FAMILIES:
         allowed = BASE + FAMILIES[name]
+    elif name == "__main__":
+        allowed = [*BASE, "convert", "torch_tfops"]
     else:
         assert name in ON_THE_FAMILIES
         allowed = [*BASE, *FAMILIES, "torch_tfops"]

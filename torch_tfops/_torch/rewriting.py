@@ -9,6 +9,7 @@ import functools
 import hashlib
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,7 +32,10 @@ class Replacement(NamedTuple):
 
 Rewrite = Callable[[Node], Replacement | None]
 
+_aten = torch.ops.aten
 _REWRITES: list[tuple[Any, Rewrite]] = []
+# Our convolutions leave only torch's ops, so the shape environments of their graphs are noted.
+WITH_CONVOLUTIONS: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def rewrites(*ops: Any) -> Callable[[Rewrite], Rewrite]:
@@ -65,7 +69,7 @@ def are_equal(sizes: Sequence[Any], others: Sequence[Any]) -> bool:
     return statically_known_true(sym_eq(tuple(sizes), tuple(others)))
 
 
-def never_save_if_mask(node: Node) -> None:
+def _never_save_if_mask(node: Node) -> None:
     """Has backward compute a mask itself, since Inductor's CPU code stores bools very slowly."""
     from torch.utils.checkpoint import CheckpointPolicy
 
@@ -73,6 +77,17 @@ def never_save_if_mask(node: Node) -> None:
     is_mask = isinstance(mask, Tensor) and mask.is_cpu and mask.dtype == torch.bool
     if is_mask and "recompute" not in node.meta:
         node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=-1)
+
+
+def _is_mask_of_relu(node: Node) -> bool:
+    """Or of relu6, which is a clamp, and whose mask joins two comparisons of its input."""
+    if is_call(node, _aten.bitwise_and.Tensor, _aten.bitwise_or.Tensor):
+        return all(map(_is_mask_of_relu, node.all_input_nodes))
+    if not is_call(node, _aten.le.Scalar, _aten.lt.Scalar, _aten.ge.Scalar, _aten.gt.Scalar):
+        return False
+    point = args_of(node)[0]
+    is_clamped = any(is_call(user, _aten.clamp_min.default) for user in point.users)
+    return is_clamped or is_call(point, _aten.relu.default)
 
 
 def noticing_compilers(fake: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,8 +108,17 @@ def notice_compilers() -> None:
             _add_pass()
 
 
-def _holds_our_ops(graph: Graph) -> bool:
-    return any(str(node.target).startswith("tfops.") for node in graph.nodes)
+def notice_convolution(shape_env: Any) -> None:
+    WITH_CONVOLUTIONS.add(shape_env)
+    _key_the_cache()
+    _add_pass()
+
+
+def _holds_our_ops(graph: Graph, prefix: str = "tfops.") -> bool:
+    fake_mode = getattr(lazy.TracingContext.try_get(), "fake_mode", None)
+    if fake_mode is not None and fake_mode.shape_env in WITH_CONVOLUTIONS:
+        return True
+    return any(str(node.target).startswith(prefix) for node in graph.nodes)
 
 
 @functools.cache
@@ -105,7 +129,7 @@ def _key_the_cache() -> None:
     def describe_rules_too(details: Any, root: Any, *args: Any, **kwargs: Any) -> None:
         describe(details, root, *args, **kwargs)
         graphs = [x.graph for x in root.modules() if isinstance(x, GraphModule)] if root else []
-        if any(str(node.target).startswith("tfops") for graph in graphs for node in graph.nodes):
+        if any(_holds_our_ops(graph, "tfops") for graph in graphs):  # the loop is tfops_loop
             details.torch_tfops = sys.modules["torch_tfops"].__version__, digest_of_rules()
 
     lazy.CacheDetails.__init__ = describe_rules_too
@@ -134,8 +158,9 @@ class _Pass:
             if replaced := sum(_replace(node, rewrite(node)) for node in nodes):
                 graph.eliminate_dead_code()
                 count += replaced
-        for node in set(graph.nodes) - old:
-            never_save_if_mask(node)
+        for node in graph.nodes:
+            if node not in old or _is_mask_of_relu(node):
+                _never_save_if_mask(node)
         return count
 
 

@@ -3,49 +3,30 @@
 The sums stay with our kernels, since the order of Inductor's depends on the number of threads.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
 
 from torch_tfops._core.dtypes import widened
-from torch_tfops._torch.rewriting import (
-    Replacement,
-    are_equal,
-    is_call,
-    never_save_if_mask,
-    rewrites,
-    value,
-)
+from torch_tfops._torch.rewriting import Replacement, are_equal, is_call, rewrites, value
 from torch_tfops.batch_norm._channels import Axes, spread
 from torch_tfops.batch_norm._normalizing_primitives import Normalize, NormalizeBatch
 from torch_tfops.batch_norm._primitives import Moments
 
 _aten = torch.ops.aten
 _SHORTEST_RUN = 32
+_FOLLOWERS = _aten.add.Tensor, _aten.relu.default, _aten.clamp_min.default  # as in relu6
 
 
 @rewrites(Normalize.overload, NormalizeBatch.overload)
 def _line_and_followers(node: Any) -> Replacement | None:
     is_batch = isinstance(value(node), (tuple, list))
     results = [x for x in node.users if x.args[1] == 0] if is_batch else [node]
-    followers = [x for result in results for x in _followers(result)]
-    for relu in followers:
-        for mask in relu.users:
-            if is_call(mask, _aten.le.Scalar):
-                never_save_if_mask(mask)
-    if not followers or _has_short_runs(value(node.args[0]), node.args[-1]):
+    is_followed = any(is_call(x, *_FOLLOWERS) for result in results for x in result.users)
+    if not is_followed or _has_short_runs(value(node.args[0]), node.args[-1]):
         return None
     return Replacement(_batch_line if is_batch else _line, node.args)
-
-
-def _followers(node: Node) -> Iterator[Node]:
-    for user in node.users:
-        if is_call(user, _aten.relu.default, _aten.add.Tensor):
-            yield user
-            yield from (x for x in user.users if is_call(x, _aten.relu.default))
 
 
 def _has_short_runs(x: Tensor, axes: Axes) -> bool:

@@ -67,7 +67,7 @@ def _to_torch(
     input: Tensor, filters: Tensor, geometry: Geometry, groups: int
 ) -> tuple[Tensor, Tensor]:
     if is_compiling() and not is_exporting():
-        _prepare_for_inductor(input, filters)
+        _prepare_for_inductor(input, filters, geometry)
     batch_dims = input.ndim - filters.ndim + 1
     x = input.movedim(geometry.channel_dim, batch_dims).flatten(0, batch_dims - 1)
     # With groups, which vmap also makes, torch's filter gradient is silently wrong if the weight is
@@ -111,7 +111,7 @@ def _call_torch(
     return out.squeeze(2) if is_1d else out
 
 
-def _prepare_for_inductor(input: Tensor, filters: Tensor) -> None:
+def _prepare_for_inductor(input: Tensor, filters: Tensor, geometry: Geometry) -> None:
     """Inductor can fail on the symbolic strides of a channels-last view.
 
     For a backward pass it would go on to fix the sizes anyway, as it does for any convolution.
@@ -120,6 +120,7 @@ def _prepare_for_inductor(input: Tensor, filters: Tensor) -> None:
     if torch.is_grad_enabled() and (input.requires_grad or filters.requires_grad):
         for size in sizes:
             operator.index(size)  # adds a guard
+        strides.prepare_backward(geometry.channel_dim == -1)
     elif not all(is_static(size) for size in sizes):
         strides.mend_traced_graph()
 

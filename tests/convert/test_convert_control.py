@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from torch_tfops import convert
 
-from convert_parity import assert_near, assert_same_function, converted, free_spec, traced
+from convert_parity import assert_near, assert_same_function, converted, traced
 
 v1 = tf.compat.v1
 
@@ -219,9 +219,21 @@ def test_assertions_are_checked():
             module(x)
 
 
-def test_a_custom_gradient_is_never_replaced_silently():
-    module = converted(lambda x: tf.grad_pass_through(tf.round)(x), [torch.ones(2)], free_spec)
-    result = module(torch.tensor([0.2, 0.7], requires_grad=True))
-    assert result.tolist() == [0, 1]
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_custom_gradients_of_tensorflow_itself(dtype):
+    def program(x, beta):
+        return tf.tanh(x), tf.nn.silu(x), tf.nn.silu(x, beta), tf.map_fn(tf.tanh, x)
+
+    inputs = [torch.randn(3, dtype=dtype), torch.tensor(1.5, dtype=dtype)]
+    assert_same_function(converted(program, inputs), program, inputs)
+
+
+@pytest.mark.parametrize(
+    "forward", [tf.round, tf.tanh, tf.nn.silu, lambda x: (y := tf.round(x)) * tf.sigmoid(y)]
+)
+def test_a_custom_gradient_is_never_replaced_silently(forward):
+    x = torch.tensor([0.2, 0.7], dtype=torch.float64)
+    result = converted(lambda x: tf.grad_pass_through(forward)(x), [x])(x.clone().requires_grad_())
+    assert_near(result, forward(x.numpy()))
     with pytest.raises(NotImplementedError, match="custom gradient"):
         result.sum().backward()

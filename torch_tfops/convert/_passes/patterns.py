@@ -105,14 +105,10 @@ def _resize(node: Node, region: Region) -> None:
         become(node, "_Resize", [found["x"], found["size"]], **options)
 
 
-def _activation(node: Node, region: Region) -> list[Output] | None:
-    if node.op == "_OwnGradient" and node.inputs[0].node.op == "_Silu":
-        return node.inputs  # that of `tf.nn.silu` only saves memory
+def _activation(node: Node, region: Region) -> None:
     for op, pattern in _ACTIVATIONS if node.op == "Mul" and is_float(node[0]) else ():
         if found := match(pattern, node[0], {}):
-            become(node, op, [found["x"]])
-            break
-    return None
+            return become(node, op, [found["x"]])
 
 
 def _moments(node: Node, region: Region) -> list[Output] | None:

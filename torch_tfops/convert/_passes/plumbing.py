@@ -3,6 +3,7 @@
 import torch
 
 from torch_tfops.convert._graph import Node, Output, Region, Type, rewrite, substitute, walk
+from torch_tfops.convert._passes.matching import match
 
 _IDENTITIES = "Identity", "IdentityN", "RefIdentity", "Snapshot", "PlaceholderWithDefault"
 _REFERENCE_UPDATES = {
@@ -35,13 +36,20 @@ def read_constant_variables_in_place(root: Region) -> None:
 def _mark_own_gradient(node: Node, region: Region) -> list[Output] | None:
     """`tf.custom_gradient` and `gradient_override_map` leave only a name in the graph."""
     name = node.attrs.pop("_gradient_op_type", None)
-    if name is None:
+    if name is None or (node.op == "IdentityN" and _has_true_gradient(node.inputs)):
         return None
     region.nodes.append(node)
     return [
         region.add(f"{node.name}/gradient", "_OwnGradient", [x], x.type, node=node.name)
         for x in node.outputs
     ]
+
+
+def _has_true_gradient(values: list[Output]) -> bool:
+    """Of a result and its arguments. TensorFlow's own rules only save memory or digits."""
+    forms = [("Mul", "x", ("Sigmoid", inner)) for inner in ("x", ("Mul", "beta", "x"))]
+    tanh = [("Tanh", "x")] if values[0].type.dtype == torch.float64 else []
+    return any(match(form, values[0], {"x": x}) for form in forms + tanh for x in values[1:2])
 
 
 def _use_handle(node: Node, region: Region) -> list[Output] | None:

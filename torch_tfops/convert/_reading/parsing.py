@@ -64,7 +64,7 @@ class Parser:
             if name not in self.own_gradients:
                 return body.results
             node.attrs = {"_gradient_op_type": name, "T": [x.type.dtype for x in body.results]}
-            node.op, node.inputs = "IdentityN", body.results
+            node.op, node.inputs = "IdentityN", body.results + node.inputs
         elif kind in ("If", "Case"):
             names = attrs.get("branches") or [attrs["else_branch"], attrs["then_branch"]]
             node.regions = [self._call(name, node.inputs[1:], "") for name in names]

@@ -50,10 +50,11 @@ def test_a_later_tensor_as_the_input(saved):
     assert module([1.0, 4.0])["y"].tolist() == [2, 8]
 
 
-def test_an_exported_keras_model(tmp_path):
+@pytest.mark.parametrize("save", [keras.Model.export, tf.saved_model.save])
+def test_an_exported_keras_model(save, tmp_path):
     layers = keras.layers.Dense(2, name="dense"), keras.layers.BatchNormalization(name="norm")
     model = keras.Sequential([keras.Input([3]), *layers], name="net")
-    model.export(tmp_path, verbose=False)
+    save(model, tmp_path)
     module, x = convert.from_saved_model(tmp_path), torch.randn(4, 3)
     assert_near(module(x)["output_0"], model(x.numpy()))
     assert {name for name, _ in module.named_parameters()} == {
@@ -106,6 +107,7 @@ def test_tf1_variables_and_checkpoints(use_resource, tmp_path):
 
     modules = [
         convert.from_graph_def(f"{prefix}.meta", "x", {"y": "y"}, checkpoint=tmp_path),
+        convert.from_graph_def(f"{prefix}.meta", "x", {"y": "y"}, checkpoint=f"{prefix}.index"),
         convert.from_saved_model(tmp_path / "saved"),
         convert.from_graph_def(
             f"{prefix}.meta", "x", {"y": "y:0"}, checkpoint=prefix, updates=["update"]

@@ -101,7 +101,7 @@ def from_graph_def(
         graph_def: A GraphDef, MetaGraphDef or Graph, or the path of a .pb, .pbtxt or .meta file.
         inputs: Tensor names, such as `"images"` or `"split:1"`. A dict names the arguments.
         outputs: One name gives a tensor, a list gives a tuple, and a dict gives a dict.
-        checkpoint: The prefix or folder of a checkpoint, for a graph that is not frozen.
+        checkpoint: A checkpoint's prefix, folder or file, for a graph that is not frozen.
         updates: Ops to run in each call, such as those of the `UPDATE_OPS` collection.
 
     Example:

@@ -1,6 +1,7 @@
 """Models from SavedModels and GraphDefs. No saved Python object is revived."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,18 @@ def saved_model(path: str | os.PathLike[str], signature: str) -> Model:
     arguments = {key: _places(x, inputs) for key, x in sorted(definition.inputs.items())}
     structure = {key: _places(x, results) for key, x in sorted(definition.outputs.items())}
     prefix = str(folder / "variables" / "variables")
+    _restore_originals(found[0])
     return _model(found[0], prefix, inputs, results, arguments, structure)
+
+
+def _restore_originals(meta_graph: Any) -> None:
+    """Given a Keras 3 model, `tf.saved_model.save` restores only copies of its variables."""
+    nodes = {node.name: node for node in meta_graph.graph_def.node}
+    restore = nodes.get(meta_graph.saver_def.restore_op_name)
+    for place, name in enumerate(restore.input if restore else ()):
+        read = nodes.get(f"{name}/Initializer/ReadVariableOp")
+        if restore and read and read.input[0] not in restore.input:
+            restore.input[place] = read.input[0]
 
 
 def graph_def(
@@ -63,10 +75,16 @@ def graph_def(
     if isinstance(outputs, Mapping):
         structure = dict(zip(outputs, structure, strict=True))
     arguments = {key: place for place, key in enumerate(keys)}
-    prefix = None if checkpoint is None else os.fspath(checkpoint)
+    prefix = None if checkpoint is None else _as_prefix(os.fspath(checkpoint))
     model = _model(_as_meta_graph(source), prefix, fed, results, arguments, structure)
     model.updates = _as_names("updates", updates)
     return model
+
+
+def _as_prefix(path: str) -> str:
+    """Of a checkpoint's folder, or of one of its files."""
+    latest = tf.train.latest_checkpoint(path) if Path(path).is_dir() else None
+    return latest or re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", path)
 
 
 def _as_names(argument: str, given: Any) -> list[str]:

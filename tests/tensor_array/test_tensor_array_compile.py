@@ -181,6 +181,25 @@ def test_the_steps_run_from_cpp(program, way, device):
         check(program, function, *arguments(n, device))
 
 
+def work_after_a_loop(x, w, n):
+    h = tfops.while_loop(lambda i, h: i < n, lambda i, h: (i + 1, h @ w), (0, x + 1))[1]
+    return h + (((h @ w).sin() @ w @ w).cos() @ w)
+
+
+@pytest.mark.parametrize("way", ["cpp_wrapper", pytest.param("package", marks=slow)])
+def test_the_results_of_no_steps_outlive_later_work(way, tmp_path):
+    x, w = torch.randn(2, 3, 3).double()
+    if way == "package":
+        program = torch.export.export(Model(work_after_a_loop), (x, w.clone(), torch.tensor(1)))
+        program = tfops.export.lower(program, differentiable=False)
+        path = torch._inductor.aoti_compile_and_package(program, package_path=f"{tmp_path}/p.pt2")
+        function = torch._inductor.aoti_load_package(path)
+    else:
+        function = traced(way, work_after_a_loop, ())
+    for n in torch.tensor(0), torch.tensor(2):
+        assert_close(function(x, w, n), work_after_a_loop(x, w, n))
+
+
 @slow
 def test_an_exported_program_compiles():
     module = torch.export.export(Model(constant_start), (*arguments(1),)).module()

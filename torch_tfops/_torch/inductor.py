@@ -61,7 +61,7 @@ def _with_writes(lower: Any, cond: Any, body: Any, state: Any, closed_over: Any)
     graph, module = lazy.V.graph, body.graph_module
     marks = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
     kept = len(state) - sum(mark.args[0] is mark.args[1] for mark in marks)
-    if kept == len(state) or not _holds_our_loops():
+    if not _holds_our_loops():
         return lower(cond, body, state, closed_over)
     node, end, written = graph.current_node, module.graph.output_node(), state[kept:]
     end.args = (end.args[0][:kept],)
@@ -72,6 +72,8 @@ def _with_writes(lower: Any, cond: Any, body: Any, state: Any, closed_over: Any)
         graph.mark_buffer_mutated(tensor.get_name())  # so that earlier reads come first
     results = lower(cond, body, state[:kept], (*written, *closed_over))
     loop = next(op for op in reversed(graph.operations) if isinstance(op, lazy.ir.WhileLoop))
+    # From C++, a loop that takes no step returns the very memory that it was given.
+    graph.never_reuse_buffers.update(x.get_name() for x in loop.carried_inputs)
     for tensor, given in zip(written, loop.additional_inputs, strict=False):
         assert given.get_name() == tensor.get_name(), "the loop would write to a copy"
         layout = lazy.ir.NoneLayout(device=tensor.get_device())

@@ -45,11 +45,11 @@ def _copies(tensors: Tensors) -> tuple[Tensor, ...]:
 
 
 def _while(loop: Loop, keeps_gradients: bool, source: GraphModule | None = None) -> Any:
-    """Torch's `while_loop` has two faults that give wrong gradients silently.
+    """Torch's `while_loop` has faults that give wrong results silently.
 
     It passes no gradient between steps through state that starts without one, so all float state
-    is tied to every operand. And it differentiates one step even if none ran, so a branch goes
-    around it.
+    is tied to every operand. And if it takes no step, it still differentiates one, and AOTInductor
+    reuses the memory of its results. So a branch goes around it.
     """
     count = len(loop.state)
 
@@ -64,7 +64,13 @@ def _while(loop: Loop, keeps_gradients: bool, source: GraphModule | None = None)
     if keeps_gradients and any(map(_is_complex, loop.operands)):
         return tuple(_while_on_pairs(loop, source or loop.body))
     if not keeps_gradients or not any(x.is_floating_point() for x in loop.state):
-        return tuple(run(loop.state, loop.closed_over))
+        operands = [x.detach() if isinstance(x, Tensor) else x for x in loop.operands]
+        return _OPS.cond(
+            loop.state[0],
+            lambda *args: tuple(run(args[:count], args[count:])),
+            lambda *args: _copies(args[:count]),
+            (*_copies(operands[:count]), *operands[count:]),
+        )
     if graphs.is_random(source or loop.body):
         raise NotImplementedError(
             "lower: torch cannot differentiate a while_loop that draws random numbers. Pass "

@@ -12,7 +12,7 @@ import torch
 from torch_tfops import convert
 from torch_tfops.convert._table import TABLE
 
-from convert_parity import assert_near, converted, traced
+from convert_parity import assert_near, assert_same_model, converted, traced
 
 v1 = tf.compat.v1
 VECTOR = tf.TensorSpec([None])
@@ -169,8 +169,16 @@ def test_the_structure_of_a_function():
 def test_sparse_arguments():
     function = tf.function(lambda x: tf.sparse.to_dense(x * 2), [tf.SparseTensorSpec([None, 2])])
     module, dense = convert.from_function(function), torch.tensor([[0, 1.0], [3, 0]])
-    assert torch.equal(module(dense.to_sparse()), dense * 2)
+    for x in dense, dense.to_sparse(), dense.to_sparse_csr():
+        assert torch.equal(module(x), dense * 2)
     assert torch.equal(module((dense.nonzero(), [1.0, 3.0], [2, 2])), dense * 2)
+
+
+def test_a_ragged_input_of_keras():
+    layers = keras.layers.Lambda(lambda x: tf.reduce_mean(x, 1), (2,)), keras.layers.Dense(3)
+    model = keras.Sequential([keras.Input([None, 2], ragged=True), *layers])
+    parts = np.random.rand(4, 2).astype("float32"), [0, 1, 4]
+    assert_near(convert.from_keras(model)(parts), model(tf.RaggedTensor.from_row_splits(*parts)))
 
 
 def test_keras_models_with_named_inputs_and_without_any():
@@ -183,17 +191,18 @@ def test_keras_models_with_named_inputs_and_without_any():
     class Subclassed(keras.Model):
         def __init__(self):
             super().__init__()
-            self.dense = keras.layers.Dense(2)
+            self.dense, self.frozen = keras.layers.Dense(2), keras.layers.Dense(2, trainable=False)
 
         def call(self, x):
-            return self.dense(x)
+            return self.frozen(self.dense(x))
 
     model, x = Subclassed(), torch.randn(2, 3)
     with pytest.raises(ValueError, match="input_signature"):
         convert.from_keras(model)
+    with pytest.raises(TypeError, match=r"must hold tf\.TensorSpecs"):
+        convert.from_keras(model, input_signature=[(None, 3)])
     module = convert.from_keras(model, input_signature=[tf.TensorSpec([None, 3])])
-    assert_near(module(x), model(x.numpy()))
-    assert len(list(module.parameters())) == 2
+    assert_same_model(model, [x], module=module)
 
 
 def test_inputs_are_checked():
@@ -201,6 +210,7 @@ def test_inputs_are_checked():
         tf.function(lambda ids: ids + 1, [tf.TensorSpec([None, 2], tf.int32)])
     )
     assert module(torch.ones(1, 2, dtype=torch.int64)).dtype == torch.int32
+    assert module(np.array([[1, 2]])[:, ::-1]).tolist() == [[3, 2]]
     with pytest.raises(ValueError, match=r"ids must have shape \[None, 2\], got \[1, 3\]"):
         module([[1, 2, 3]])
     with pytest.raises(TypeError, match=r"ids must have dtype torch\.int32"):

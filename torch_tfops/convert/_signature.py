@@ -18,6 +18,7 @@ def as_input(name: str, value: Any, shape: Any, dtype: torch.dtype, device: Any)
     """Takes arrays and lists too. None in `shape` is a free size."""
     is_float = dtype.is_floating_point or dtype.is_complex
     if not isinstance(value, Tensor):
+        value = value.copy() if hasattr(value, "strides") else value  # which may be negative
         value = torch.as_tensor(value, dtype=dtype if is_float else None, device=device)
     if shape is not None and (
         value.ndim != len(shape)
@@ -33,10 +34,10 @@ def as_input(name: str, value: Any, shape: Any, dtype: torch.dtype, device: Any)
 
 @helper
 def sparse_parts(value: Any) -> Any:
-    """Takes a sparse COO tensor, or TensorFlow's `(indices, values, dense_shape)`."""
+    """Takes a sparse or dense tensor, or TensorFlow's `(indices, values, dense_shape)`."""
     if not isinstance(value, Tensor):
         return value
-    value = value.coalesce()
+    value = value.to_sparse().coalesce()
     return value.indices().T, value.values(), list(value.shape)
 
 

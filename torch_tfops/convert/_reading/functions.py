@@ -61,23 +61,27 @@ def function(concrete: Any, described: Mapping[int, tuple[str, bool]] | None = N
 def keras_model(model: Any, training: bool, input_signature: Sequence[Any] | None) -> Model:
     if not (callable(model) and hasattr(model, "trainable_variables")):
         raise TypeError(f"convert: expected a Keras model, got {type(model).__name__}")
-    # Keras 3 wraps TensorFlow's variables, and alone knows which layers are frozen.
-    wrapped = [(x, x if isinstance(x, tf.Variable) else x.value) for x in model.variables]
-    if not all(isinstance(variable, tf.Variable) for _, variable in wrapped):
+    if not all(isinstance(_unwrapped(x), tf.Variable) for x in model.variables):
         raise ValueError("convert: Keras must run on TensorFlow: set KERAS_BACKEND=tensorflow")
     nest = _specs_of(model) if input_signature is None else input_signature
     if isinstance(nest, (list, tuple)) and len(nest) == 1:
         [nest] = nest
     flat = tf.nest.flatten(nest)
+    if not all(isinstance(spec, tf.TypeSpec) for spec in flat):
+        raise TypeError(f"convert: input_signature must hold tf.TensorSpecs, got {input_signature}")
 
     def call(*values: Any) -> Any:
         return model(tf.nest.pack_sequence_as(nest, values), training=training)
 
     concrete = tf.function(call).get_concrete_function(*flat)
+    # Tracing may have built the model. Only Keras knows which of its layers are frozen.
     trainable = set(map(id, model.trainable_variables))
     described = {
-        id(variable.handle): (getattr(x, "path", x.name).removesuffix(":0"), id(x) in trainable)
-        for x, variable in wrapped
+        id(_unwrapped(x).handle): (
+            getattr(x, "path", x.name).removesuffix(":0"),
+            id(x) in trainable,
+        )
+        for x in model.variables
     }
     found, names = function(concrete, described), Names()
     keys = [getattr(spec, "name", None) or "inputs" for spec in flat]
@@ -102,6 +106,11 @@ def load_keras(path: Path) -> Any:
         ) from None
 
 
+def _unwrapped(variable: Any) -> Any:
+    """Keras 3 wraps the variables of its back end."""
+    return variable if isinstance(variable, tf.Variable) else variable.value
+
+
 def _specs_of(model: Any) -> Any:
     if not getattr(model, "inputs", None):
         raise ValueError(
@@ -112,6 +121,9 @@ def _specs_of(model: Any) -> Any:
     def as_spec(x: Any) -> Any:
         if hasattr(x, "type_spec"):  # Keras 2
             return x.type_spec
+        if getattr(x, "ragged", False):
+            rank = max([1, *(dim for dim, size in enumerate(x.shape) if size is None)])
+            return tf.RaggedTensorSpec(x.shape, x.dtype, rank)
         return (tf.SparseTensorSpec if x.sparse else tf.TensorSpec)(x.shape, x.dtype)
 
     # Only `input` keeps a dict, and Keras 3's Sequential has none until it is called.

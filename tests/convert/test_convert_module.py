@@ -169,8 +169,10 @@ def test_the_command_writes_nothing_for_a_bad_model(command, tmp_path):
     save(tmp_path / "saved", tf.math.igamma, tf.TensorSpec([2]))
     assert "Igamma" in command("saved", "out")[1]
     assert "no SavedModel" in command("absent", "out")[1]
-    (tmp_path / "broken.keras").write_text("text")
-    assert "damaged" in command("broken.keras", "out")[1]
+    keras.Sequential([keras.Input([3])]).save(file := tmp_path / "broken.keras")
+    for content in file.read_bytes().replace(b"InputLayer", b"InputLayor"), b"text":
+        file.write_bytes(content)
+        assert "damaged" in command("broken.keras", "out")[1]
     assert not (tmp_path / "out").exists()
 
 
@@ -179,9 +181,21 @@ def test_the_command_takes_a_sample(command, tmp_path):
         tf.reshape(tf.compat.v1.placeholder(tf.float32, [None], "x"), [7], "y")
     tf.io.write_graph(graph, str(tmp_path), "graph.pb", False)
     options = "--inputs", "x", "--outputs", "y"
-    assert "unchecked" in command("graph.pb", "first", *options)[1]
+    printed, failure = command("graph.pb", "first", *options)
+    assert "unchecked" in failure and "the requested shape has 7" in printed
+    np.save(tmp_path / "array.npy", np.ones(7))
+    (tmp_path / "cut.npz").write_bytes(b"PK\x03\x04")
+    for name in "array.npy", "cut.npz":
+        assert "not from numpy.savez" in command("graph.pb", "out", *options, "--sample", name)[1]
     np.savez(tmp_path / "sample.npz", x=np.ones(7))
     assert command("graph.pb", "second", *options, "--sample", "sample.npz")[1] is None
+
+
+def test_the_command_takes_a_keras_folder_and_a_sparse_sample(command, tmp_path):
+    model = keras.Sequential([keras.Input([3], sparse=True, name="x"), keras.layers.Dense(2)])
+    model.save(tmp_path / "folder", zipped=False)
+    np.savez(tmp_path / "sample.npz", **{"x.0": [[0, 2]], "x.1": [5.0], "x.2": [2, 3]})
+    assert command("folder", "out", "--sample", "sample.npz")[1] is None
 
 
 @pytest.mark.parametrize(

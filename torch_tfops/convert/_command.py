@@ -5,6 +5,7 @@ import runpy
 import time
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import torch
@@ -48,7 +49,7 @@ def _convert(folder: Path, sample: Path | None, ops: Path | None, options: dict[
         raise FileExistsError(
             f"convert: {taken[0]!r} exists, and may hold your edits. Move it first."
         )
-    given = {} if sample is None else dict(np.load(sample))
+    given = {} if sample is None else _read_sample(sample)
     report("Importing TensorFlow")
     from torch_tfops.convert._pipeline import instantiate, translate  # isort: skip
     from torch_tfops.convert._comparison import Comparison, NoSampleError
@@ -79,6 +80,14 @@ def _convert(folder: Path, sample: Path | None, ops: Path | None, options: dict[
     report(f"The results match, to {error:.1g} of their largest value")
 
 
+def _read_sample(path: Path) -> dict[str, Any]:
+    try:
+        with np.load(path) as arrays:
+            return dict(arrays)
+    except (ValueError, TypeError, EOFError, BadZipFile):
+        raise ValueError(f"convert: {str(path)!r} is damaged, or is not from numpy.savez") from None
+
+
 def _load(
     model: Path,
     signature: str,
@@ -89,7 +98,8 @@ def _load(
 ) -> Model:
     from torch_tfops.convert._reading import files, functions
 
-    is_keras = model.suffix in (".keras", ".h5", ".hdf5")
+    is_keras = model.suffix in (".keras", ".h5", ".hdf5") or (model / "config.json").exists()
+    is_keras = is_keras and not (model / "saved_model.pb").exists()
     is_graph = model.suffix in (".pb", ".pbtxt", ".meta") and model.stem != "saved_model"
     if training and not is_keras:
         raise ValueError("convert: --training is for Keras files. A graph's mode is already fixed.")

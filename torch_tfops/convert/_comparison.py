@@ -44,7 +44,11 @@ class Comparison:
         self.arguments = needed_arguments(model, self.root)
         self.is_random = any(node.op in RANDOM for node in walk(self.root))
         self.tolerance = _HALF_TOLERANCE if _uses_halves(self.root) else _TOLERANCE
-        places = {key: nest for key, nest in self.arguments.items() if isinstance(nest, int)}
+        places = {
+            label: place
+            for key, nest in self.arguments.items()
+            for label, place in _labels(key, nest)
+        }
         if unknown := sorted(given.keys() - places.keys()):
             raise ValueError(
                 f"convert: the sample has {unknown}, but the inputs are {list(places)}"
@@ -105,7 +109,11 @@ class Comparison:
                 draws = self._observe() if self.is_random else {}
                 return Interpreter(draws).region(self.root, values)
             except (tf.errors.OpError, ValueError, NotImplementedError, KeyError) as error:
-                reason = getattr(error, "message", str(error)).strip().splitlines()[-1]
+                lines = getattr(error, "message", str(error)).strip().splitlines()
+                # The cause lies between a traceback and the node's name.
+                reason = next(
+                    (x.strip() for x in lines[::-1] if x.strip()[:2] not in ("", "[[")), ""
+                )
         raise NoSampleError(reason)
 
     def _sample(self, size: int) -> list[Tensor]:
@@ -133,6 +141,14 @@ def _uses_halves(root: Region) -> bool:
     return any(
         x.dtype in (torch.float16, torch.bfloat16) for node in walk(root) for x in node.types
     )
+
+
+def _labels(label: str, nest: Any) -> Iterator[tuple[str, int]]:
+    if isinstance(nest, int):
+        yield label, nest
+    elif nest is not None:
+        for key, item in nest.items() if isinstance(nest, dict) else enumerate(nest):
+            yield from _labels(f"{label}.{key}", item)
 
 
 def _leaves(nest: Any, value: Any) -> Iterator[tuple[int, Tensor]]:

@@ -96,11 +96,11 @@ def keras_model(model: Any, training: bool, input_signature: Sequence[Any] | Non
 
 
 def load_keras(path: Path) -> Any:
-    if not path.is_file():
+    if not path.exists():
         raise FileNotFoundError(f"convert: there is no file {str(path)!r}")
     try:
         return tf.keras.models.load_model(path, compile=False)
-    except (OSError, ValueError, TypeError, KeyError) as error:
+    except Exception as error:  # from zip, HDF5, JSON or any layer
         raise ValueError(
             f"convert: {str(path)!r} is damaged, or Keras cannot load it: {error}"
         ) from None

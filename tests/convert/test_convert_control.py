@@ -1,7 +1,9 @@
 """Branches, loops, calls and variables, from TF2's functions and from TF1's Switch and Merge."""
 
 import contextlib
+import functools
 
+import keras
 import pytest
 import tensorflow as tf
 import torch
@@ -160,6 +162,33 @@ def test_compiled(program):
     module = torch.compile(convert.from_function(function), backend="aot_eager", fullgraph=True)
     for n in 1, 3:
         assert_same_function(module, function, inputs(4, n))
+
+
+def choices_by_size(x):
+    n = tf.shape(x)[0]
+    return [
+        tf.cond(n > 4, lambda: x[:4], lambda: tf.pad(x, [[0, 4 - n], [0, 0]])),
+        tf.cond(tf.equal(n > 4, False), lambda: x, lambda: -x),
+        tf.switch_case(n - 3, [lambda: x, lambda: 2 * x, lambda: 3 * x]),
+        tf.where(n > 4, tf.cast(n, tf.float32), 0.5) * tf.cast(n > 4, tf.float32),
+        tf.linspace(0.0, 1.0, n),
+    ]
+
+
+def aspect_ratios(x):
+    resize = functools.partial(keras.ops.image.resize, x[None, :, :, None], (5, 9))
+    return [resize(crop_to_aspect_ratio=True), resize(pad_to_aspect_ratio=True)]
+
+
+@pytest.mark.parametrize(
+    "program", [choices_by_size, pytest.param(aspect_ratios, marks=pytest.mark.exhaustive)]
+)
+def test_compiled_with_symbolic_sizes(program):
+    function = traced(program, [torch.ones(1, 1)])
+    options = {"backend": "eager", "fullgraph": True, "dynamic": True}
+    module = torch.compile(convert.from_function(function), **options)
+    for size in 3, 6:
+        assert_same_function(module, function, [torch.randn(size, 8)])
 
 
 @pytest.mark.parametrize("program", compiling_cases([]))

@@ -16,7 +16,7 @@ def branch(index: Any, branches: list[Callable[..., Any]], dtypes: Any, *operand
     """Calls `branches[index]`, or the last one if there is none such. False is 0, and true is 1."""
     if not isinstance(index, Tensor):
         for place, function in enumerate(branches[:-1]):
-            if index == place:
+            if index == place if place else not index:  # compiled, a symbolic False is not 0
                 return function(*operands)
         return branches[-1](*operands)
     if len(branches) == 1:

@@ -41,8 +41,14 @@ def _add(x: Any, y: Any) -> Any:
     return y if type(x) is int and x == 0 else x if type(y) is int and y == 0 else x + y
 
 
+def _select(condition: Any, x: Any, y: Any) -> Any:
+    if not is_symbolic(condition):
+        return x if condition else y
+    # `sym_ite` cannot choose between a plain number and a symbolic one.
+    return y + (x - y) * _recording.torch.sym_ite(condition, 1, 0)
+
+
 _max, _min = _folding(max, "max"), _folding(min, "min")
-_choose = _folding(torch.sym_ite, "torch.sym_ite")
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Add": _add,
     "AddV2": _add,
@@ -66,9 +72,9 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "LogicalAnd": operator.and_,
     "LogicalOr": operator.or_,
     "LogicalNot": _folding(torch.sym_not, "torch.sym_not"),
-    "Select": lambda c, x, y: _choose(c, x, y) if is_symbolic(c) else x if c else y,
+    "Select": _select,
+    "SelectV2": _select,
 }
-_ELEMENTWISE["SelectV2"] = _ELEMENTWISE["Select"]
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "Prod": _multiply,
     "Sum": _add,
@@ -154,8 +160,12 @@ def _cast(array: Sizes, source: torch.dtype, target: torch.dtype) -> list[Sizes]
 def _is_exact(node: Node, inputs: Sequence[Any]) -> bool:
     """Whether Python's floats give what float32 would, for any likely size."""
     dtype = node.inputs[-1].type.dtype
-    if dtype != torch.float32:
-        return dtype in (torch.int32, torch.int64, torch.float64, torch.bool)
+    if node.op in ("Select", "SelectV2"):
+        return dtype in (torch.int32, torch.int64) or isinstance(inputs[0], Tensor)
+    if dtype == torch.bool:  # Dynamo finds a symbolic truth equal to nothing
+        return node.op not in ("Equal", "NotEqual")
+    if dtype != torch.float32 or node.attrs.get("_is_rounded"):
+        return dtype in (torch.int32, torch.int64, torch.float32, torch.float64)
     if node.op == "RealDiv":
         return isinstance(inputs[1], Tensor) and bool((inputs[1].frexp()[0].abs() == 0.5).all())
     constants = [x for x in inputs if isinstance(x, Tensor)]

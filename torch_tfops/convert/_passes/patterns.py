@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from torch_tfops.convert._graph import Node, Output, Region, Type, rewrite, users
 from torch_tfops.convert._passes.matching import (
     become,
@@ -49,6 +51,7 @@ _ACTIVATIONS = [
 def fuse(root: Region) -> None:
     for rule in (
         _fold_cast,
+        _rounded_ratio,
         _reshaped_back,
         _dilated,
         _resize,
@@ -67,6 +70,21 @@ def _fold_cast(node: Node, region: Region) -> None:
     if node.op == "Cast" and number(node.inputs[0]) is not None and is_float(node[0]):
         value: Any = node.inputs[0].constant
         become(node, "Const", [], value=value.to(node.attrs["DstT"]))
+
+
+def _rounded_ratio(node: Node, region: Region) -> None:
+    """A rounded ratio of two sizes is the same in any precision, so Python may compute it."""
+    integers = torch.int32, torch.int64
+
+    def is_whole(x: Output) -> bool:
+        is_cast = x.node.op == "Cast" and x.node.inputs[0].type.dtype in integers
+        return is_cast or ((value := number(x)) is not None and value.is_integer())
+
+    if node.op in ("Floor", "Ceil") or (node.op == "Cast" and node.attrs["DstT"] in integers):
+        ratio = node.inputs[0].node
+        if ratio.op == "RealDiv" and all(map(is_whole, ratio.inputs)):
+            attrs = ratio.attrs | {"_is_rounded": True}
+            node.inputs = [region.add(ratio.name, ratio.op, ratio.inputs, ratio.types[0], **attrs)]
 
 
 def _reshaped_back(node: Node, region: Region) -> list[Output] | None:

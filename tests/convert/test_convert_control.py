@@ -235,6 +235,32 @@ def test_an_update_of_rows():
     assert module([2]).tolist() == module.table.tolist() == [1, 2, 9]
 
 
+def test_updates_of_slices_and_elements():
+    cache = tf.Variable(tf.zeros([3, 2]), trainable=False, name="cache")
+
+    def program(x, step):
+        before = cache.read_value()
+        cache[step].assign(x)
+        cache[::-2, 1].assign(x * 2)
+        cache.scatter_nd_add([[0, 0], [0, 0]], x)
+        cache.scatter_nd_sub([[step]], x[None] / 2)
+        cache.scatter_nd_update([[1, 1]], x[:1])
+        return before, cache.read_value()
+
+    calls = [[torch.randn(2), torch.tensor(step).int()] for step in (0, 2)]
+    module = converted(program, calls[0])
+    for call in calls:
+        assert_same_function(module, program, call, gradients=False)
+
+
+def test_printing_is_dropped():
+    def program(x):
+        tf.cond(x[0] > 0, lambda: tf.print("x is", x), tf.no_op)
+        return tf.compat.v1.Print(x, [x], "x is ") * 2
+
+    assert_same_function(converted(program, [torch.ones(2)]), program, [torch.ones(2)])
+
+
 def test_assertions_are_checked():
     def program(x):
         tf.debugging.assert_positive(x, "needs positive numbers")

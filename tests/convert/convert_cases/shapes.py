@@ -1,5 +1,6 @@
 """Shapes, slices, gathers, searches and new tensors."""
 
+import keras
 import tensorflow as tf
 import torch
 
@@ -45,6 +46,15 @@ case(
         tf.broadcast_to(x, [2, 2, 3]),
     ],
     normal(2, 3),
+)
+case(
+    "block update",
+    lambda x, y, at: [keras.ops.slice_update(x, starts, y) for starts in (at, -at, at * 3)],
+    normal(5, 4),
+    normal(2, 3),
+    torch.tensor([2, 1]).int(),
+    gradients=False,
+    is_free=False,
 )
 case("permutation", tf.math.invert_permutation, torch.tensor([2, 0, 1]))
 case(

@@ -83,8 +83,8 @@ def _rounded_ratio(node: Node, region: Region) -> None:
     if node.op in ("Floor", "Ceil") or (node.op == "Cast" and node.attrs["DstT"] in integers):
         ratio = node.inputs[0].node
         if ratio.op == "RealDiv" and all(map(is_whole, ratio.inputs)):
-            attrs = ratio.attrs | {"_is_rounded": True}
-            node.inputs = [region.add(ratio.name, ratio.op, ratio.inputs, ratio.types[0], **attrs)]
+            name, attrs = f"{node.name}/ratio", ratio.attrs | {"_is_rounded": True}
+            node.inputs = [region.add(name, ratio.op, ratio.inputs, ratio.types[0], **attrs)]
 
 
 def _reshaped_back(node: Node, region: Region) -> list[Output] | None:

@@ -14,7 +14,11 @@ _REFERENCE_UPDATES = {
     "ScatterAdd": "ResourceScatterAdd",
     "ScatterSub": "ResourceScatterSub",
 }
-UPDATES = tuple(_REFERENCE_UPDATES.values())
+UPDATES = (
+    *_REFERENCE_UPDATES.values(),
+    *("ResourceScatterNdUpdate", "ResourceScatterNdAdd", "ResourceScatterNdSub"),
+    "ResourceStridedSliceAssign",
+)
 
 
 def simplify(root: Region) -> None:
@@ -86,6 +90,8 @@ def _use_handle(node: Node, region: Region) -> list[Output] | None:
 def _forward(node: Node, region: Region) -> list[Output] | None:
     if node.op in _IDENTITIES:
         return node.inputs
+    if node.op in ("Print", "PrintV2"):  # the first also passes a tensor on
+        return node.inputs[: len(node.types)]
     if node.op != "_While":
         return None
     # A variable that no step changes is used from outside. Pruning then drops it.

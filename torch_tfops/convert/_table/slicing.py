@@ -84,6 +84,18 @@ def strided_update(
     return input.flatten().index_put((chosen.flatten(),), values).view_as(input)
 
 
+@op("XlaDynamicUpdateSlice")
+@helper
+def update_block(input: Tensor, update: Tensor, starts: Tensor) -> Tensor:
+    """A block that would stick out is moved back in."""
+    places = [
+        starts[dim].long().clamp(0, input.shape[dim] - size)
+        + torch.arange(size, device=input.device)
+        for dim, size in enumerate(update.shape)
+    ]
+    return input.index_put(torch.meshgrid(places, indexing="ij"), update)
+
+
 @op("Slice")
 def slice_by_size(input: Tensor, begin: list[int], size: list[int]) -> Tensor:
     if not isinstance(begin, list) or not isinstance(size, list) or not _are_plain(size):

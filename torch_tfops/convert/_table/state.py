@@ -1,12 +1,14 @@
 """Variables, checks, and ops that change only gradients."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from torch_tfops.convert._recording import helper, torch
-from torch_tfops.convert._table.indexing import scatter_nd
+from torch_tfops.convert._table.indexing import scatter_add, scatter_sub, scatter_update
 from torch_tfops.convert._table.registry import Index, op
+from torch_tfops.convert._table.slicing import strided_update
 
 
 @op("ReadVariableOp")
@@ -33,19 +35,24 @@ def assign_sub(variable: Tensor, value: Tensor) -> None:
     return assign(variable, variable - value)
 
 
-@op("ResourceScatterUpdate")
-def scatter_update(variable: Tensor, indices: Tensor, updates: Tensor) -> None:
-    return assign(variable, scatter_nd(variable, indices.unsqueeze(-1), updates, "set"))
+def _add_scatters(kind: str, function: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
+    @op(f"ResourceScatterNd{kind}")
+    def scatter(variable: Tensor, indices: Tensor, updates: Tensor) -> None:
+        return assign(variable, function(variable, indices, updates))
+
+    @op(f"ResourceScatter{kind}")
+    def scatter_rows(variable: Tensor, indices: Tensor, updates: Tensor) -> None:
+        return scatter(variable, indices.unsqueeze(-1), updates)
 
 
-@op("ResourceScatterAdd")
-def scatter_add(variable: Tensor, indices: Tensor, updates: Tensor) -> None:
-    return assign(variable, scatter_nd(variable, indices.unsqueeze(-1), updates, "add"))
+_add_scatters("Update", scatter_update)
+_add_scatters("Add", scatter_add)
+_add_scatters("Sub", scatter_sub)
 
 
-@op("ResourceScatterSub")
-def scatter_sub(variable: Tensor, indices: Tensor, updates: Tensor) -> None:
-    return scatter_add(variable, indices, -updates)
+@op("ResourceStridedSliceAssign", inputs_as=strided_update)
+def assign_slice(variable: Tensor, *others: Any, **masks: Any) -> None:
+    return assign(variable, strided_update(variable, *others, **masks))
 
 
 @op("_Assert")

@@ -205,6 +205,28 @@ def test_a_scan_of_no_steps():
     assert module(torch.ones(0, 2)).shape == (0, 2)
 
 
+def test_loops_of_no_steps_read_and_change_nothing():
+    calls = tf.Variable(0, trainable=False, name="calls")
+
+    def program(x):
+        def loop(step, first):
+            body = lambda i, state: (i + 1, step(i, state))  # noqa: E731
+            return tf.while_loop(lambda i, _: i < tf.shape(x)[0], body, (0, first))[1]
+
+        rows, last = (tf.TensorArray(x.dtype, n, element_shape=[2]) for n in (tf.shape(x)[0], 1))
+        return [
+            loop(lambda i, total: total + x[i], tf.ones(2)),
+            loop(lambda i, rows: rows.write(i, x[i]), rows).stack(),
+            loop(lambda i, last: last.write(0, x[i]), last).stack(),
+            loop(lambda i, _: calls.assign_add(1), 0),
+        ]
+
+    function = traced(program, [torch.ones(1, 2)], lambda _: tf.TensorSpec([None, 2]))
+    module = convert.from_function(function)
+    for count in 0, 3:
+        assert_same_function(module, function, [torch.randn(count, 2)], gradients=False)
+
+
 def test_reads_and_updates_keep_their_order():
     weight, count = (
         tf.Variable([1.0, 2.0], name="weight"),

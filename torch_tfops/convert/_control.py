@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from torch_tfops.convert._graph import Node, Region, ancestors, captures, has_effects
-from torch_tfops.convert._recording import Value, helper, tfops, torch, unpack
+from torch_tfops.convert._recording import DEVICE, Value, helper, tfops, torch, unpack
 
 
 @helper
@@ -64,9 +64,13 @@ def as_int(index: Tensor) -> int:
 
 
 @helper
-def scan(step: Callable[..., Any], steps: int, state: Any, sequences: Any) -> Any:
+def scan(
+    step: Callable[..., Any], steps: int, state: Any, sequences: Any, no_rows: Any = None
+) -> Any:
     """Repeats `state, row = step(*state, *slices)`. Returns the last state, then all rows."""
     count = len(state)
+    if steps == 0 and no_rows is not None:
+        return *state, *no_rows
     if steps == 0:  # one step on zeros shows the shapes
         rows = step(*state, *[x.new_zeros(x.shape[1:]) for x in sequences])[count:]
         return *state, *[row.new_zeros((0, *row.shape)) for row in rows]
@@ -170,8 +174,15 @@ def _scan(builder: Any, node: Node) -> list[Any]:
     inputs = builder.tensors(node.inputs[1:])
     body = functools.partial(_step, builder, region, slice(None))
     step = builder.recorder.define("step", len(region.params), body)
-    run = count_up if any(x.dtype == "variant" for x in node.types) else scan
-    return _finish(node, run(step, steps, inputs[:count], inputs[count:]))
+    arguments = [step, steps, inputs[:count], inputs[count:]]
+    if any(x.dtype == "variant" for x in node.types):
+        return _finish(node, count_up(*arguments))
+    rows: Any = node.types[count:]
+    if all(x.shape is not None and None not in x.shape[1:] for x in rows):
+        arguments.append(
+            [torch.zeros([0, *shape[1:]], dtype=dtype, device=DEVICE) for dtype, shape in rows]
+        )
+    return _finish(node, scan(*arguments))
 
 
 BUILDERS = {"_If": _branches, "_Case": _branches, "_While": _while, "_Scan": _scan}

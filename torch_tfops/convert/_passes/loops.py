@@ -17,8 +17,10 @@ from torch_tfops.convert._graph import (
     has_effects,
     substitute,
     users,
+    walk,
 )
 from torch_tfops.convert._passes.arrays import LIST
+from torch_tfops.convert._passes.plumbing import UPDATES
 from torch_tfops.convert._passes.seeds import RANDOM
 
 _SIZES = "Shape", "ShapeN", "Size"
@@ -42,7 +44,7 @@ def as_scan(loop: Node, region: Region) -> list[Output] | None:
         for counter, limit in terms
         if counter in counters and limit.node not in inner and _is_from_sizes(limit)
     ]
-    if bounds and len(bounds) == len(terms):
+    if bounds and len(bounds) == len(terms) and not any(x.op in UPDATES for x in walk(body)):
         _hoist(body, region, set(body.nodes))
         return _Scan(loop, region, counters, bounds).finish()
     # A compiled loop needs a bound to carry a list that grows.

@@ -121,5 +121,6 @@ def narrow_each(x: Tensor, starts: list[int], lengths: list[int]) -> Tensor:
 
 
 @op("_LastRow")
+@helper
 def last_row(rows: Tensor) -> Tensor:
-    return rows[-1:]
+    return rows[-1:] if rows.shape[0] else rows.new_zeros((1, *rows.shape[1:]))

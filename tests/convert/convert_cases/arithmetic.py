@@ -294,3 +294,4 @@ case(
     normal(3),
 )
 case("no gradient", lambda x: raw.PreventGradient(input=x), normal(3), gradients=False)
+case("norm of zeros", lambda x: tf.math.reduce_euclidean_norm(x, 1), normal(2, 3).tril(-1))

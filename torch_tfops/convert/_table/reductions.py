@@ -94,7 +94,9 @@ def reduce_any(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor:
 
 @op("EuclideanNorm")
 def euclidean_norm(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor:
-    return _reduce(input.abs().square(), "sum", axes, keep_dims).sqrt().to(input.dtype)
+    """The gradient at 0 is 0."""
+    total = _reduce(input.abs().square(), "sum", axes, keep_dims)
+    return (torch.where(total == 0, 1, total).sqrt() * (total != 0)).to(input.dtype)
 
 
 @op("ArgMax")

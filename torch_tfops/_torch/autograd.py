@@ -88,6 +88,13 @@ def is_ordinary(value: Any) -> bool:
     return is_dense and not (has_torch_function((value,)) or _is_watched())
 
 
+def copy_of(tensor: Tensor) -> Tensor:
+    """`tensor.clone()`, sooner if it is small."""
+    if is_dynamo_compiling() or not accelerator.MODULE:
+        return tensor.clone()
+    return accelerator.MODULE.copy_of(tensor)
+
+
 def _is_watched() -> bool:
     return is_in_func_transform() or count_dispatch_modes() > 0 or is_jit_tracing()
 

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tfops._torch.autograd import copy_of
 from torch_tfops._torch.tracing import changes_in_place, is_compiling, may_be_differentiated
 from torch_tfops.tensor_array._nest import State
 
 
 def copies(leaves: Sequence[Any]) -> list[Any]:
-    return [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    return [copy_of(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
 
 def take_step(step: Callable[[State], State], state: State) -> State:
@@ -30,7 +31,7 @@ def take_step(step: Callable[[State], State], state: State) -> State:
         if isinstance(leaf, Tensor) and (
             leaf is not state[place] or (changes_in_place(leaf) > 0 and _may_be_saved(new))
         ):
-            new[place] = leaf.clone()
+            new[place] = copy_of(leaf)
     return new
 
 

@@ -211,7 +211,7 @@ def _run(
             leaves = _nest.tensors(
                 op, "fn's result", _nest.match(op, "fn's result", template, emitted)
             )
-            rows.append([leaf.clone() for leaf in leaves])
+            rows.append(copies(leaves))
     columns = zip(*(reversed(rows) if reverse else rows), strict=True)
     return state, _nest.rebuild(template, [_stack(op, column) for column in columns])
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torch_tfops._core.dtypes import join
+from torch_tfops._torch.autograd import copy_of
 from torch_tfops._torch.tracing import holds, is_compiling, is_static, larger, values_of
 from torch_tfops.tensor_array import _ops, _trie
 from torch_tfops.tensor_array._buffer import Buffer
@@ -96,7 +97,7 @@ class Slots:
         if isinstance(index, Tensor):
             return self.gather(op, spec, index.unsqueeze(0)).squeeze(0)
         self._check(op, index)
-        return self._element(op, spec, index).clone()
+        return copy_of(self._element(op, spec, index))
 
     def gather(self, op: str, spec: Spec, indices: list[int] | Tensor) -> Tensor:
         if isinstance(indices, list) and len(set(indices)) == len(indices):
@@ -124,10 +125,10 @@ class Slots:
     def write(self, op: str, spec: Spec, index: int | Tensor, value: Tensor) -> "Slots":
         is_usual = self.sizes is None and self._tally is None and not spec.accumulate
         if is_usual and type(index) is int and not is_compiling() and 0 <= index < self.size:
-            return Slots(_trie.put(self.trie, index, value.clone()), self.size)
+            return Slots(_trie.put(self.trie, index, copy_of(value)), self.size)
         if isinstance(index, Tensor):
             return self.scatter(op, spec, index.unsqueeze(0), value.unsqueeze(0))
-        return self._keep(op, spec, index, value.clone())
+        return self._keep(op, spec, index, copy_of(value))
 
     def scatter(self, op: str, spec: Spec, indices: list[int] | Tensor, value: Tensor) -> "Slots":
         slots = self

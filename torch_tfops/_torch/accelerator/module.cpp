@@ -1,7 +1,9 @@
 // Takes the plain calls of primitives, from Python and from the dispatcher. Any other call goes to
 // the Python rules. `__init__.py` describes these functions.
+#include <ATen/EmptyTensor.h>
 #include <torch/library.h>
 
+#include <cstring>
 #include <map>
 
 #include "backward.h"
@@ -166,10 +168,30 @@ void set_transpose(const std::string& name, const std::string& transpose, py::tu
   }
 }
 
+bool is_ordinary_tensor(PyObject* value) {
+  return THPVariable_CheckExact(value) && nothing_watches() &&
+         !at::impl::torch_function_mode_enabled() && is_plain(THPVariable_Unpack(value));
+}
+
 PyObject* is_ordinary(PyObject*, PyObject* value) {
-  return PyBool_FromLong(THPVariable_CheckExact(value) && nothing_watches() &&
-                         !at::impl::torch_function_mode_enabled() &&
-                         is_plain(THPVariable_Unpack(value)));
+  return PyBool_FromLong(is_ordinary_tensor(value));
+}
+
+// A small `clone` spends four fifths of its time in the dispatcher.
+PyObject* copy_of(PyObject*, PyObject* value) {
+  HANDLE_TH_ERRORS
+  constexpr size_t kMostBytes = 1 << 16;  // torch shares larger copies among threads
+  if (is_ordinary_tensor(value)) {
+    const Tensor& x = THPVariable_Unpack(value);
+    const bool is_recorded = x.requires_grad() && c10::GradMode::is_enabled();
+    if (x.is_cpu() && !is_recorded && x.is_contiguous() && x.numel() && x.nbytes() <= kMostBytes) {
+      at::TensorBase copy = at::detail::empty_strided_cpu(x.sizes(), x.strides(), x.scalar_type());
+      std::memcpy(copy.mutable_data_ptr(), x.const_data_ptr(), x.nbytes());
+      return THPVariable_Wrap(copy);
+    }
+  }
+  return PyObject_CallMethod(value, "clone", nullptr);
+  END_HANDLE_TH_ERRORS
 }
 
 }  // namespace
@@ -178,6 +200,7 @@ PyObject* is_ordinary(PyObject*, PyObject* value) {
 PYBIND11_MODULE(tfops_accelerator, module) {
   module.def("accelerate", &tfops::accelerate);
   module.def("set_transpose", &tfops::set_transpose);
-  static PyMethodDef quick[] = {{"is_ordinary", tfops::is_ordinary, METH_O}, {}};
+  static PyMethodDef quick[] = {
+      {"is_ordinary", tfops::is_ordinary, METH_O}, {"copy_of", tfops::copy_of, METH_O}, {}};
   PyModule_AddFunctions(module.ptr(), quick);
 }

@@ -81,6 +81,15 @@ def test_dropout_draws_from_torch():
     assert not module.state_dict()
 
 
+def test_both_modes_have_the_same_state():
+    layers = keras.layers.GaussianNoise(0.1), keras.layers.BatchNormalization()
+    model, x = keras.Sequential([keras.Input([3]), *layers]), torch.randn(2, 3)
+    module = convert.from_keras(model)
+    with_realistic_statistics(model, x)
+    module.load_state_dict(convert.from_keras(model, training=True).state_dict())
+    assert_near(module(x), model(x.numpy()))
+
+
 def test_a_model_that_augments_its_images():
     layers = keras.layers.RandomRotation([0.25, 0.25]), keras.layers.RandomHue(0.0)
     model, x = keras.Sequential([keras.Input([5, 5, 3]), *layers]), torch.rand(2, 5, 5, 3) * 255

@@ -22,7 +22,12 @@ _ADVANCING = (*UPDATES, "RngReadAndSkip")
 def drop_seeds(root: Region) -> None:
     """An op whose seed stays the same is left, and refused: its numbers would have to repeat."""
     advanced = {node.inputs[0].node for node in walk(root) if node.op in _ADVANCING}
-    seeds: set[Node] = set()
+    # Some layers advance their seed in inference too, where nothing draws from it.
+    seeds = {
+        x
+        for x in advanced
+        if x.op == "_Variable" and "seed_generator_state" in x.attrs["variable"].name
+    }
 
     def rule(node: Node, region: Region) -> None:
         if node.op not in _STATELESS:

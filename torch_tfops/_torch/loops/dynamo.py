@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_tfops._torch import lazy
 from torch_tfops._torch.loops import rows
 from torch_tfops._torch.loops.call import NAME, Loop, empty
-from torch_tfops._torch.tracing import dynamo_output, run_while_tracing
+from torch_tfops._torch.tracing import dynamo_output, is_exporting, run_while_tracing
 
 ATTEMPT = "tfops_attempt"
 # What a traced body calls in place of a function.
@@ -60,11 +60,18 @@ def _trace_loop(self: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> 
     rows.keep_in_step(graph)
     for node in graph.nodes:
         node.target = SUBSTITUTES.get(node.target, node.target)
+        if str(node.target) == "tag_activation_checkpoint" and is_exporting():
+            node.target = _without_checkpoint
     name = output.install_subgraph("body", torch.fx.GraphModule(dict(output.nn_modules), graph))
     proxies = tracing.make_attr(tx, name), *(argument.as_proxy() for argument in args[1:]), *lifted
     return tracing._call_function_and_unflatten_output(
         tx, self.value, proxies, {}, None, structure, None
     )
+
+
+def _without_checkpoint(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Export drops the checkpoints outside a loop too, and fails on one that Dynamo has traced."""
+    return function(*args)
 
 
 def _attempt(self: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -48,6 +48,20 @@ def test_it_copies_and_moves(small):
     assert wide.to("meta")(*(x.to("meta") for x in inputs)).is_meta
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-5), ("float16", 1e-2)])
+def test_a_model_in_another_dtype_moves_to_float32(dtype, tolerance):
+    model = keras.Sequential(
+        [
+            keras.Input([4, 3], dtype=dtype),
+            keras.layers.Conv1D(2, 2, activation="tanh", dtype=dtype),
+        ]
+    )
+    module, x = convert.from_keras(model), torch.randn(2, 4, 3)
+    wanted = model(x.numpy().astype(dtype))
+    assert_near(module(x), wanted, tolerance)
+    assert_near(module.float()(x), tf.cast(wanted, tf.float32), tolerance)
+
+
 def test_gradients_of_each_example(small):
     module, [x], _ = small
     parameters = dict(module.named_parameters())

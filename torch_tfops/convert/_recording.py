@@ -23,7 +23,7 @@ __all__ = ["DEVICE", "functional", "helper", "tfops", "torch", "unpack"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# The written code takes this device, and float32, from the module, so that `.to()` moves both.
+# The written code takes this device, and its usual float dtype, from the module, for `.to()`.
 DEVICE = real_torch.device("cpu")
 
 

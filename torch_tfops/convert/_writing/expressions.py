@@ -24,8 +24,10 @@ _PREFIX = {operator.neg: "-", operator.invert: "~"}
 class Speller:
     """`named` gives a node's variable, or None if the node is to be spelled in place."""
 
-    def __init__(self, preamble: Preamble, named: Callable[[fx.Node], str | None]) -> None:
-        self.preamble, self.named = preamble, named
+    def __init__(
+        self, preamble: Preamble, named: Callable[[fx.Node], str | None], dtype: torch.dtype
+    ) -> None:
+        self.preamble, self.named, self.dtype = preamble, named, dtype
         self.moving: dict[str, str] = {"dtype": "dtype", "device": "device"}  # their variables
         self.used: set[str] = set()
         self.tuples: dict[type, str] = {}
@@ -61,8 +63,8 @@ class Speller:
             return (
                 f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
             )
-        if value is torch.float32 or isinstance(value, torch.device):
-            self.used.add(kind := "dtype" if value is torch.float32 else "device")
+        if value is self.dtype or isinstance(value, torch.device):
+            self.used.add(kind := "dtype" if value is self.dtype else "device")
             return self.moving[kind]
         return literal(value)
 

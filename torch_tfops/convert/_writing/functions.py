@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import fx
 
 from torch_tfops.convert._graph import Names
@@ -34,20 +35,21 @@ def drop_dead_nodes(graph: fx.Graph, is_dead: bool = False) -> None:
             graph.erase_node(node)
 
 
-def write_forward(graph: fx.Graph, preamble: Preamble) -> list[str]:
+def write_forward(graph: fx.Graph, preamble: Preamble, dtype: torch.dtype) -> list[str]:
+    """`dtype` is written as the module's own, which `.to()` changes."""
     for node in all_nodes(graph):
         if (spelling := getattr(node.target, "spelling", "")) is None:
             preamble.copy(node.target)
         else:
             preamble.need(spelling)
-    return _Writer(graph, preamble).forward()
+    return _Writer(graph, preamble, dtype).forward()
 
 
 class _Writer:
-    def __init__(self, graph: fx.Graph, preamble: Preamble) -> None:
+    def __init__(self, graph: fx.Graph, preamble: Preamble, dtype: torch.dtype) -> None:
         self.graph, self.preamble = graph, preamble
         self.variables: dict[fx.Node, str] = {}
-        self.speller = Speller(preamble, self.variables.get)
+        self.speller = Speller(preamble, self.variables.get, dtype)
         self.inlined: dict[fx.Node, int] = {}  # with the depth of each expression
         for node in all_nodes(graph):
             depth = 1 + max((self.inlined.get(x, 0) for x in node.all_input_nodes), default=0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor, fx
 
 from torch_tfops.convert._state import ANCHOR, Item, State
@@ -27,8 +28,11 @@ def write(graph: fx.Graph, state: State) -> tuple[str, dict[str, Tensor]]:
     used = {node.target for node in all_nodes(graph) if node.op == "get_attr"}
     items = {path: item for path, item in state.items.items() if path in used}
     preamble = Preamble()
-    forward = write_forward(graph, preamble)
-    init = ["def __init__(self):", *(f"    {line}" for line in _initialize(items))]
+    floats = {x.value.dtype for x in items.values() if x.value.is_floating_point()}
+    is_uniform = len(floats) == 1 and any(x.is_parameter for x in items.values())
+    dtype = floats.pop() if is_uniform else torch.float32
+    forward = write_forward(graph, preamble, dtype)
+    init = ["def __init__(self):", *(f"    {line}" for line in _initialize(items, dtype))]
     body = "\n".join(f"    {line}".rstrip() for line in [*init, "", *forward])
     while "\n\n\n" in body:
         body = body.replace("\n\n\n", "\n\n")
@@ -43,10 +47,10 @@ def _constants_first(preamble: Preamble) -> list[str]:
     return sorted(preamble.definitions.values(), key=lambda x: x.startswith(("def ", "class ")))
 
 
-def _initialize(items: dict[str, Item]) -> Iterator[str]:
+def _initialize(items: dict[str, Item], dtype: torch.dtype) -> Iterator[str]:
     yield "super().__init__()"
     yield "# `.to()` moves this empty tensor, and forward takes its device and float dtype."
-    yield f"self.{ANCHOR} = torch.nn.Buffer(torch.zeros(0, dtype=torch.float32), persistent=False)"
+    yield f"self.{ANCHOR} = torch.nn.Buffer(torch.zeros(0, dtype={dtype}), persistent=False)"
     modules = set()
     for path, (value, is_parameter, is_literal) in items.items():
         parts = path.split(".")

@@ -81,6 +81,27 @@ def test_one_compiled_graph_serves_every_size(name, backend):
             assert_all_agree([theirs, compiled], *sample(nodes, count))
 
 
+@pytest.mark.parametrize("name", [slowly(name) for name in LAYERS])
+def test_a_layer_in_a_compiled_loop(name):
+    theirs, ours = both(name, edge_dim=2)
+    (x, graph, rows), weights = sample(), [list(layer.parameters()) for layer in (ours, theirs)]
+    xs = torch.stack([x, x.cos()]).detach()
+    torch.compiler.reset()
+    loop = torch.compile(tfops.map_fn, fullgraph=True, backend="aot_eager")
+    outs = (
+        loop(lambda x: ours(x, graph, rows), xs),
+        torch.stack([theirs(x, graph, rows) for x in xs]),
+    )
+    assert_close(*outs)
+    losses = [out.sin().sum() for out in outs]
+    assert_close(
+        *(
+            torch.autograd.grad(*pair, materialize_grads=True)
+            for pair in zip(losses, weights, strict=True)
+        )
+    )
+
+
 @pytest.mark.parametrize("name", [slowly(name) for name in ATTENTION])
 def test_attention_weights_leave_a_compiled_graph(name):
     theirs, ours = both(name)

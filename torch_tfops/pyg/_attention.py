@@ -98,11 +98,25 @@ class TransformerConv(conv.TransformerConv):
     projected for each edge only if they are wider than a head.
     """
 
-    def propagate(self, edge_index: Any, size: Any = None, **arguments: Any) -> Tensor:
-        query, key, value = arguments["query"], arguments["key"], arguments["value"]
-        reduction, features = _fusing.reduction_of(self.aggr_module), arguments.get("edge_attr")
-        is_fused = reduction and _fusing.is_plain(self)
-        edges = read_edges(self, edge_index, size, key, query) if is_fused else None
+    propagate = _fusing.propagate
+
+    # PyG's own `forward` keeps the attention on the layer, which a compiled loop does not allow.
+    def forward(
+        self,
+        x: Any,
+        edge_index: Any,
+        edge_attr: Tensor | None = None,
+        return_attention_weights: bool | None = None,
+    ) -> Any:
+        senders, receivers = _fusing.as_pair(x)
+        reduction, features = _fusing.reduction_of(self.aggr_module), edge_attr
+        is_fused = reduction and _fusing.is_plain(self) and not _fusing.has_patched_propagate(self)
+        is_valid = receivers is not None and senders.ndim == receivers.ndim == 2
+        edges = (
+            read_edges(self, edge_index, None, *_fusing.as_pair(x))
+            if is_fused and is_valid
+            else None
+        )
         if edges is not None and features is None:
             features = edges.features
         if edges is None or not (
@@ -110,10 +124,11 @@ class TransformerConv(conv.TransformerConv):
             if self.lin_edge is None
             else reduction in ("sum", "mean") and _has_a_row_each(edges, features)
         ):
-            return _fusing.propagate(self, edge_index, size, **arguments)
+            return super().forward(x, edge_index, edge_attr, return_attention_weights)
 
         graph, matrix = graph_of(edge_index, edges), None
-        query = query / math.sqrt(self.out_channels)
+        query = _by_head(self, self.lin_query(receivers)) / math.sqrt(self.out_channels)
+        key, value = (_by_head(self, lin(senders)) for lin in (self.lin_key, self.lin_value))
         scores = _graph_ops.DOT(key, query, *graph.from_nodes(key))
         if features is not None:
             # The projection is linear, so it can be applied to the queries and the sums instead.
@@ -124,13 +139,21 @@ class TransformerConv(conv.TransformerConv):
             else:
                 features = _by_head(self, self.lin_edge(features))
             scores = scores + _graph_ops.DOT(features, query, *graph.from_edges())
-        self._alpha = graph.softmax(scores)
-        shares = functional.dropout(self._alpha, self.dropout, self.training)
+        attention = graph.softmax(scores)
+        shares = functional.dropout(attention, self.dropout, self.training)
         out = graph.reduce(value, shares, reduction)
-        if features is None:
-            return out
-        sums = _graph_ops.REDUCE(features, shares, reduction, *graph.from_edges())
-        return out + (sums if matrix is None else _by_head(self, sums.flatten(1) @ matrix.T))
+        if features is not None:
+            sums = _graph_ops.REDUCE(features, shares, reduction, *graph.from_edges())
+            out = out + (sums if matrix is None else _by_head(self, sums.flatten(1) @ matrix.T))
+        out = out.flatten(1) if self.concat else out.mean(1)
+        if self.root_weight:
+            root = self.lin_skip(receivers)
+            if self.lin_beta is None:
+                out = out + root
+            else:
+                gate = self.lin_beta(torch.cat([out, root, out - root], 1)).sigmoid()
+                out = gate * root + (1 - gate) * out
+        return (out, (edge_index, attention)) if isinstance(return_attention_weights, bool) else out
 
 
 def _prepare(

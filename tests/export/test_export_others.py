@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 import torch_tfops as tfops
 from torch_tfops import scatter
 
-from export_programs import Onnx, export, targets
+from export_programs import Call, Onnx, export, targets
 from other_calls import CALLS
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.filterwarnings("ignore::FutureWarning")]
@@ -129,3 +129,19 @@ def test_the_layers_for_pyg():
         return torch.randn(nodes, 4), torch.randint(nodes, (2, edges))
 
     check(lambda *args: [layer(*args) for layer in layers], arguments(5, 9), arguments(8, 20))
+
+
+def test_a_scan_whose_derivative_needs_a_size():
+    linear = torch.nn.Linear(4, 4)
+
+    def call(x):
+        def step(h, row):
+            return linear(h + row).flatten().cumsum(0).view(h.shape) + torch.cat([h, row]).mean(0)
+
+        return tfops.scan(step, x)
+
+    model, other = Call(call), torch.randn(3, 7, 4)
+    model.linear, sizes = linear, [({1: torch.export.Dim.DYNAMIC},)]
+    program = torch.export.export(model, (torch.randn(3, 5, 4),), dynamic_shapes=sizes)
+    for form in program, tfops.export.lower(program):
+        assert_close(Onnx(form)(other), [call(other)])

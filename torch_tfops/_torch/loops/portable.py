@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 
 from torch_tfops._torch.loops import graphs
 from torch_tfops._torch.loops.call import Loop, empty, operator
-from torch_tfops._torch.tracing import is_known
+from torch_tfops._torch.tracing import is_known, is_static
 
 _OPS = torch.ops.higher_order
 # Earlier, scan lost the gradient of state that starts without one, or failed on aliases.
@@ -19,16 +19,24 @@ Tensors = Sequence[Tensor]
 
 
 def portable(loop: Loop, keeps_gradients: bool) -> tuple[Tensor, ...]:
+    if not keeps_gradients:  # or ONNX export would trace torch's derivative, and meet its faults
+        loop = loop.on([x.detach() if isinstance(x, Tensor) else x for x in loop.operands])
     loop = loop._replace(closed_over=_without_aliases(loop.closed_over))
     if loop.steps is None:
         return _while(loop, keeps_gradients)
-    modules = [x for x in loop.body.modules() if isinstance(x, GraphModule)]
-    is_outer = any(node.target is operator() for x in modules for node in x.graph.nodes)
-    is_real = not any(map(_is_complex, loop.sliced))
-    can_scan = not keeps_gradients or (_SCAN_DIFFERENTIATES and is_real and not is_outer)
-    if can_scan and is_known(loop.steps > 0):
+    if is_known(loop.steps > 0) and (not keeps_gradients or _scan_differentiates(loop)):
         return _scan(loop, keeps_gradients)
     return _scan_by_while(loop, keeps_gradients)
+
+
+def _scan_differentiates(loop: Loop) -> bool:
+    modules = [x for x in loop.body.modules() if isinstance(x, GraphModule)]
+    is_outer = any(node.target is operator() for x in modules for node in x.graph.nodes)
+    if not _SCAN_DIFFERENTIATES or is_outer or any(map(_is_complex, loop.sliced)):
+        return False
+    # Its derivative cannot keep a symbolic size from a step. But `_while` refuses random numbers.
+    sizes = [n for x in loop.operands for n in (x.shape if isinstance(x, Tensor) else [x])]
+    return all(map(is_static, sizes)) or graphs.is_random(loop.body)
 
 
 def _without_aliases(values: Sequence[Any]) -> list[Any]:

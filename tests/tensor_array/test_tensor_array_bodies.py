@@ -1,11 +1,12 @@
 """Ordinary bodies compile and export: views, checkpoints, nesting, our ops, random numbers."""
 
+import io
 import warnings
 
 import pytest
 import torch
-from loop_checks import check, compiled, each, fresh_compiler, slow, traced  # noqa: F401
-from torch.nn.functional import dropout
+from loop_checks import Model, check, compiled, each, fresh_compiler, slow, traced  # noqa: F401
+from torch.nn.functional import dropout, embedding
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -249,6 +250,54 @@ def test_backward_sees_the_random_numbers_of_forward(program, way):
     # Each step, row and call has a mask of its own.
     assert abs(result.bool().float().mean() - 0.75**3) < 0.05
     assert not (result[0].equal(result[1]) or result.equal(function(x, T(3))))
+
+
+def test_a_dropout_of_nothing_lowers():
+    def program(xs, w, n):
+        return repeat(lambda h: dropout(h @ w, 0.0), xs, n)
+
+    check(program, traced("lowered", program, arguments(2)), *arguments(3))
+
+
+def lookups(xs, w, n, sparse=True):
+    def step(h):
+        bags = h.argsort(1)
+        ids, rows = bags[:, 0], torch.arange(h.shape[0])
+        h = h + embedding(ids, w, padding_idx=1, sparse=sparse)
+        h = h + tfops.embedding_bag(bags, w, mode="sum", sparse=sparse, per_sample_weights=h)
+        return h + tfops.sparse_segment_sum(w, ids, rows, h.shape[0], sparse_gradient=sparse)
+
+    return repeat(step, xs, n)
+
+
+def checkpointed_lookups(xs, w, n, sparse=True):
+    def step(h):
+        return h + embedding(h.argmax(1), w, sparse=sparse)
+
+    return repeat(lambda h: checkpoint(step, h, use_reentrant=False), xs, n)
+
+
+@each(
+    [lookups, checkpointed_lookups], ["dynamic", "cpp_wrapper", "lowered"], {"dynamic": [lookups]}
+)
+def test_a_sparse_gradient_becomes_dense(program, way):
+    check(lambda *args: program(*args, False), traced(way, program, arguments(2)), *arguments(3))
+
+
+@pytest.mark.parametrize("lowers", [False, pytest.param(True, marks=slow)])
+def test_a_sum_of_sizes_is_saved(lowers):
+    def program(xs, ys):
+        def step(h):
+            return h + torch.cat([h, ys]).sum() / sum([h.shape[0], ys.shape[0], 1])
+
+        return repeat(step, xs, 2)
+
+    sizes, file = [({0: torch.export.Dim.DYNAMIC},) * 2], io.BytesIO()
+    found = torch.export.export(
+        Model(program), (torch.ones(3), torch.ones(4)), None, dynamic_shapes=sizes
+    )
+    torch.export.save(tfops.export.lower(found) if lowers else found, file)
+    check(program, torch.export.load(file).module(), torch.randn(5), torch.randn(2))
 
 
 @slow

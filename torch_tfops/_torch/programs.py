@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
+import operator
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, map_arg
 
 from torch_tfops._torch import lazy
 from torch_tfops._torch.autograd import Op
@@ -24,6 +25,20 @@ def copy_of(program: ExportedProgram) -> ExportedProgram:
     other = copy.copy(program)
     other._graph_module = copy.deepcopy(program.graph_module)
     return other
+
+
+def spell_out_sums(graph: Graph) -> None:
+    """Torch writes some sums of sizes as `sym_sum`, in loops above all, and then cannot save it."""
+    for node in graph.find_nodes(op="call_function", target=torch.sym_sum):
+        total, *terms = pytree.tree_leaves(node.args)
+        for term in terms:
+            left, right = map_arg((total, term), lambda x: x.meta["val"])
+            with graph.inserting_before(node):
+                total = graph.call_function(operator.add, (total, term))
+            total.meta = {**node.meta, "val": left + right}
+        node.replace_all_uses_with(total)
+        graph.erase_node(node)
+        graph.owning_module.recompile()  # type: ignore[union-attr]
 
 
 def returns_first_argument(op: Any) -> bool:

@@ -41,6 +41,8 @@ def lower(program: ExportedProgram, *, differentiable: bool = True) -> ExportedP
         table[torch.ops.tfops.loop_entry.default] = lambda x, _: x.clone()
     with lowering(differentiable), programs.keeping_sizes_dynamic(program):
         lowered = with_constants_detached(program, differentiable).run_decompositions(table)
+    for graph in programs.graphs(lowered):
+        programs.spell_out_sums(graph)
     targets = {str(node.target) for graph in programs.graphs(lowered) for node in graph.nodes}
     if left := sorted(target for target in targets if target.startswith("tfops")):
         raise NotImplementedError(

@@ -1,14 +1,18 @@
 """Teaches Dynamo the loop operator, and says why when it gives up on a loop."""
 
 import functools
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.nn.functional import embedding, embedding_bag
 
 from torch_tfops._torch import lazy
+from torch_tfops._torch.autograd import Op
 from torch_tfops._torch.loops import rows
 from torch_tfops._torch.loops.call import NAME, Loop, empty
 from torch_tfops._torch.tracing import dynamo_output, is_exporting, run_while_tracing
@@ -62,7 +66,12 @@ def _trace_loop(self: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> 
         node.target = SUBSTITUTES.get(node.target, node.target)
         if str(node.target) == "tag_activation_checkpoint" and is_exporting():
             node.target = _without_checkpoint
-    name = output.install_subgraph("body", torch.fx.GraphModule(dict(output.nn_modules), graph))
+    body = GraphModule(dict(output.nn_modules), graph)
+    for part in (x for x in body.modules() if isinstance(x, GraphModule)):
+        for node in part.graph.nodes:
+            _ask_for_a_dense_gradient(node)
+        part.recompile()
+    name = output.install_subgraph("body", body)
     proxies = tracing.make_attr(tx, name), *(argument.as_proxy() for argument in args[1:]), *lifted
     return tracing._call_function_and_unflatten_output(
         tx, self.value, proxies, {}, None, structure, None
@@ -72,6 +81,21 @@ def _trace_loop(self: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> 
 def _without_checkpoint(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """Export drops the checkpoints outside a loop too, and fails on one that Dynamo has traced."""
     return function(*args)
+
+
+def _ask_for_a_dense_gradient(node: Node) -> None:
+    """The backward loop keeps dense totals, and no compiler can add a sparse tensor to one."""
+    if isinstance(node.target, Op):
+        names = [argument.name for argument in node.target._schema.arguments]
+    elif node.target in (embedding, embedding_bag):
+        names = list(inspect.signature(node.target).parameters)
+    else:
+        return
+    for name in {"sparse", "sparse_gradient"}.intersection(names):
+        if names.index(name) < len(node.args):
+            node.update_arg(names.index(name), False)
+        else:
+            node.update_kwarg(name, False)
 
 
 def _attempt(self: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -266,13 +266,13 @@ def draws_random_numbers(node: Node) -> bool:
         return isinstance(inner, GraphModule) and is_random(inner)
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
-    # Attention, RNNs and RReLU have the tag even when these switch their randomness off.
+    # Dropout, attention, RNNs and RReLU have the tag even when these switch their randomness off.
     arguments = node.target._schema.arguments  # type: ignore[union-attr]
     given = dict(zip((a.name for a in arguments), node.args, strict=False)) | node.kwargs
     return all(
         given.get(argument.name, argument.default_value)
         for argument in arguments
-        if argument.name in ("dropout_p", "dropout", "train", "training")
+        if argument.name in ("p", "dropout_p", "dropout", "train", "training")
     )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import CheckpointPolicy
 
-from torch_tfops._torch import inductor, lazy
+from torch_tfops._torch import inductor, lazy, programs
 from torch_tfops._torch.loops import derivative, dynamo, for_inductor, graphs, running
 from torch_tfops._torch.loops.call import NAME, Loop, apart, are_fake, new_length
 from torch_tfops._torch.loops.portable import portable
@@ -111,6 +111,8 @@ def _record(mode: Any, *args: Any) -> tuple[Tensor, ...]:
     with apart(loop.operands):
         examples = loop.examples()
     body = graphs.with_values(lazy.trace_subgraph(loop.body)(*examples), examples)
+    with lazy.disable_current_modes():
+        programs.spell_out_sums(body.graph)
     with mode:
         args += tuple(map(torch.ops.aten.lift_fresh_copy.default, graphs.take_constants(body)))
     is_functional = getattr(loop.body, "meta", {}).get(graphs.IS_FUNCTIONAL, False)

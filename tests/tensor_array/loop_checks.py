@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import torch_tfops as tfops
+from torch_tfops._torch.loops import dynamo
 
 from op_table import gradients, outputs, requiring_grad
 
@@ -16,6 +17,7 @@ slow = pytest.mark.exhaustive
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
+    dynamo._warn_once.cache_clear()
     # The cache's key does not cover our rules, so it could replay those of an earlier version.
     with torch._functorch.config.patch(enable_autograd_cache=False):
         yield

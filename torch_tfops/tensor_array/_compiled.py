@@ -43,7 +43,7 @@ def run_while(
         new = carry.pack(step(carry.unpack(tensors[len(counts) :], True)))
         return with_condition([count + 1 for count in tensors[: len(counts)]], new)
 
-    end = operator.trace(body, None, with_condition(counts, carry.pack(carry.first)), (), False)
+    end = operator.trace(body, with_condition(counts, carry.pack(carry.first)), (), False)
     return carry.unpack(end[1 + len(counts) :], False)
 
 
@@ -60,7 +60,7 @@ def run_scan(op: str, step: Step, state: State, xs: Slices, reverse: bool) -> St
         rows = _nest.tensors(op, "fn's result", _nest.leaves(emitted))
         return carry.pack(new), _nest.rebuild(emitted, rows)
 
-    end, stacked = operator.trace(body, xs[0].shape[0], start, xs, reverse)
+    end, stacked = operator.trace(body, start, xs, reverse)
     return carry.unpack(end, False), stacked
 
 

@@ -55,14 +55,16 @@ LOOP = _Loop(NAME)
 attempt = _Attempt(dynamo.ATTEMPT)
 
 
-def trace(body: Callable[..., Any], steps: Any, state: Any, sliced: Any, reverse: bool) -> Any:
+def trace(body: Callable[..., Any], state: Any, sliced: Any, reverse: bool) -> Any:
     """Runs a body that closes over tensors, and returns its state and then any nest of rows."""
-    args = body, steps, reverse, 0, len(state), len(sliced), *state, *sliced
-    return LOOP(*args) if is_dynamo_compiling() else lazy.call_in_dynamo(_call, *args)
+    args: Any = body, reverse, len(state), len(sliced), *state, *sliced
+    return _call(*args) if is_dynamo_compiling() else lazy.call_in_dynamo(_call, *args)
 
 
-def _call(*args: Any) -> Any:
-    return LOOP(*args)
+def _call(body: Any, reverse: bool, carried: int, sliced: int, *operands: Tensor) -> Any:
+    # Found here, since Dynamo takes no argument that is a size and depends on data.
+    steps = operands[carried].shape[0] if sliced else None
+    return LOOP(body, steps, reverse, 0, carried, sliced, *operands)
 
 
 def _resolved(x: Any) -> Any:

@@ -121,7 +121,8 @@ class Buffer:
         if spec.has_full_shape or len(shape) == 0 or self.values.ndim == 1:
             return True
         rows, width = shape[0], self.values.shape[1]
-        return is_static(rows - width) and is_compatible((rows,), (width,))
+        # A loop cannot start to pad, and export gives its body other symbols for the same sizes.
+        return (self.is_carried or is_static(rows - width)) and is_compatible((rows,), (width,))
 
     def _with_values(self, values: Tensor) -> "Buffer":
         return Buffer(values, self.size, self.lengths, self.is_carried)

@@ -134,4 +134,6 @@ def _parts(op: str, leaf: Leaf) -> list[Tensor]:
 
 
 def _describe(parts: list[Tensor]) -> str:
-    return " and ".join(f"{part.dtype} {list(part.shape)} on {part.device}" for part in parts)
+    """Dynamo cannot `join` text that holds a symbol."""
+    first = f"{parts[0].dtype} {list(parts[0].shape)} on {parts[0].device}"
+    return f"{first} and {_describe(parts[1:])}" if parts[1:] else first

@@ -215,6 +215,8 @@ def test_inputs_are_checked():
         module([[1, 2, 3]])
     with pytest.raises(TypeError, match=r"ids must have dtype torch\.int32"):
         module([[1.5, 2]])
+    with pytest.raises(ValueError, match=r"ids has a value that does not fit in torch\.int32"):
+        module([[1, 2**31]])
     with pytest.raises(TypeError, match="concrete function"):
         convert.from_function(tf.function(tf.abs))
 

@@ -11,6 +11,7 @@ from torch_tfops.convert._model import Model, Sparse
 from torch_tfops.convert._recording import DEVICE, helper, recording, torch
 from torch_tfops.convert._refusals import check_types
 from torch_tfops.convert._state import identifier
+from torch_tfops.convert._table.state import check
 
 
 @helper
@@ -29,7 +30,10 @@ def as_input(name: str, value: Any, shape: Any, dtype: torch.dtype, device: Any)
         value.is_complex() and not dtype.is_complex
     ):
         raise TypeError(f"{name} must have dtype {dtype}, got {value.dtype}")
-    return value.to(dtype)
+    cast = value.to(dtype)
+    if not is_float and cast is not value:
+        check(cast.to(value.dtype) == value, f"{name} has a value that does not fit in {dtype}")
+    return cast
 
 
 @helper

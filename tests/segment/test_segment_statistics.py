@@ -57,6 +57,14 @@ def test_weights_broadcast_in_both_directions(reduction, device):
         assert_matches_the_loop(reduction, torch.randn(14, *row).to(data), weights, None, ids)
 
 
+def test_the_gradient_of_a_broadcast_half_is_rounded_once(device):
+    """One copy of the row gets 257, which bfloat16 lacks, and another gets -256."""
+    data = torch.ones(1, 1, 2, 1, dtype=torch.bfloat16, device=device, requires_grad=True)
+    weights = torch.tensor([[256.0, -256, 0, 0], [1, 0, 0, 0]]).view(2, 2, 1, 2).to(data)
+    tfops.sparse_segment_sum(data, [0, 0], [0, 0], weights=weights).sum().backward()
+    assert data.grad.flatten().tolist() == [1, 1]
+
+
 def test_broadcasts_by_arithmetic():
     vectors, graph = torch.tensor([[[1.0, 2.0], [3.0, 4.0]]]), tfops.Segments([0, 0], 2)
     filters = torch.tensor([[[1.0, 10.0]], [[1.0, 100.0]]])

@@ -53,8 +53,10 @@ def by_heads(
         return reduce(data, as_heads(gather, data, weights))
     weights = checked_weights(gather, data, weights)
     dims = [0, *sorted(range(1, data.ndim), key=lambda dim: bool(weights.shape[dim] == 1))]
-    table = data.expand(-1, *_row_shape(data, weights)).permute(dims).contiguous()
+    # Widened first, or each copy's gradient would be rounded before they are added.
+    table = dtypes.widened(data).expand(-1, *_row_shape(data, weights)).permute(dims).contiguous()
     out = reduce(table, weights.flatten(1))
+    out = dtypes.cast(out, data.dtype) if out.is_floating_point() else out
     return out.permute([dims.index(dim) for dim in range(data.ndim)]).contiguous()
 
 

@@ -68,6 +68,7 @@ def test_a_foreign_or_broken_accelerator_leaves_the_python_path(tmp_path, change
     program = (
         f"import runpy, torch; {change}; import torch_tfops as tfops\n"
         "print(tfops.unsorted_segment_sum(torch.ones(2), torch.tensor([0, 0]), 1))\n"
+        "tfops.nn.EmbeddingBag(3, 2)(torch.tensor([[0, 2]])).sum().backward()\n"
         "runpy.run_module('torch_tfops', run_name='__main__')"
     )
     output = succeed("-c", program, cwd=tmp_path, TFOPS_ACCELERATOR="")
@@ -106,6 +107,7 @@ def test_a_portable_build_needs_no_compiler_and_says_so_once(tmp_path):
     program = (
         "import runpy, torch, torch_tfops as tfops\n"
         "print(tfops.unsorted_segment_mean([2.0, 9.0, 5.0], [0, 1, 0], 2).tolist())\n"
+        "tfops.nn.EmbeddingBag(3, 2)(torch.tensor([[0, 2]])).sum().backward()\n"
         "runpy.run_module('torch_tfops', run_name='__main__')\n"
         "tfops.unsorted_segment_sum(torch.ones(1), torch.tensor([7]), 1)"
     )

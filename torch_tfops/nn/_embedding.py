@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_tfops._core.native import prefer_huge_pages
+from torch_tfops._core import native
 from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops._torch.sparse import keep_gradient_coalesced
 from torch_tfops.embedding import embedding_bag
@@ -32,8 +32,8 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     def reset_parameters(self) -> None:
         """Draws the table anew, as torch does."""
         # With small pages, finding a row's page costs a lookup and the optimiser more than the row.
-        if is_ordinary(self.weight) and self.weight.is_cpu:
-            prefer_huge_pages(self.weight)
+        if native.DEVICES and is_ordinary(self.weight) and self.weight.is_cpu:
+            native.prefer_huge_pages(self.weight)
         super().reset_parameters()
 
     def forward(

@@ -3,6 +3,7 @@
 
 #include <torch/headeronly/core/ScalarType.h>
 
+#include <cmath>
 #include <concepts>
 #include <cstdint>
 #include <string>
@@ -37,19 +38,31 @@ template <class T>
 using Complex = torch::headeronly::complex<T>;
 
 #ifdef __AVX512F__
-// GCC fuses the steps of a complex product if the instruction set can, whatever -ffp-contract says,
-// and would then round unlike the other sets. It cannot see through these.
+// GCC fuses the steps of a complex product or quotient if the instruction set can, whatever
+// -ffp-contract says, and would then round unlike the other sets. It cannot see through these.
 template <class T>
-[[gnu::always_inline]] inline T rounded_product(T first, T second) {
-  T product = first * second;
-  asm("" : "+v"(product));
-  return product;
+[[gnu::always_inline]] inline T unfused(T value) {
+  asm("" : "+v"(value));
+  return value;
 }
 
 template <std::floating_point T>
 [[gnu::always_inline]] inline Complex<T> operator*(const Complex<T>& a, const Complex<T>& b) {
-  return {rounded_product(a.real(), b.real()) - rounded_product(a.imag(), b.imag()),
-          rounded_product(a.real(), b.imag()) + rounded_product(a.imag(), b.real())};
+  return {unfused(a.real() * b.real()) - unfused(a.imag() * b.imag()),
+          unfused(a.real() * b.imag()) + unfused(a.imag() * b.real())};
+}
+
+// Smith's method, which torch's operator uses too.
+template <std::floating_point T>
+[[gnu::always_inline]] inline Complex<T> operator/(const Complex<T>& a, const Complex<T>& b) {
+  const T real = unfused(a.real()), imag = unfused(a.imag());  // which may be products themselves
+  if (b == Complex<T>{}) return {real / T{}, imag / T{}};
+  if (std::abs(b.real()) >= std::abs(b.imag())) {
+    const T slope = b.imag() / b.real(), scale = 1 / (b.real() + b.imag() * slope);
+    return {(real + unfused(imag * slope)) * scale, (imag - unfused(real * slope)) * scale};
+  }
+  const T slope = b.real() / b.imag(), scale = 1 / (b.imag() + b.real() * slope);
+  return {(unfused(real * slope) + imag) * scale, (unfused(imag * slope) - real) * scale};
 }
 #endif
 

@@ -101,6 +101,20 @@ def test_bits_repeat_for_any_thread_count_and_instruction_set(reduction, case, d
         assert_close(result, results[0], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
+def test_complex_products_of_any_size_have_equal_bits_in_every_instruction_set(dtype):
+    data, tangent = torch.randn(2, 600, 3, dtype=dtype).unbind()
+    data[::7] *= torch.finfo(dtype).tiny ** 0.5
+    data[::53] = 0
+    ids, upstream = make_ids("uniform", 600, 40), torch.randn(40, 3, dtype=dtype)
+    results = []
+    for isa in native.ISAS:
+        with using_isa(isa):
+            results.append(all_passes("prod", data, ids, 40, tangent, upstream))
+    for result in results[1:]:
+        assert_close(result, results[0], rtol=0, atol=0)
+
+
 @each_large
 def test_empty_value_reaches_only_empty_segments(case, kernel_device):
     kind, rows, width, count = case

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import torch_tfops as tfops
+from torch_tfops._core import native
 
 from op_table import OPS, gradients, requiring_grad
 
@@ -81,10 +82,11 @@ def failing_calls():
         (tfops.sparse_segment_mean, x, ids, [0, 0, 1]),
         (tfops.segment_sum, x, ids.flip(0)),
         (tfops.Segments, ids, 2),
-        (torch.ops.tfops._channel_moments, x, [5]),  # in the bindings
         (tfops.max_pool, x[None], 4, 1, "VALID"),  # in Python
         (tfops.TensorArray(x.dtype, 1).write, 1, x),
     ]
+    if native.ISAS:
+        calls.append((torch.ops.tfops._channel_moments, x, [5]))  # in the bindings
     return [functools.partial(fail, *call) for call in calls]
 
 

@@ -142,6 +142,7 @@ def test_data_loader_workers(start, set_threads):
     assert_close(list(torch.utils.data.DataLoader(Results(), None, **options)), expected)
 
 
+@pytest.mark.native  # only the kernels promise this; the portable forms add as torch does
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
 @pytest.mark.parametrize(("large", "small"), [((100_003,), ()), ((3001, 35), (35,))])
 def test_the_gradient_of_a_broadcast_operand_ignores_the_threads(large, small, dtype, set_threads):

@@ -139,6 +139,7 @@ def test_unchecked_cuda_arguments_reach_only_a_cuda_kernel(package):
         "os.environ['TFOPS_ACCELERATOR'] = '0'  # which would see through the disguise\n"
         "library = torch.library.Library('tfops', 'IMPL')\n"
         "library.impl('_segment_add', print, 'CUDA')\n"
+        "torch.library._impls.clear()  # or torch 2.11 refuses a second kernel from Python\n"
         "from torch_tfops.segment._along._primitives import Add, AddAlong\n"
         "x, ids, dtypes = torch.ones(2), torch.tensor([0, 0]), {torch.float32}\n"
         "torch.Tensor.is_cpu, torch.Tensor.is_cuda = False, True\n"

@@ -74,7 +74,10 @@ class LoopsInBackward(torch.autograd.Function):
 def test_a_loop_in_backward_overwrites_what_it_closes_over():
     x = torch.eye(2, requires_grad=True)
     torch.compile(lambda x: LoopsInBackward.apply(x), fullgraph=True)(x).sum().backward()
-    with fault("inductor.donate_no_buffers", "not close"):
+    is_mended = torch.__version__ >= "2.15"
+    with (
+        contextlib.nullcontext() if is_mended else fault("inductor.donate_no_buffers", "not close")
+    ):
         assert_close(x.grad, torch.full((2, 2), 9.0))  # two steps, and each triples the ones
 
 

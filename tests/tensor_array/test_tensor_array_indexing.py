@@ -85,5 +85,8 @@ def test_a_change_to_an_outer_tensor_runs_eagerly_or_raises(change):
     with pytest.raises(Exception, match="input mutation"):
         compiled(function)(x)
     torch.compiler.reset()
-    with pytest.warns(match="^while_loop runs eagerly: .*input mutation"):
+    # Newer torches give up sooner, where an assignment reads its index.
+    stops_at_the_index = change is assign and torch.__version__ >= "2.15"
+    reason = "_local_scalar_dense" if stops_at_the_index else "input mutation"
+    with pytest.warns(match=f"^while_loop runs eagerly: .*{reason}"):
         assert torch.compile(function, backend="aot_eager")(x).equal(function(x))

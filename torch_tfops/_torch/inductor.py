@@ -136,6 +136,8 @@ def donate_no_buffers() -> None:
 
     A loop body then overwrites inputs that are still needed, and gradients are silently wrong.
     """
+    if torch.__version__ >= "2.15":
+        return
     context = lazy.TracingContext.try_get()
     if context is not None and context.fw_metadata and context.fw_metadata.bw_donated_idxs:
         context.fw_metadata.bw_donated_idxs = []

@@ -60,6 +60,7 @@ def _trace_loop(self: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> 
         set_subgraph_inputs="flatten_manual",
         should_flatten_outputs=True,
         supports_input_mutation=False,
+        supports_aliasing=True,
     )
     rows.keep_in_step(graph)
     for node in graph.nodes:
@@ -118,7 +119,7 @@ def _reason(tx: Any, error: Exception) -> str:
     if isinstance(error, lazy.Unsupported):
         lines = [line.strip().removeprefix("Explanation: ") for line in str(error).splitlines()]
         return ". ".join(line.rstrip(".") for line in lines[:2] if line)
-    raised = tx.exn_vt_stack.get_current_exception()
+    raised = tx.exn_vt_stack._current_exception  # its getter's name varies with torch
     return ", ".join(str(x.as_python_constant()) for x in raised.args if x.is_python_constant())
 
 

@@ -16,6 +16,15 @@ torch._C._functorch._set_vmap_fallback_enabled(False)
 torch.ones((), requires_grad=True).backward()
 
 
+def _skip_without_torchscript(*args, **kwargs):
+    pytest.skip("this torch has no TorchScript", allow_module_level=True)
+
+
+# Torch 2.16 removed these. PyTorch Geometric 2.8 calls one of them when it is imported.
+if not hasattr(torch.jit, "script"):
+    torch.jit.script = torch.jit.trace = _skip_without_torchscript
+
+
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run tests marked exhaustive")
     parser.addoption("--brief", action="store_true", help="of the table, only representative ops")

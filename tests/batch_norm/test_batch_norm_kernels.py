@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from kernel_errors import KernelValueError
 from torch.testing import assert_close
 
 import torch_tfops as tfops
@@ -184,11 +185,12 @@ def test_internal_ops_check_each_argument(name):
     op, kinds = getattr(OPS, name), CALLS[name] + "x"
     args = [good[kind] for kind in kinds]
     op(*args)
+    refusals = KernelValueError, ValueError  # Python makes some of the checks
     for position, kind in enumerate(kinds):
         unlike_x = [array[:4], array.half()] if kind == "A" and position else []
         for value in bad[kind] + unlike_x:
             is_sparse = isinstance(value, torch.Tensor) and value.is_sparse
-            error, text = (RuntimeError, "[Ss]parse") if is_sparse else (ValueError, " must ")
+            error, text = (RuntimeError, "[Ss]parse") if is_sparse else (refusals, " must ")
             with pytest.raises(error, match=text):
                 op(*args[:position], value, *args[position + 1 :])
 
@@ -205,7 +207,7 @@ def test_huge_shapes_give_a_result_or_an_error():
 def test_a_second_term_needs_both_its_factors():
     array, vector = torch.ones(5, 3), torch.ones(3)
     for pair in (array, None), (None, vector):
-        with pytest.raises(ValueError, match="other and weight must be given together"):
+        with pytest.raises(KernelValueError, match="other and weight must be given together"):
             OPS._channel_affine(array, vector, vector, vector, *pair, [1])
 
 

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from kernel_errors import KernelValueError
 from torch.testing import assert_close
 
 from torch_tfops._core import native
@@ -83,7 +84,7 @@ def test_softplus_keeps_its_relative_precision(dtype, kernel_device):
     ],
 )
 def test_the_binding_checks_its_arguments(point, grad, formula, message, device):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(KernelValueError, match=message):
         GRADIENT(point.to(device), grad.to(device), formula, 0)
 
 

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from kernel_errors import KernelValueError
 from torch.testing import assert_close
 
 from torch_tfops.pooling import _portable
@@ -46,15 +47,15 @@ def test_each_bad_argument_raises(name, args):
     for position, arg in enumerate(args):
         for bad in spoiled(arg):
             is_sparse = isinstance(bad, torch.Tensor) and bad.is_sparse
-            error, text = (RuntimeError, "[Ss]parse") if is_sparse else (ValueError, "_pool")
+            error, text = (RuntimeError, "[Ss]parse") if is_sparse else (KernelValueError, "_pool")
             with pytest.raises(error, match=text):
                 op(*args[:position], bad, *args[position + 1 :])
 
 
 def test_what_has_no_kernel_raises():
-    with pytest.raises(ValueError, match="avg_pool: dtype int64 is not supported"):
+    with pytest.raises(KernelValueError, match="avg_pool: dtype int64 is not supported"):
         OPS._pool_average(INPUT.long(), AXES, 1)
-    with pytest.raises(ValueError, match="at most 255 elements"):
+    with pytest.raises(KernelValueError, match="at most 255 elements"):
         OPS._pool_max_with_taps(INPUT, [5, 3, 256, 2, 1, 1], 1, False)
     with pytest.raises(ValueError, match="one device"):
         OPS._pool_gather(INPUT, TAPS.to("meta"), AXES, 1)
@@ -79,7 +80,7 @@ def test_any_accepted_axes_give_the_portable_result():
         input = torch.randn(source.choice([2, 17]), *axes[::6], source.choice([1, 16, 64]))
         try:
             out = OPS._pool_average(input, axes, 1)
-        except ValueError:
+        except KernelValueError:
             continue
         accepted += 1
         assert_close(out, _portable.average(input, axes, 1))

@@ -169,6 +169,5 @@ torch.testing.assert_close(found, results(layers))
     "order", ["install first", pytest.param("PyG first", marks=pytest.mark.exhaustive)]
 )
 def test_pytorch_geometric(order):
-    if not importlib.util.find_spec("torch_geometric"):
-        pytest.skip("needs PyTorch Geometric")
+    pytest.importorskip("torch_geometric")
     subprocess.run([sys.executable, "-c", WITH_PYG, order], check=True)

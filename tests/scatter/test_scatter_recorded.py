@@ -17,15 +17,16 @@ def test_signatures():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("is_scripted", [False, True], ids=["eager", "scripted"])
 @pytest.mark.parametrize("name", scatter_cases.NAMES)
-def test_results(name, device):
-    function = getattr(scatter, name)
-    scripted, names = torch.jit.script(function), scatter_cases.NAMES
+def test_results(name, is_scripted, device):
+    function, names = getattr(scatter, name), scatter_cases.NAMES
+    if is_scripted:
+        function = torch.jit.script(function)
     seeds = [seed for seed in OUTCOMES if names[seed % len(names)] == name]
     assert len(seeds) > 30
     for seed in seeds:
         case = scatter_cases.make(seed).to(device)
-        for form in function, scripted:
-            with torch.jit.optimized_execution(False):  # which would fuse each new shape
-                found = [tensor.cpu() for tensor in case.outcome(form)]
-            scatter_record.check(seed, case, found, OUTCOMES[seed])
+        with torch.jit.optimized_execution(False):  # which would fuse each new shape
+            found = [tensor.cpu() for tensor in case.outcome(function)]
+        scatter_record.check(seed, case, found, OUTCOMES[seed])

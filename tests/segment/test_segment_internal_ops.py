@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from kernel_errors import KernelValueError
 
 import torch_tfops
 
@@ -99,7 +100,7 @@ def test_no_expanded_operand_overflows_a_size():
 
 
 def test_dtypes_without_a_kernel_raise():
-    with pytest.raises(ValueError, match="must be real, got complex64"):
+    with pytest.raises(KernelValueError, match="must be real, got complex64"):
         torch.ops.tfops._segment_reduce(ROWS.cfloat(), IDS, 2, "max", None)
-    with pytest.raises(ValueError, match="int64 has no derivative"):
+    with pytest.raises(KernelValueError, match="int64 has no derivative"):
         torch.ops.tfops._segment_spread(SEGMENTS.long(), IDS, "sum")

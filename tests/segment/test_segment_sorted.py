@@ -5,6 +5,7 @@ import io
 import numpy as np
 import pytest
 import torch
+from kernel_errors import KernelValueError
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import grad, jacrev, jvp, vmap
 from torch.testing import assert_close
@@ -155,7 +156,7 @@ def test_bad_ids(ids, count, error, message):
         ),
         (
             lambda: vmap(lambda i: tfops.segment_sum([1, 2], i, 2))(torch.tensor([[0, 1], [1, 0]])),
-            ValueError,
+            KernelValueError,
             "batch member 1: segment_ids has 0 at position 1",
         ),
         (lambda: tfops.sparse_segment_sum([1], [0, 0], [0]), ValueError, "indices has length 2"),

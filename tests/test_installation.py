@@ -145,6 +145,14 @@ def test_a_small_build_from_the_sdist_runs_outside_the_checkout(tmp_path, isa):
     assert "TFOPS_DTYPES" in result.stderr
 
 
+def test_no_kernel_calls_into_another_instruction_set():
+    """A build may leave that one out, as `./dev example` does, and would then fail to load."""
+    sources = [path for path in (ROOT / "csrc").rglob("*") if path.is_file()]
+    named = re.compile(rb"\b(?:baseline|avx2|avx512)::")
+    assert len(sources) > 50
+    assert [path for path in sources if named.search(path.read_bytes())] == []
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instructions")
 def test_no_kernel_fuses_a_multiply_and_add():
     """One that did would round differently from the other instruction sets."""

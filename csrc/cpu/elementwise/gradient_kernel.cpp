@@ -37,11 +37,7 @@ void loop(void* out, const void* point, const void* grad, int64_t count, double 
 GradLoop gradient_loop(ScalarType dtype, Formula formula) {
   GradLoop found = nullptr;
   visit_dtype(dtype, GradCall::op, [&]<class T>() {
-    if constexpr (kIsComplex<T> && kVectorBytes > 16) {  // a number at a time, so no faster here
-      found = baseline::gradient_loop(dtype, formula);
-    } else {
-      visit_formula<T>(formula, [&]<Formula kFormula>() { found = loop<kFormula, T>; });
-    }
+    visit_formula<T>(formula, [&]<Formula kFormula>() { found = loop<kFormula, T>; });
   });
   return found;
 }

@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from kernel_errors import KernelValueError
 from torch.testing import assert_close
 
 import torch_tfops as tfops
@@ -13,6 +12,7 @@ from torch_tfops.batch_norm import _portable
 
 from batch_norm_reference import huge_values
 from instruction_sets import using_isa
+from kernel_errors import KernelValueError
 from op_info import FLOATS
 
 pytestmark = pytest.mark.kernel

@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 import torch
-from kernel_errors import KernelValueError
 from torch.testing import assert_close
 
 from torch_tfops._core import native
@@ -12,6 +11,7 @@ from torch_tfops.elementwise._primitives import Gradient
 
 from elementwise_operands import FORMULAS_AND_DTYPES, VIEWS, mixed_pairs
 from instruction_sets import using_isa
+from kernel_errors import KernelValueError
 from op_info import random_tensor
 
 pytestmark = pytest.mark.kernel

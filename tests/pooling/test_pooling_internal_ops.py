@@ -5,10 +5,11 @@ import random
 
 import pytest
 import torch
-from kernel_errors import KernelValueError
 from torch.testing import assert_close
 
 from torch_tfops.pooling import _portable
+
+from kernel_errors import KernelValueError
 
 pytestmark = pytest.mark.kernel
 

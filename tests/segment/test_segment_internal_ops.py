@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from kernel_errors import KernelValueError
 
 import torch_tfops
+
+from kernel_errors import KernelValueError
 
 pytestmark = pytest.mark.kernel
 

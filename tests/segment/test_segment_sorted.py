@@ -5,7 +5,6 @@ import io
 import numpy as np
 import pytest
 import torch
-from kernel_errors import KernelValueError
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import grad, jacrev, jvp, vmap
 from torch.testing import assert_close
@@ -13,6 +12,7 @@ from torch.testing import assert_close
 import torch_tfops as tfops
 from torch_tfops.segment._ids._primitives import SortedEnds
 
+from kernel_errors import KernelValueError
 from segment_messages import looped, with_gradients
 
 INF = torch.inf

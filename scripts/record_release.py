@@ -9,6 +9,10 @@ import importlib
 import inspect
 import json
 import pkgutil
+import runpy
+import subprocess
+import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -53,10 +57,10 @@ def signatures(module_name: str) -> Iterator[tuple[str, str | None]]:
         yield name, parameters_of(item)
         bases = item.__mro__ if inspect.isclass(item) else ()
         ours = [base for base in bases if base.__module__.startswith("torch_tfops")]
-        for member in sorted({member for base in ours for member in vars(base)}):
+        members = {member for base in ours for member in vars(base)}
+        for member in sorted(x for x in members if is_public(x) or x == "__init__"):
             value = getattr(item, member)
-            is_ours = getattr(value, "__module__", "torch_tfops").startswith("torch_tfops")
-            if is_ours and (is_public(member) or member == "__init__"):
+            if getattr(value, "__module__", "torch_tfops").startswith("torch_tfops"):
                 yield f"{name}.{member}", parameters_of(value)
 
 
@@ -200,7 +204,41 @@ def converted() -> Cases:
     weight = tf.Variable([2.0, 3.0], name="scale/weight")
     function = tf.function(lambda x: tf.gather(x * weight, [1, 0]), [tf.TensorSpec([None, 2])])
     uses = [f"it({wave(3, 2)})", f"it.double()(x={wave(2, 2)})", "list(it.state_dict())"]
-    return {"ConvertedModule": (convert.from_function(function), uses)}
+    return {
+        "ConvertedModule": (convert.from_function(function), uses),
+        "from Keras": (convert.from_keras(keras_network()), NETWORK_USES),
+    }
+
+
+def keras_network() -> Any:
+    """Its source calls our functions, and holds helpers for its loop."""
+    import keras
+
+    keras.utils.set_random_seed(0)
+    parts = keras.layers
+    stack = [parts.Conv1D(3, 2, padding="same", name="conv"), parts.BatchNormalization(name="norm")]
+    stack += [parts.MaxPooling1D(name="pool"), parts.GRU(2, name="gru"), parts.Dense(2, name="out")]
+    return keras.Sequential([keras.Input([None, 2], name="x"), *stack], name="net")
+
+
+NETWORK_USES = [
+    f"it({wave(2, 6, 2)})",
+    f"torch.autograd.grad(it({wave(1, 4, 2)}).sum(), it.net.conv.kernel)",
+    "list(it.state_dict())",
+]
+
+
+def write_source(folder: Path) -> None:
+    """Runs the converter's command, which writes `model.py` and `state_dict.pt`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        keras_network().save(file := f"{scratch}/net.keras")
+        subprocess.run([sys.executable, "-m", "torch_tfops", "convert", file, folder], check=True)
+
+
+def load_source(folder: Path) -> torch.nn.Module:
+    model = runpy.run_path(str(folder / "model.py"))["Model"]()
+    model.load_state_dict(torch.load(folder / "state_dict.pt"))
+    return model
 
 
 class Families(torch.nn.Module):
@@ -229,6 +267,52 @@ class Loops(torch.nn.Module):
         return array.stack(), tfops.scan(torch.add, x)
 
 
+class NestedLoops(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(2))
+
+    def forward(self, x: Tensor, steps: Tensor) -> Tensor:
+        def step(index: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
+            total = tfops.foldr(lambda a, row: (a * self.weight + row).tanh(), x, total)
+            return index + 1, total + x[index]
+
+        return tfops.while_loop(lambda i, _: i < steps, step, (0, x[0]))[1]
+
+
+class Scatters(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.bags = tfops.nn.EmbeddingBag(4, 2, mode="mean")
+
+    def forward(self, x: Tensor, index: Tensor, offsets: Tensor) -> tuple[Tensor, ...]:
+        return (
+            tfops.scatter.scatter_mean(x, index, 0, dim_size=3),
+            *tfops.scatter.scatter_max(x, index, 0, dim_size=3),
+            tfops.scatter.scatter_softmax(x, index, 0, dim_size=3),
+            tfops.scatter.segment_csr(x, offsets, reduce="min"),
+            self.bags(index, offsets[:-1]),
+            tfops.image.resize(x[None, :, :, None], [3, 3]),
+        )
+
+
+class Attention(torch.nn.Module):
+    def __init__(self) -> None:
+        from torch_tfops import pyg
+
+        super().__init__()
+        self.layers = torch.nn.ModuleList(
+            [
+                pyg.GATConv(2, 1, 2, add_self_loops=False),
+                pyg.GATv2Conv(2, 1, 2, add_self_loops=False),
+                pyg.TransformerConv(2, 1, 2),
+            ]
+        )
+
+    def forward(self, x: Tensor, edges: Tensor) -> list[Tensor]:
+        return [layer(x, edges) for layer in self.layers]
+
+
 class Pytrees(torch.nn.Module):
     def forward(self, array: Any, groups: Any) -> Any:
         return array.write(1, tfops.segment_reduce(array.read(0), groups, "sum"))
@@ -248,7 +332,18 @@ def programs() -> Cases:
     gradient = f"torch.autograd.grad((m := it.module())({images})[0].sum(), m.filters)"
     steps = f"{wave(3, 2)}, torch.tensor({{}})"
     trees = "tfops.TensorArray(torch.float32, 2).write(0, [1.0, 2.0]), tfops.Segments([1, 1], 2)"
+    scatters = f"{wave(4, 2)}, torch.tensor([2, 0, 2, 0]), torch.tensor([0, 1, 1, 4])"
+    graph = f"{wave(3, 2)}, torch.tensor([[0, 1, 2, 2], [1, 0, 1, 0]])"
+
+    def trained(arguments: str) -> list[str]:
+        total = f"sum(map(torch.Tensor.sum, map(torch.sin, (m := it.module())({arguments}))))"
+        gradients = f"torch.autograd.grad({total}, [*m.parameters()], materialize_grads=True)"
+        return [f"it.module()({arguments})", gradients]
+
     return {
+        "nested_loops": (export(NestedLoops(), steps.format(2)), trained(steps.format(3))),
+        "scatters": (export(Scatters(), scatters), trained(scatters)),
+        "attention": (export(Attention(), graph), trained(graph)),
         "families": (export(Families(), images, [{0: Dim.DYNAMIC}] * 2), [more, gradient]),
         "loops": (export(Loops(), steps.format(2)), [f"it.module()({steps.format(3)})"]),
         "pytrees": (export(Pytrees(), trees), [f"it.module()({trees}).stack()"]),
@@ -274,8 +369,8 @@ def record(folder: Path) -> None:
     torch.manual_seed(0)
     modules = public_modules()
     pickles, exported = {group: make() for group, make in PICKLES.items()}, programs()
-    saved = {type(it) for cases in pickles.values() for it, _ in cases.values()}
-    if missing := public_classes(modules) - saved:
+    objects = [it for cases in pickles.values() for it, _ in cases.values()]
+    if missing := public_classes(modules) - {cls for it in objects for cls in type(it).__mro__}:
         raise SystemExit(f"add a case to this script for each of {missing}")
 
     folder.mkdir(parents=True)
@@ -283,6 +378,7 @@ def record(folder: Path) -> None:
         torch.save({name: it for name, (it, _) in cases.items()}, folder / f"{group}.pt")
     for name, (program, _) in exported.items():
         torch.export.save(program, folder / f"{name}.pt2")
+    write_source(folder / "converted")
 
     def outcomes(cases: Cases) -> dict[str, Any]:
         return {
@@ -295,6 +391,7 @@ def record(folder: Path) -> None:
         "schemas": schemas(),
         "pickles": {group: outcomes(cases) for group, cases in pickles.items()},
         "programs": outcomes(exported),
+        "sources": outcomes({"converted": (load_source(folder / "converted"), NETWORK_USES)}),
     }
     (folder / "release.json").write_text(as_json(manifest) + "\n", encoding="utf-8")
 

@@ -30,7 +30,7 @@ def each_recorded(section):
     cases = [
         pytest.param(folder, name, recorded, id=f"{folder.name}-{name}")
         for folder, release in RELEASES.items()
-        for name, recorded in release[section].items()
+        for name, recorded in release.get(section, {}).items()
     ]
     return pytest.mark.parametrize(("folder", "name", "recorded"), cases)
 
@@ -161,6 +161,11 @@ def test_saved_programs(folder, name, recorded):
     if torch.__version__ < saved_by.rpartition(".")[0]:
         pytest.skip(f"torch need not load a program that the later torch {saved_by} saved")
     assert_behaves(name, torch.export.load(folder / f"{name}.pt2"), recorded)
+
+
+@each_recorded("sources")
+def test_written_models(folder, name, recorded):
+    assert_behaves(name, recorder.load_source(folder / name), recorded)
 
 
 @pytest.mark.parametrize("group", recorder.PICKLES)

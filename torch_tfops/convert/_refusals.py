@@ -1,8 +1,12 @@
-"""Collects all that a graph uses and we do not support, for one error."""
+"""Collects all that a graph uses and we do not support, and tells what is safe to run."""
+
+import re
 
 import torch
 
-from torch_tfops.convert._graph import Node
+from torch_tfops.convert._graph import Node, walk
+from torch_tfops.convert._passes.seeds import RANDOM
+from torch_tfops.convert._table.registry import is_built_in
 
 _NAMES_SHOWN = 3
 _REASONS = {
@@ -17,13 +21,35 @@ _REASONS = {
     "WriteFile": "file access",
     "XlaCallModule": "compiled XLA code, as from jax2tf",
 }
+# Ops that compute on strings or their sparse and ragged containers. A `Proto` op may read a file.
+_ON_STRINGS = re.compile(
+    r"(?!.*(Proto|Dataset|Accumulator|Apply))"
+    r"(String|Unicode|(Static)?Regex|Decode|Encode|Parse|Sparse|Ragged|Unique|(Des|S)erialize).*"
+    r"|AsString|Substr|ReduceJoin|UnsortedSegmentJoin|Fingerprint|ExtractJpegShape"
+    r"|(DenseTo(Dense|Sparse))?Set(Operation|Size)"
+)
+_OURS = "Const", "_Input", "_Variable", "_Assert", "_If", "_Case", "_While"
+
+
+def is_pure(node: Node) -> bool:
+    """Whether the node is known to compute from its inputs alone: no file, callback or state."""
+    if not all(is_pure(x) for region in node.regions for x in walk(region)):
+        return False
+    if node.op in _OURS:
+        return True
+    has_state = node.is_effect or node.op in (*RANDOM, "ReadVariableOp")
+    return not has_state and bool(is_built_in(node.op) or _ON_STRINGS.fullmatch(node.op))
 
 
 def explain(node: Node) -> str:
     """Why an op has no entry."""
     dtypes = [x.type.dtype for x in (*node.inputs, *node.outputs)]
     if node.op == "Placeholder" and dtypes == ["resource"]:
-        return "a table, or another resource that is not a variable"
+        return "a resource that is neither a variable nor a table that is only read"
+    if "Table" in node.op:
+        return "a table that the graph changes, or that no initialiser, asset or checkpoint fills"
+    if node.op.startswith("TensorArrayGrad"):
+        return "the gradient of an array: convert the forward graph"
     if node.op.startswith("Stateless") and "Random" in node.op:
         return "random numbers that a fixed seed must repeat"
     return _REASONS.get(node.op, "strings" if "string" in dtypes else "no entry in the table")

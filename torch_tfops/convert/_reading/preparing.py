@@ -14,7 +14,7 @@ from torch_tfops.convert._graph import (
     walk,
 )
 from torch_tfops.convert._model import Model
-from torch_tfops.convert._passes import arrays, plumbing, seeds
+from torch_tfops.convert._passes import arrays, cuts, plumbing, seeds, tables
 from torch_tfops.convert._passes.pruning import prune
 from torch_tfops.convert._reading.inference import infer
 from torch_tfops.convert._reading.parsing import Parser
@@ -30,14 +30,15 @@ def prepare(model: Model) -> Region:
     sources = [_find(root, name) for name in model.inputs]
     if len(set(sources)) < len(sources):
         raise ValueError(f"convert: the inputs must differ, got {model.inputs}")
-    is_cut = any(x.node.op not in _PLACEHOLDERS for x in sources)
+    starts_later = any(x.node.op not in _PLACEHOLDERS for x in sources)
     params = [Node(x.node.name, "_Input", [], {}, [x.type]) for x in sources]
     _bind(root, model, dict(zip(sources, params, strict=True)))
 
     plumbing.simplify(root)
     seeds.drop_seeds(root)
     plumbing.read_constant_variables_in_place(root)
-    rewrite(root, arrays.as_list_op)
+    arrays.as_lists(root)
+    tables.as_lookups(root, model.table_of)
     # Pruning must spare the inputs, and for now their sources, which give them their shapes.
     root.results += [param[0] for param in params]
     prune(root)
@@ -47,12 +48,35 @@ def prepare(model: Model) -> Region:
     upstream = ancestors(x.node for param in params for x in param.inputs)
     for param in params:
         param.inputs = []
-    if is_cut:
+    if starts_later:
         _drop_what_was_cut_off(root, params, upstream)
     root.params, root.nodes = params, [node for node in root.nodes if node not in params]
     prune(root)
     arrays.mark_growing(root)
+    if model.is_cut:
+        _keep_middle(root, model)
     return root
+
+
+def uses_strings(model: Model) -> bool:
+    """Whether it may. This is much quicker than `prepare`."""
+    root = Parser(model.graph_def).region(model.results, model.updates)
+    plumbing.simplify(root)
+    prune(root)
+    return any(map(cuts.handles_strings, root.nodes))
+
+
+def _keep_middle(root: Region, model: Model) -> None:
+    """Each mode of a model is a graph of its own, and all must take the same tensors."""
+    cut = cuts.find(root)
+    added = [x for x in model.arguments.values() if isinstance(x, int) and x >= len(root.params)]
+    if cut is None or len(cut.start.results) != len(added):
+        raise NotImplementedError(
+            "convert: the model treats its strings differently in training and in inference. "
+            "Name the tensors that come after them in `inputs`."
+        )
+    cuts.keep_middle(root, cut)
+    prune(root)
 
 
 def _find(root: Region, text: str) -> Output:
@@ -76,7 +100,9 @@ def _bind(root: Region, model: Model, params: dict[Output, Node]) -> None:
             attrs = {"variable": value, "is_reference": node.op in ("Variable", "VariableV2")}
             node.op, node.attrs = "_Variable", attrs
             node.types = [Type(value.value.dtype, tuple(value.value.shape))]
-        elif isinstance(value, Tensor):
+        elif isinstance(value, Variable):  # of strings
+            node.op, node.attrs, node.types = "Const", {"value": value.value}, [Type("string")]
+        elif value is not None:
             node.op, node.attrs = "Const", {"value": value}
         if not any(x in params for x in node.outputs):
             return None

@@ -98,3 +98,46 @@ def scored_suppression(
         raise NotImplementedError("soft_nms_sigma above 0")
     chosen = non_max_suppression(boxes, scores, most, iou_threshold, lowest)
     return chosen, scores.detach()[chosen], chosen.new_full((), chosen.size(0))
+
+
+@op("CombinedNonMaxSuppression")
+@helper
+def combined_suppression(
+    boxes: Tensor,
+    scores: Tensor,
+    most_per_class: int,
+    most: int,
+    iou_threshold: float,
+    lowest: float,
+    *,
+    pad_per_class: bool,
+    clip_boxes: bool,
+) -> Any:
+    """Suppresses within each class, and keeps each image's best boxes, padded with zeros.
+
+    `boxes` are `[batch, boxes, 1 or classes, 4]`, and `scores` are `[batch, boxes, classes]`.
+    """
+    batch, _, classes = scores.shape
+    size = min(most, most_per_class * classes) if pad_per_class else most
+    boxes = boxes.expand(-1, -1, classes, -1)
+    # For each result: its box, its class, and whether it is more than padding.
+    found = torch.zeros(3, batch, size, dtype=torch.int64, device=scores.device)
+    for image in range(batch):
+        chosen = [found.new_zeros(2, 0)]
+        for label in (scores[image] > lowest).any(0).nonzero().flatten().tolist():
+            own = boxes[image, :, label].detach(), scores[image, :, label].detach()
+            places = non_max_suppression(*own, most_per_class, iou_threshold, lowest).long()
+            chosen.append(torch.stack([places, torch.full_like(places, label)]))
+        pairs = torch.cat(chosen, 1)
+        best = scores[image, pairs[0], pairs[1]].argsort(descending=True, stable=True)[:size]
+        found[:2, image, : len(best)], found[2, image, : len(best)] = pairs[:, best], 1
+    places, labels, is_valid = found[0], found[1], found[2].bool()
+    images = torch.arange(batch, device=scores.device)[:, None].expand(batch, size)
+    index = images[is_valid], places[is_valid], labels[is_valid]
+    kept = boxes[index].clamp(0, 1) if clip_boxes else boxes[index]
+    return (
+        boxes.new_zeros(batch, size, 4).index_put((is_valid,), kept),
+        scores.new_zeros(batch, size).index_put((is_valid,), scores[index]),
+        labels.to(scores.dtype),
+        is_valid.sum(1).int(),
+    )

@@ -26,6 +26,8 @@ CALLS = {
     "explicit": (lambda x, w: tfops.conv2d(x, w, 1, PADS, "NCHW"), (2, 3, 10, 4), (2, 3, 3, 2)),
     "conv3d": (lambda x, w: tfops.conv3d(x, w, 2, "SAME"), (2, 3, 10, 3, 2), (2, 1, 2, 2, 2)),
     "transposed": (transposed, (2, 3, 10, 3), (3, 4, 4, 3)),
+    "gaps": (lambda x, w: tfops.conv2d(x, w, [2, 3], "SAME"), (2, 5, 10, 3), (1, 2, 3, 2)),
+    "transposed gaps": (transposed, (2, 3, 10, 3), (1, 1, 4, 3)),
     "depthwise": (
         lambda x, w: tfops.depthwise_conv2d(x, w, 1, "SAME", dilations=2),
         (2, 4, 10, 3),

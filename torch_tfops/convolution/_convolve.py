@@ -1,7 +1,7 @@
 """Hands a checked call to torch's convolution.
 
 Moving the channels makes a view, which torch takes as its channels-last format. Torch pads both
-sides alike, so only uneven padding costs a copy of the input.
+sides alike, so only uneven padding, or a geometry that `_packing.py` avoids, costs a copy.
 """
 
 import operator
@@ -15,8 +15,9 @@ from torch.nn import functional
 from torch_tfops._dtensor.detection import has_dtensor, is_dtensor
 from torch_tfops._torch import strides
 from torch_tfops._torch.tracing import is_compiling, is_exporting, is_in_func_transform, is_static
+from torch_tfops.convolution import _packing
 from torch_tfops.convolution._arguments import Geometry
-from torch_tfops.convolution._padding import crop_for, padding_for
+from torch_tfops.convolution._padding import Crop, crop_for, padding_for
 
 
 def convolve(op: str, input: Tensor, filters: Tensor, geometry: Geometry, groups: int) -> Tensor:
@@ -25,10 +26,23 @@ def convolve(op: str, input: Tensor, filters: Tensor, geometry: Geometry, groups
 
         return by_batch(convolve, op, input, filters, geometry, groups)
     x, weight = _to_torch(input, filters, geometry, groups)
-    pads = [padding_for(op, axis, size, filters, geometry) for axis, size in enumerate(x.shape[2:])]
+    sizes = x.shape[2:]
+    pads = [padding_for(op, axis, size, filters, geometry) for axis, size in enumerate(sizes)]
+    placements = [(pad.before + pad.both_sides, pad.windows) for pad in pads]
+    if packed := _packing.axes_to_pack(sizes, placements, filters, geometry):
+        for each in packed:
+            pads[each.number] = pads[each.number].by_copy()
+        geometry = _packing.packed_geometry(geometry, packed)
+    has_spare = _packing.needs_spare_window(x, pads[-1].windows, geometry)
     if any(pad.needs_copy for pad in pads):
         x = functional.pad(x, [side for pad in pads[::-1] for side in (pad.before, pad.after)])
+    if packed:
+        x = _packing.pack(x, packed, geometry.channel_dim)
+    if has_spare:
+        x = functional.pad(x, [0, geometry.strides[-1]])
     out = _call_torch(x, weight, geometry, groups, [pad.both_sides for pad in pads])
+    if has_spare:
+        out = out.narrow(-1, 0, pads[-1].windows)
     for axis, pad in enumerate(pads):
         out = out if pad.has_windows else out.narrow(2 + axis, 0, 0)
     return _from_torch(out, input, geometry)
@@ -49,8 +63,15 @@ def convolve_transposed(
     ]
     if any(crop.is_empty for crop in crops):  # which torch refuses, so give it zeros
         x = functional.pad(x, [side for crop in crops[::-1] for side in (0, int(crop.is_empty))])
+    placements = [(c.start + c.both_sides, n) for c, n in zip(crops, x.shape[2:], strict=True)]
+    if packed := _packing.axes_to_pack(sizes, placements, filters, geometry):
+        for each in packed:
+            crops[each.number] = Crop(each.before, 0, 0)
+        geometry = _packing.packed_geometry(geometry, packed)
     both_sides, extra = [crop.both_sides for crop in crops], [crop.extra for crop in crops]
     out = _call_torch(x, weight, geometry, groups, both_sides, extra)
+    if packed:
+        out = _packing.unpack(out, packed, geometry.channel_dim)
     for axis, crop in enumerate(crops):
         out = out.narrow(2 + axis, crop.start, sizes[axis])
     return _from_torch(out, input, geometry)

@@ -11,11 +11,18 @@ from torch_tfops.convolution._arguments import Geometry
 
 
 class Padding(NamedTuple):
+    windows: int  # that torch computes, which is at least 1
     both_sides: int = 0  # which the convolution adds itself
     before: int = 0
     after: int = 0
     needs_copy: bool = False
     has_windows: bool = True
+
+    def by_copy(self) -> "Padding":
+        """The same padding, none of it left to the convolution."""
+        before, after = self.before + self.both_sides, self.after + self.both_sides
+        needs_copy = self.needs_copy or self.both_sides > 0
+        return Padding(self.windows, 0, before, after, needs_copy, self.has_windows)
 
 
 class Crop(NamedTuple):
@@ -39,21 +46,24 @@ def padding_for(op: str, axis: int, size: int, filters: Tensor, geometry: Geomet
 
     padded = before + size + after
     if size == 0:  # which torch refuses, so give it zeros
-        return Padding(after=max(padded, extent), needs_copy=True, has_windows=padded >= extent)
+        zeros = max(padded, extent)
+        windows = (zeros - extent) // stride + 1
+        return Padding(windows, after=zeros, needs_copy=True, has_windows=padded >= extent)
     if padded < extent:
         raise ValueError(
             f"{op}: the filter must fit in the input: in spatial dimension {axis} it spans "
             f"{extent}, but the input has {padded} with its padding"
         )
 
+    last_window = (padded - extent) // stride
     # Even padding serves if it gives as many windows. Asking a symbolic size would add a guard.
     if is_static(before) and is_static(after):
-        last_window = (padded - extent) // stride
-        if before == after or (
+        is_even = before == after or (
             is_static(size) and (size + 2 * before - extent) // stride == last_window
-        ):
-            return Padding(both_sides=operator.index(before))
-    return Padding(before=before, after=after, needs_copy=True)
+        )
+        if is_even and before < extent:  # oneDNN can crash on a window that is all padding
+            return Padding(last_window + 1, both_sides=operator.index(before))
+    return Padding(last_window + 1, before=before, after=after, needs_copy=True)
 
 
 def crop_for(
@@ -79,7 +89,7 @@ def crop_for(
     if not (is_static(before) and is_static(beyond)) or size == 0:
         return Crop(before, 0, stride - 1)
     before, beyond = operator.index(before), operator.index(beyond)
-    both_sides = max(min(before, beyond), 0)
+    both_sides = max(min(before, beyond, extent - 1), 0)
     return Crop(before - both_sides, both_sides, max(-beyond, 0))
 
 

@@ -14,7 +14,9 @@ from torch_tfops.convert._passes.seeds import RANDOM
 from torch_tfops.convert._reading import protos
 from torch_tfops.convert._recording import Recorder, Value, recording, unpack
 from torch_tfops.convert._refusals import Refusals, check_types, explain
+from torch_tfops.convert._state import State
 from torch_tfops.convert._table import TABLE
+from torch_tfops.convert._table.layers import DRAWING
 from torch_tfops.convert._table.registry import Entry, wants_list
 from torch_tfops.convert._values import Values
 
@@ -24,9 +26,10 @@ _LARGEST_FOLDED = 256  # a larger constant is made only from one as large, so th
 class Builder:
     """With `observer`, the graph reports each tensor to that attribute of the module."""
 
-    def __init__(self, observer: str | None = None) -> None:
+    def __init__(self, state: State, observer: str | None = None) -> None:
         self.recorder = Recorder()
         self.values = Values(self.recorder)
+        self.values.state = state
         self.refusals = Refusals()
         self.observer = observer
 
@@ -34,7 +37,7 @@ class Builder:
         for node in nodes:
             if node.op == "_Variable" or node[0].constant is not None:
                 continue
-            self.recorder.origin = node.name
+            self.recorder.origin, self.recorder.op = node.name, node.op
             try:
                 results = self._control(node) if node.regions else self._op(node)
             except fx.proxy.TraceError:
@@ -76,7 +79,7 @@ class Builder:
         if any(x is None for x in inputs):
             return None
 
-        is_pure = entry.is_built_in and not node.is_effect and node.op not in RANDOM
+        is_pure = entry.is_built_in and not node.is_effect and node.op not in (*RANDOM, *DRAWING)
         if is_pure and not any(isinstance(x, Value) for x in inputs):
             if not all(isinstance(x, Tensor) for x in inputs):
                 results = _sizes.compute(node, inputs, lambda xs: self._fold(node, entry, xs))

@@ -40,11 +40,14 @@ class Model:
     # The graph of the other mode. Its inputs and results have the same names as ours, and its
     # `value_of` gives the very same tensor for a variable that both have.
     other_mode: "Model | None" = None
+    why_one_mode: str | None = None  # if the source has another, which the module cannot follow
     loss: str | None = None  # the tensor that sums the loss terms that depend on the inputs
     # Graphs with no inputs, on the same variables, by the name of the method that each becomes.
     methods: dict[str, "Model"] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)  # why, for each method that is not there
     true_gradients: bool = False  # so a custom gradient is replaced by that of its forward ops
     is_from_file: bool = False  # so its constants may be weights, whatever their names
+    layer_types: dict[str, str] = field(default_factory=dict)  # Keras's classes, by layer name
 
     @property
     def modes(self) -> dict[bool, "Model"]:
@@ -55,7 +58,11 @@ class Model:
         other = replace(self.other_mode, **{name: getattr(self, name) for name in shared})
         if self.run is None:
             other.run = None
-        return {bool(self.training): replace(self, other_mode=None), not self.training: other}
+        pairs = (bool(self.training), self), (not self.training, other)
+        return {
+            mode: replace(x, training=mode, other_mode=None, why_one_mode="only one was converted")
+            for mode, x in pairs
+        }
 
     def taking(self, later: Sequence[str]) -> "Model":
         """Puts later tensors before the inputs. Those that nothing needs any more are dropped."""

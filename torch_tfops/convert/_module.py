@@ -12,7 +12,7 @@ import torch
 class ConvertedModule(torch.nn.Module):
     """A converted model. `source` is the Python that it runs, as the command line writes it.
 
-    A pickle holds that source and the tensors, and names nothing else of ours but this class.
+    A pickle holds that source, the tensors, and the few layers of `tfops.nn` that it uses.
     Called with a source, the class runs it, and makes a module whose state is zeros.
 
     Example:
@@ -26,7 +26,7 @@ class ConvertedModule(torch.nn.Module):
 
     def __new__(cls, source: str | None = None) -> "ConvertedModule":
         # Torch makes replicas from the class of an instance, with no arguments.
-        return super().__new__(cls if source is None else _class_of(source))
+        return super().__new__(cls if source is None else _run(source)._Converted)
 
     def __init__(self, source: str) -> None:
         super().__init__()
@@ -34,17 +34,34 @@ class ConvertedModule(torch.nn.Module):
     def __reduce__(self) -> tuple[Any, ...]:
         return ConvertedModule, (self.source,), self.__getstate__()
 
+    @staticmethod
+    def _empty_layer(source: str, name: str) -> Any:
+        """Pickles name this, to rebuild a layer whose class is in the source."""
+        layer_class = getattr(_run(source), name)
+        return layer_class.__new__(layer_class)
 
-def _class_of(source: str) -> Any:
+    _empty_layer.__func__.__module__ = __module__  # type: ignore[attr-defined]
+
+
+def _reduce_layer(layer: Any) -> tuple[Any, ...]:
+    source = sys.modules[layer.__module__]._Converted.source
+    return ConvertedModule._empty_layer, (source, type(layer).__name__), layer.__getstate__()
+
+
+def _run(source: str) -> Any:
     # Dynamo imports a function's module by name, and tracebacks read its lines.
     name = f"converted_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     if name not in sys.modules:
         module, file = ModuleType(name), f"<{name}>"
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
         exec(compile(source, file, "exec"), vars(module))
+        for item in vars(module).values():
+            is_layer = isinstance(item, type) and issubclass(item, torch.nn.Module)
+            if is_layer and item.__module__ == name:
+                item.__reduce__ = _reduce_layer
         members = {"source": source, "__module__": ConvertedModule.__module__}
         vars(module)["_Converted"] = type(
             "ConvertedModule", (ConvertedModule, module.Model), members
         )
         sys.modules[name] = module
-    return sys.modules[name]._Converted
+    return sys.modules[name]

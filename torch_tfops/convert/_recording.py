@@ -52,13 +52,14 @@ class Recorder(fx.proxy.GraphAppendingTracer):
     def __init__(self) -> None:
         super().__init__(fx.Graph())
         self.origin: str | None = None  # the name of the TensorFlow node at work
+        self.op: str | None = None  # and its op
 
     def proxy(self, node: fx.Node) -> Value:
         return Value(node, self)
 
     def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any) -> fx.Node:
         node = self.graph.create_node(kind, target, args, kwargs, "node")
-        node.meta["origin"] = self.origin
+        node.meta |= {"origin": self.origin, "op": self.op}
         return node
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -70,8 +71,8 @@ class Recorder(fx.proxy.GraphAppendingTracer):
     def attribute(self, path: str) -> Any:
         return self.create_proxy("get_attr", path, (), {})
 
-    def output(self, value: Any) -> None:
-        self.create_node("output", "output", (self.create_arg(value),), {})
+    def output(self, value: Any) -> fx.Node:
+        return self.create_node("output", "output", (self.create_arg(value),), {})
 
     def define(self, name: str, count: int, body: Callable[..., Any]) -> Any:
         """An inner function of `count` parameters. Its graph may use nodes of the outer ones."""

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from torch_tfops.convert._builder import Builder
 from torch_tfops.convert._graph import Names, Region
 from torch_tfops.convert._model import Model, Sparse
 from torch_tfops.convert._recording import DEVICE, helper, recording, torch
 from torch_tfops.convert._refusals import check_types
-from torch_tfops.convert._state import identifier
+from torch_tfops.convert._state import LOSS_METHOD, State, identifier
 from torch_tfops.convert._table.state import check
 
 
@@ -45,13 +45,14 @@ def sparse_parts(value: Any) -> Any:
     return value.indices().T, value.values(), list(value.shape)
 
 
-def build(model: Model, root: Region, observer: str | None = None) -> Builder:
-    builder = Builder(observer)
+def build(
+    model: Model, root: Region, arguments: dict[str, Any], state: State, observer: str | None
+) -> fx.Graph:
+    """With `model.loss`, that is the region's last result, and the graph returns it second."""
+    builder = Builder(state, observer)
     with recording(builder.recorder):
         names = Names(["self"])
-        given = {
-            names.fresh(identifier(key)): x for key, x in needed_arguments(model, root).items()
-        }
+        given = {names.fresh(identifier(key)): x for key, x in arguments.items()}
         parameters = [builder.recorder.parameter(name) for name in given]
         for (name, nest), parameter in zip(given.items(), parameters, strict=True):
             _take(builder, root, name, nest, parameter)
@@ -65,8 +66,13 @@ def build(model: Model, root: Region, observer: str | None = None) -> Builder:
         results = [
             x.clone() if x.node.op == "get_attr" else x for x in builder.tensors(root.results)
         ]
-        builder.recorder.output(nested(model.structure, results))
-    return builder
+        returned = nested(model.structure, results)
+        if LOSS_METHOD in model.methods:
+            terms = results[-1:] if model.loss else []
+            builder.recorder.output([returned, *terms]).meta["has_loss"] = True
+        else:
+            builder.recorder.output(returned)
+    return builder.recorder.graph
 
 
 def needed_arguments(model: Model, root: Region) -> dict[str, Any]:

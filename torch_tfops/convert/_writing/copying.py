@@ -18,6 +18,7 @@ IMPORTS = {
     "functional": "from torch.nn import functional",
     "tfops": "import torch_tfops as tfops",
     "collections": "import collections",
+    "warnings": "import warnings",
 }
 
 
@@ -28,6 +29,7 @@ class Preamble:
         self.imports: dict[str, str] = {"torch": IMPORTS["torch"]}
         self.definitions: dict[str, str] = {}
         self.copied: set[Any] = set()
+        self.tuples: dict[type, str] = {}  # the names of the results' named tuples
 
     def __contains__(self, name: str) -> bool:
         return name in self.imports or name in self.definitions

@@ -22,7 +22,7 @@ _PREFIX = {operator.neg: "-", operator.invert: "~"}
 
 
 class Speller:
-    """`named` gives a node's variable, or None if the node is to be spelled in place."""
+    """`named` gives a node's variable or attribute, or None if it is to be spelled in place."""
 
     def __init__(
         self, preamble: Preamble, named: Callable[[fx.Node], str | None], dtype: torch.dtype
@@ -30,13 +30,12 @@ class Speller:
         self.preamble, self.named, self.dtype = preamble, named, dtype
         self.moving: dict[str, str] = {"dtype": "dtype", "device": "device"}  # their variables
         self.used: set[str] = set()
-        self.tuples: dict[type, str] = {}
+        # Spells a keyword's value in another way, such as an attribute of the layer, or declines.
+        self.option: Callable[[str, Any], str | None] = lambda key, value: None
 
     def call(self, node: fx.Node) -> str:
         target: Any = node.target
         args: Any = node.args
-        if node.op == "get_attr":
-            return f"self.{target}"
         if node.op == "call_method":
             return f"{self._operand(args[0])}.{target}({self._arguments(args[1:], node.kwargs)})"
         if target in _INFIX:
@@ -81,20 +80,24 @@ class Speller:
         return ":".join("" if part is None else self.value(part) for part in parts)
 
     def _arguments(self, args: Any, kwargs: Any) -> str:
-        keywords = [f"{key}={self.value(x)}" for key, x in kwargs.items() if key == identifier(key)]
+        keywords = [
+            f"{key}={self.option(key, x) or self.value(x)}"
+            for key, x in kwargs.items()
+            if key == identifier(key)
+        ]
         if odd := {key: x for key, x in kwargs.items() if key != identifier(key)}:
             keywords.append(f"**{self.value(odd)}")
         return ", ".join([*map(self.value, args), *keywords])
 
     def _named_tuple(self, value: Any) -> str:
-        if type(value) not in self.tuples:
-            name = self.tuples[type(value)] = f"_Result{len(self.tuples) or ''}"
-            title, fields = identifier(type(value).__name__), literal(list(value._fields))
+        tuples = self.preamble.tuples
+        if type(value) not in tuples:
+            name = tuples[type(value)] = f"_Result{len(tuples) or ''}"
+            title = literal(identifier(type(value).__name__))
+            fields = literal(list(value._fields))
             self.preamble.need("collections")
-            self.preamble.definitions[name] = (
-                f"{name} = collections.namedtuple({title!r}, {fields})"
-            )
-        return self.tuples[type(value)]
+            self.preamble.definitions[name] = f"{name} = collections.namedtuple({title}, {fields})"
+        return tuples[type(value)]
 
 
 def literal(value: Any) -> str:
@@ -104,6 +107,8 @@ def literal(value: Any) -> str:
         return "torch.nan" if math.isnan(value) else "-" * (value < 0) + "torch.inf"
     if value is Ellipsis:
         return "..."
+    if isinstance(value, str) and not {"'", '"'} & set(value):
+        return f'"{ascii(value)[1:-1]}"'
     if value is None or isinstance(value, (str, int, float, torch.dtype, torch.memory_format)):
         return ascii(value)
     raise TypeError(f"convert: a {type(value).__name__} cannot be written as source")

@@ -1,0 +1,204 @@
+"""Decides what is a parameter where the graph does not say: frozen weights, and an RNN's state.
+
+Freezing turns a variable into a constant, but leaves the node that read it, which gives it away.
+Optimisers of graphs remove even that. Then a weight is known by its use, as a kernel or a bias, and
+by a name or by values that look learned, which a filter bank's or a Fourier basis's do not.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torch_tfops.convert._graph import (
+    Names,
+    Node,
+    Output,
+    Region,
+    Variable,
+    ancestors,
+    split_tensor_name,
+    users,
+    walk,
+)
+from torch_tfops.convert._passes.products import Users
+
+_NORM = {1: "gamma", 2: "beta", 3: "moving_mean", 4: "moving_variance"}
+_LSTM = {0: "kernel", 1: "input_peephole", 2: "forget_peephole", 3: "output_peephole", 4: "bias"}
+# For each op, the Keras name of the weight that an input would be.
+_ROLES: dict[str, dict[int, str]] = {
+    **{op: {1: "kernel"} for op in ("Conv2D", "Conv3D", "_Dilated", "Dilation2D")},
+    **{op: {1: "kernel"} for op in ("Conv2DBackpropInput", "Conv3DBackpropInputV2")},
+    **{op: {0: "kernel", 1: "kernel"} for op in ("MatMul", "Einsum", "BatchMatMul")},
+    **{op: {0: "kernel", 1: "kernel"} for op in ("BatchMatMulV2", "BatchMatMulV3")},
+    **{op: _NORM for op in ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")},
+    **{op: {0: "embeddings"} for op in ("Gather", "GatherV2", "SparseSegmentSum")},
+    **{op: {0: "embeddings"} for op in ("SparseSegmentMean", "SparseSegmentSqrtN")},
+    **{op: {1: "bias"} for op in ("BiasAdd", "BiasAddV1")},
+    **{op: {1: "beta", 2: "gamma"} for op in ("_LayerNorm", "_BatchNorm")},
+    **{op: {3: "kernel"} for op in ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3")},
+    **{op: {4 + i: x for i, x in _LSTM.items()} for op in ("BlockLSTM", "BlockLSTMV2")},
+    "LSTMBlockCell": {3 + i: x for i, x in _LSTM.items()},
+    "GRUBlockCell": {2: "gate_kernel", 3: "candidate_kernel", 4: "gate_bias", 5: "candidate_bias"},
+    "DepthwiseConv2dNative": {1: "depthwise_kernel"},
+    "BatchNormWithGlobalNormalization": {1: _NORM[3], 2: _NORM[4], 3: "beta", 4: "gamma"},
+    "_Normalize": {1: _NORM[3], 2: _NORM[4], 3: "beta", 4: "gamma"},
+    "_Product": {0: "kernel", 1: "kernel", 2: "bias"},
+    "_AddProduct": {2: "recurrent_kernel"},
+}
+_BY_CHANNEL = {"Add": "bias", "AddV2": "bias", "Mul": "scale"}
+_REARRANGING = (
+    *("Reshape", "ExpandDims", "Squeeze", "Transpose", "Cast", "Split", "SplitV", "Unpack"),
+    *("StridedSlice", "Slice", "Concat", "ConcatV2", "Pack", "FakeQuantWithMinMaxVars"),
+)
+_PASSING = "Identity", "Enter", "RefEnter", "Switch", "RefSwitch"
+_WEIGHT = re.compile(r"kernel|weight|bias|gamma|beta|embedding|(^|[/_])[wbu]\d*(_\d+)*$", re.I)
+_STATISTIC = re.compile(r"(moving|running|pop\w*)_?(mean|var|std)|(^|/)(mean|var\w*ce)$", re.I)
+_READ = re.compile(r"(/[^/]+)?/ReadVariableOp(_\d+)?(/resource)?$|/embedding_lookup(_\d+)?/\d+$")
+_MEANINGLESS = re.compile(r"(Const|unknown|filter|params|[abxy]|\d+)(_\d+)?|.*__cf__.*")
+
+
+def thaw(roots: Sequence[Region], graph_def: Any, is_from_file: bool) -> None:
+    """Makes variables of the weights of a frozen graph. The regions are those of its modes."""
+    if any(_is_weight_variable(node) for root in roots for node in walk(root)):
+        return
+    were_read = _former_variables(graph_def)
+    if not were_read and not is_from_file:
+        return
+    finder = _Finder(were_read)
+    for root in roots:
+        finder.search(root)
+    for node in (node for root in roots for node in walk(root)):
+        if node.op == "Const" and node.name in finder.found:
+            node.op, node.attrs = "_Variable", {"variable": finder.found[node.name]}
+
+
+def _is_weight_variable(node: Node) -> bool:
+    return node.op == "_Variable" and node.attrs["variable"].value.is_floating_point()
+
+
+def _former_variables(graph_def: Any) -> set[str]:
+    """The constants that lead to what was a variable's read."""
+    nodes = {node.name: node for node in graph_def.node}
+    found = set()
+    for node in nodes.values():
+        is_read = node.op == "Identity" and re.search(r"/(read|ReadVariableOp(_\d+)?)$", node.name)
+        while is_read and node is not None and node.op in _PASSING:
+            node = nodes.get(split_tensor_name(node.input[0])[0])
+        if node is not None and node.op == "Const" and (is_read or _READ.search(node.name)):
+            found.add(node.name)
+    return found
+
+
+class _Finder:
+    def __init__(self, were_read: set[str]) -> None:
+        self.were_read, self.names = were_read, Names()
+        self.found: dict[str, Variable] = {}  # by the name of the constant
+
+    def search(self, root: Region) -> None:
+        used_by = users(root)
+        computed = _computed(root)
+        # Kernels go first, since a bias is known by the product that it is added to.
+        constants = [node for node in walk(root) if node.op == "Const" and _is_float(node[0])]
+        place = {node: place for place, node in enumerate(walk(root))}
+        uses = {node: next(_uses(node[0], used_by, computed), None) for node in constants}
+        for node in sorted(constants, key=lambda x: place[use[0]] if (use := uses[x]) else 0):
+            if node.name not in self.found and self._is_weight(node, uses[node]):
+                self.found[node.name] = self._variable(node, uses[node], used_by)
+
+    def _is_weight(self, node: Node, use: tuple[Node, str] | None) -> bool:
+        value = node.attrs["value"]
+        if node.name in self.were_read or _READ.search(node.name):
+            return value.ndim > 0 or use is not None
+        if use is None or value.ndim == 0:
+            return False
+        (user, role), last = use, node.name.rpartition("/")[2]
+        is_named = bool(_WEIGHT.search(last) or _STATISTIC.search(last))
+        is_named = is_named and not _MEANINGLESS.fullmatch(last if "/" in node.name else "")
+        if user.op in _BY_CHANNEL:
+            is_vector = value.numel() == max(value.shape) == value.shape[-1]
+            is_named = is_named or (not self.were_read and _looks_learned(value))
+            return is_named and is_vector and self._follows_weight(user)
+        if is_named or self.were_read:
+            return is_named or ("__cf__" in node.name and _looks_learned(value))
+        if role in ("bias", *_NORM.values()):
+            return self._follows_weight(user) if role == "bias" else len(value.unique()) > 1
+        return value.ndim > 1 and _looks_learned(value)
+
+    def _follows_weight(self, user: Node) -> bool:
+        """Whether the node is a layer with a kernel, or directly takes the result of one."""
+        passing = (*_REARRANGING, *_BY_CHANNEL, "BiasAdd")
+        chain = ancestors([user], lambda x: x is user or x.op in passing)
+        layers = [x.node for node in chain for x in node.inputs if x.node.op in _ROLES] + [user]
+        sources = ancestors(
+            (x.node for layer in layers for x in layer.inputs),
+            lambda x: x.op in (*_REARRANGING, "Const"),
+        )
+        return any(node.name in self.found for node in sources)
+
+    def _variable(self, node: Node, use: tuple[Node, str] | None, used_by: Users) -> Variable:
+        name, role = node.name.removesuffix("/read"), use[1] if use else "weight"
+        scope, _, last = name.rpartition("/")
+        if _READ.search(name):
+            # Keras's own scopes, such as `batchnorm`, are not part of a variable's name.
+            scope = re.sub(r"/(batchnorm|Tensordot|convolution|Conv1D)$", "", _READ.sub("", name))
+            name = f"{scope}/{role}" if scope else role
+        elif _MEANINGLESS.fullmatch(last) and not (name in self.were_read and len(last) == 1):
+            user = use[0] if use else next(filter(None, used_by[node[0]]), node)
+            name = f"{user.name.rpartition('/')[0] or user.name}/{role}"
+        is_statistic = role.startswith("moving") or _STATISTIC.search(name)
+        return Variable(self.names.fresh(name), node.attrs["value"], not is_statistic)
+
+
+def _is_float(x: Output) -> bool:
+    return x.constant is not None and x.constant.is_floating_point() and x.constant.numel() > 0
+
+
+def _computed(root: Region) -> set[Node]:
+    """The nodes whose values are not just rearranged constants."""
+    found = set()
+    for node in walk(root):
+        is_rearranged = node.op in _REARRANGING and all(
+            x.node.op in ("Const", *_REARRANGING) and x.node not in found for x in node.inputs
+        )
+        if node.op != "Const" and not is_rearranged:
+            found.add(node)
+    return found
+
+
+def _uses(x: Output, used_by: Users, computed: set[Node]) -> Iterator[tuple[Node, str]]:
+    """The ops that take a constant as a weight, with its role there."""
+    for user in filter(None, used_by.get(x, ())):
+        if role := _ROLES.get(user.op, {}).get(user.inputs.index(x)) or _BY_CHANNEL.get(user.op):
+            yield user, role
+        elif user not in computed or (user.op in ("Reshape", "Cast") and user.inputs[0] == x):
+            for output in user.outputs:
+                yield from _uses(output, used_by, computed)
+
+
+def _looks_learned(value: Tensor) -> bool:
+    """Designed filters repeat their values, but for the sign. Learned ones hardly ever do."""
+    flat = value.flatten()
+    sample = flat[:: max(len(flat) // 4096, 1) | 1][:8192].abs().float()
+    if (
+        bool((sample * 16 == (sample * 16).round()).all())
+        or float((sample == 0).sum()) > len(sample) / 2
+    ):
+        return False
+    return len(sample.unique()) > 0.75 * len(sample)
+
+
+def demote_recurrent_state(root: Region) -> None:
+    """Keras 2 marks a stateful RNN's state as trainable, though each call overwrites it."""
+    for node in walk(root):
+        if node.op != "AssignVariableOp" or node.inputs[0].node.op != "_Variable":
+            continue
+        target = node.inputs[0].node
+        variable = target.attrs["variable"]
+        is_unnamed = re.fullmatch(r"Variable(_\d+)?", variable.name.rpartition("/")[2])
+        if variable.is_trainable and (is_unnamed or node.inputs[1].node.op == "_While"):
+            sources = ancestors([node.inputs[1].node])
+            is_recurrent = target in sources and variable.value.ndim > 1
+            if is_recurrent and not sources.isdisjoint(root.params):
+                target.attrs["variable"] = variable._replace(is_trainable=False)

@@ -16,8 +16,10 @@ from torch_tfops.convert._graph import (
 from torch_tfops.convert._model import Model
 from torch_tfops.convert._passes import arrays, cuts, plumbing, seeds, tables
 from torch_tfops.convert._passes.pruning import prune
+from torch_tfops.convert._reading import kernels
 from torch_tfops.convert._reading.inference import infer
 from torch_tfops.convert._reading.parsing import Parser
+from torch_tfops.convert._reading.protos import as_torch
 
 _PLACEHOLDERS = "Placeholder", "PlaceholderV2", "PlaceholderWithDefault"
 
@@ -35,6 +37,7 @@ def prepare(model: Model) -> Region:
     _bind(root, model, dict(zip(sources, params, strict=True)))
 
     plumbing.simplify(root)
+    rewrite(root, _dequantize_constant)
     seeds.drop_seeds(root)
     plumbing.read_constant_variables_in_place(root)
     arrays.as_lists(root)
@@ -115,6 +118,13 @@ def _bind(root: Region, model: Model, params: dict[Output, Node]) -> None:
         return [params[x][0] if x in params else x for x in node.outputs]
 
     rewrite(root, rule)
+
+
+def _dequantize_constant(node: Node, region: Region) -> None:
+    """A graph that was shrunk for download stores its weights in 8 bits. They become floats."""
+    if node.op == "Dequantize" and all(x.node.op == "Const" for x in node.inputs):
+        [value] = kernels.call(node, [kernels.constant(x.node.attrs["value"]) for x in node.inputs])
+        node.op, node.inputs, node.attrs = "Const", [], {"value": as_torch(value)}
 
 
 def _drop_what_was_cut_off(root: Region, params: list[Node], upstream: set[Node]) -> None:

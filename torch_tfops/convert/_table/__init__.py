@@ -14,7 +14,9 @@ from torch_tfops.convert._table import (  # noqa: F401
     linalg,
     lists,
     lookup,
+    morphology,
     normalization,
+    quantization,
     recurrent,
     reductions,
     searching,
@@ -23,6 +25,7 @@ from torch_tfops.convert._table import (  # noqa: F401
     slicing,
     sparse,
     state,
+    superseded,
     windows,
 )
 from torch_tfops.convert._table.registry import TABLE

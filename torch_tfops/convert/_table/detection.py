@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from torch_tfops.convert._recording import functional, helper, torch
+from torch_tfops.convert._recording import functional, helper, torch, unpack
 from torch_tfops.convert._table.registry import op
 
 
@@ -46,24 +46,65 @@ def crop_and_resize(
     return torch.where(has_row & has_column, upper.lerp(lower, down), extrapolation_value)
 
 
-@op("NonMaxSuppressionV2", "NonMaxSuppressionV3")
-@helper
-def non_max_suppression(
-    boxes: Tensor, scores: Tensor, most: int, iou_threshold: float, lowest: float = -torch.inf
-) -> Tensor:
-    """Greedy, so it runs only eagerly."""
+def overlaps_with(box: Tensor, others: Tensor) -> Tensor:
+    """Intersection over union, which is 0 for a box with no area. Corners come in either order."""
+    boxes = torch.cat([box, others]).detach()
     lows, highs = boxes[:, :2].minimum(boxes[:, 2:]), boxes[:, :2].maximum(boxes[:, 2:])
     areas = (highs - lows).prod(1)
+    shared = (highs[:1].minimum(highs[1:]) - lows[:1].maximum(lows[1:])).clamp(min=0).prod(1)
+    return torch.where(shared > 0, shared / (areas[:1] + areas[1:] - shared), 0)
+
+
+def suppress(scores: Tensor, most: int, lowest: float, is_too_near: Any) -> Tensor:
+    """Greedy, so it runs only eagerly."""
     left = scores.argsort(descending=True, stable=True)
     left, chosen = left[scores[left] > lowest], [left[:0]]
     while len(left) and len(chosen) <= most:
         best, left = left[:1], left[1:]
         chosen.append(best)
-        shared = (
-            (highs[best].minimum(highs[left]) - lows[best].maximum(lows[left])).clamp(min=0).prod(1)
-        )
-        left = left[~(shared / (areas[best] + areas[left] - shared) > iou_threshold)]
+        left = left[~is_too_near(best, left)]
     return torch.cat(chosen).int()
+
+
+@op("NonMaxSuppressionV2", "NonMaxSuppressionV3")
+@helper
+def non_max_suppression(
+    boxes: Tensor, scores: Tensor, most: int, iou_threshold: float, lowest: float = -torch.inf
+) -> Tensor:
+    def is_too_near(best: Tensor, others: Tensor) -> Tensor:
+        return overlaps_with(boxes[best], boxes[others]) > iou_threshold
+
+    return suppress(scores, most, lowest, is_too_near)
+
+
+@op("NonMaxSuppressionWithOverlaps")
+@helper
+def suppression_by_overlaps(
+    overlaps: Tensor, scores: Tensor, most: int, threshold: float, lowest: float
+) -> Tensor:
+    return suppress(scores, most, lowest, lambda best, others: overlaps[others, best] > threshold)
+
+
+@helper
+def soft_suppression(
+    boxes: Tensor, scores: Tensor, most: int, iou_threshold: float, lowest: float, sigma: float
+) -> tuple[Tensor, Tensor]:
+    """With `sigma` above 0, a chosen box lowers the scores of those that it overlaps."""
+    scores = scores.detach()
+    if sigma <= 0:
+        chosen = non_max_suppression(boxes, scores, most, iou_threshold, lowest)
+        return chosen, scores[chosen]
+    left = (scores > lowest).nonzero()[:, 0]
+    scores, indices, kept = scores[left], [left[:0]], [scores[:0]]
+    while len(left) and len(indices) <= most:
+        best = scores.argmax(0, keepdim=True)
+        indices.append(left[best])
+        kept.append(scores[best])
+        overlaps = overlaps_with(boxes[left[best]], boxes[left])
+        scores = scores * (-0.5 / sigma * overlaps * overlaps).exp()
+        stays = (scores > lowest) & (left != left[best])
+        left, scores = left[stays], scores[stays]
+    return torch.cat(indices).int(), torch.cat(kept)
 
 
 @op("NonMaxSuppressionV4")
@@ -77,10 +118,7 @@ def padded_suppression(
     pad_to_max_output_size: bool,
 ) -> Any:
     chosen = non_max_suppression(boxes, scores, most, iou_threshold, lowest)
-    padded = (
-        functional.pad(chosen, [0, most - chosen.size(0)]) if pad_to_max_output_size else chosen
-    )
-    return padded, chosen.new_full((), chosen.size(0))
+    return _padded([chosen], most, pad_to_max_output_size)
 
 
 @op("NonMaxSuppressionV5")
@@ -92,12 +130,17 @@ def scored_suppression(
     lowest: float,
     soft_nms_sigma: float,
     *,
-    pad_to_max_output_size: Literal[False],
+    pad_to_max_output_size: bool,
 ) -> Any:
-    if soft_nms_sigma != 0:
-        raise NotImplementedError("soft_nms_sigma above 0")
-    chosen = non_max_suppression(boxes, scores, most, iou_threshold, lowest)
-    return chosen, scores.detach()[chosen], chosen.new_full((), chosen.size(0))
+    found = soft_suppression(boxes, scores, most, iou_threshold, lowest, soft_nms_sigma)
+    return _padded(unpack(found, 2), most, pad_to_max_output_size)
+
+
+def _padded(results: list[Tensor], size: int, pads: bool) -> Any:
+    """The results, and then how many elements each had."""
+    count = results[0].size(0)
+    padded = [functional.pad(x, [0, size - count]) if pads else x for x in results]
+    return *padded, results[0].new_full((), count)
 
 
 @op("CombinedNonMaxSuppression")

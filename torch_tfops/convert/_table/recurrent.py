@@ -5,8 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from torch_tfops.convert._control import scan
-from torch_tfops.convert._recording import functional, helper, torch
-from torch_tfops.convert._table.registry import op
+from torch_tfops.convert._recording import helper, torch
+from torch_tfops.convert._table.registry import Index, op
+from torch_tfops.convert._table.state import check
 
 
 def lstm_step(
@@ -34,11 +35,11 @@ def lstm_cell(
 
 @helper
 def block_lstm(
-    x: Tensor, cell: Tensor, h: Tensor, kernel: Tensor, bias: Tensor, steps: int, **options: Any
+    x: Tensor, cell: Tensor, h: Tensor, kernel: Tensor, bias: Tensor, steps: Any, **options: Any
 ) -> Any:
     """`x` is `[time, batch, features]`. The results after `steps` are zeros."""
-    if steps > x.shape[0] or steps < 0:
-        raise ValueError(f"BlockLSTM: seq_len_max must be from 0 to {x.shape[0]}, got {steps}")
+    check(steps <= x.shape[0], "BlockLSTM: seq_len_max exceeds the input's length")
+    is_running = (torch.arange(x.shape[0], device=x.device) < steps)[:, None, None]
     features = x.shape[2]
     recurrent = kernel[features:]
 
@@ -46,8 +47,9 @@ def block_lstm(
         results = lstm_step(from_input + h @ recurrent, cell, **options)
         return results[1], results[6], *results
 
-    rows = scan(step, steps, [cell, h], [x[:steps] @ kernel[:features] + bias])[2:]
-    return tuple(functional.pad(y, [0, 0, 0, 0, 0, x.shape[0] - steps]) for y in rows)
+    from_inputs = x.where(is_running, 0) @ kernel[:features] + bias
+    rows = scan(step, x.shape[0], [cell, h], [from_inputs])[2:]
+    return tuple(y.where(is_running, 0) for y in rows)
 
 
 @op("LSTMBlockCell")
@@ -71,7 +73,7 @@ def lstm_block_cell(
 
 @op("BlockLSTM", "BlockLSTMV2")
 def lstm_block(
-    steps: int,
+    steps: Index,
     x: Tensor,
     cell: Tensor,
     h: Tensor,

@@ -44,8 +44,8 @@ def test_a_saved_model(saved):
 
 
 def test_a_later_tensor_as_the_input(saved):
-    with pytest.raises(NotImplementedError, match=r"StringToNumber \(strings\)(.|\n)*'number:0'"):
-        convert.from_saved_model(saved, "text")
+    with pytest.warns(UserWarning, match=r"works on strings(.|\n)*'number:0'"):
+        assert convert.from_saved_model(saved, "text")([1.0, 4.0])["y"].tolist() == [2, 8]
     module = convert.from_saved_model(saved, "text", inputs=["number:0"])
     assert module([1.0, 4.0])["y"].tolist() == [2, 8]
 
@@ -68,11 +68,11 @@ def test_bad_saved_models(saved, tmp_path):
             convert.from_saved_model(path, *args)
         return str(error.value)
 
-    assert "no SavedModel at" in refusal(tmp_path / "absent")
+    assert "no SavedModel or other model at" in refusal(tmp_path / "absent")
     assert "has no saved_model.pb" in refusal(tmp_path)
     assert "no signature 'other'; it has ['serving_default', 'text']" in refusal(saved, "other")
-    (tmp_path / "model.keras").touch()
-    assert "from_keras" in refusal(tmp_path / "model.keras")
+    keras.Sequential([keras.Input([3])]).save(tmp_path / "model.keras")
+    assert "is a Keras model. Pass it to from_keras" in refusal(tmp_path / "model.keras")
     whole, file = (saved / "saved_model.pb").read_bytes(), tmp_path / "saved_model.pb"
     for content in whole[: len(whole) // 2], b"", b"\x89PNG\r\n":
         file.write_bytes(content)
@@ -143,7 +143,7 @@ def test_graph_defs(tmp_path):
     ]:
         with pytest.raises((ValueError, NotImplementedError), match=message):
             convert.from_graph_def(graph, inputs, outputs)
-    with pytest.raises(ValueError, match="or is not a GraphDef"):
+    with pytest.raises(ValueError, match="or is not a SavedModel, a Keras model, a graph"):
         convert.from_graph_def(__file__, "x", "y")
 
 
@@ -229,7 +229,6 @@ def test_all_that_is_unsupported_is_listed_and_never_run(tmp_path):
         size = tf.strings.to_number(tf.io.read_file(str(tmp_path), name="read"), tf.int32)
         y = tf.numpy_function(calls.append, [tf.reshape(x, [size])], tf.float32, name="callback")
         y = tf.cond(x[0] > 0, lambda: tf.math.zeta(x, y, name="zeta"), lambda: x)
-        y += tf.random.stateless_normal([1], [1, 2])
         return tf.raw_ops.Cast(x=y, DstT=tf.bfloat16, Truncate=True, name="cut")
 
     with pytest.raises(NotImplementedError) as error:
@@ -239,7 +238,6 @@ def test_all_that_is_unsupported_is_listed_and_never_run(tmp_path):
         "ReadFile (file access), at 'read'",
         "PyFunc (a Python callback), at 'callback'",
         "Zeta (no entry in the table), at 'cond/zeta'",
-        "fixed seed",
         "Cast (the attribute Truncate=True), at 'cut'",
     ]:
         assert part in str(error.value)
@@ -277,7 +275,7 @@ def test_registered_ops(monkeypatch):
     node.op = "Mine"
     node.attr.clear()
     node.attr["shift"].f = 0.5
-    module = convert.from_graph_def(graph, graph.node[0].name, ["y", "y:1"])
+    module = convert.from_graph_def(graph, graph.node[0].name, ["y", "y:1"], check=False)
     assert_near(module(x)[0], x * 3 * math.pi + 0.5)
     assert module(x)[1].shape == (6,)
     assert __name__ not in module.source

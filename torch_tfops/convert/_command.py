@@ -1,8 +1,11 @@
 """``python -m torch_tfops convert MODEL FOLDER``."""
 
 import argparse
+import contextlib
 import runpy
+import sys
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -17,30 +20,30 @@ _SOURCE, _STATE = "model.py", "state_dict.pt"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "model",
-        type=Path,
-        help="a SavedModel, a .keras or .h5 file, or a .pb, .pbtxt or .meta graph",
-    )
+    add("model", type=Path, help="a SavedModel, a Keras file or a graph, or an archive of one")
     add("folder", type=Path, help=f"where to write {_SOURCE} and {_STATE}")
     add("--signature", default="serving_default", help="of a SavedModel")
     add("--inputs", nargs="+", default=[], metavar="TENSOR", help="a graph's inputs, or later ones")
     add("--outputs", nargs="+", default=[], metavar="TENSOR", help="of a graph")
     add("--checkpoint", metavar="PREFIX", help="the variables of a graph")
     add("--training", action="store_true", help="trace a Keras model for training")
-    add("--sample", type=Path, metavar="NPZ", help="inputs to compare on, by name; default: random")
+    add("--code", type=Path, metavar="PY", help="a file of yours with Keras layers, or build_model")
+    add("--trust-code", action="store_true", help="run the Python code that a Keras file holds")
     add("--ops", type=Path, metavar="PY", help="a file of yours that registers ops")
+    add("--sample", type=Path, metavar="NPZ", help="inputs to compare on, by name; default: random")
+    add("--no-check", dest="check", action="store_false", help="do not compare with TensorFlow")
 
 
-def run(folder: Path, sample: Path | None, ops: Path | None, **source: Any) -> None:
+def run(**options: Any) -> list[Any]:
+    """Returns the check's verdict for each mode."""
     try:
-        _convert(folder, sample, ops, source)
+        return _convert(argparse.Namespace(**options))
     except (OSError, ValueError, TypeError, NotImplementedError, ModuleNotFoundError) as error:
         raise SystemExit(str(error)) from None
 
 
-def _convert(folder: Path, sample: Path | None, ops: Path | None, options: dict[str, Any]) -> None:
-    start = time.perf_counter()
+def _convert(options: argparse.Namespace) -> list[Any]:
+    start, folder = time.perf_counter(), options.folder
 
     def report(step: str) -> None:
         print(f"[{time.perf_counter() - start:5.1f} s] {step}", flush=True)
@@ -49,35 +52,34 @@ def _convert(folder: Path, sample: Path | None, ops: Path | None, options: dict[
         raise FileExistsError(
             f"convert: {taken[0]!r} exists, and may hold your edits. Move it first."
         )
-    given = {} if sample is None else _read_sample(sample)
+    given = {} if options.sample is None else _read_sample(options.sample)
     report("Importing TensorFlow")
     from torch_tfops.convert._pipeline import instantiate, translate  # isort: skip
-    from torch_tfops.convert._comparison import Comparison, NoSampleError
+    from torch_tfops.convert import _cutting
+    from torch_tfops.convert._checking.comparison import compare
 
-    if ops is not None:
-        runpy.run_path(str(ops))
-    report(f"Loading {options['model']}")
-    model = _load(**options)
-    source, state = translate(model, report)
-    comparison = Comparison(model, given)
-    report(f"Writing {folder / _SOURCE} and {folder / _STATE}")
-    folder.mkdir(parents=True, exist_ok=True)
-    torch.save(state, folder / _STATE)
-    (folder / _SOURCE).write_text(source, encoding="utf-8")
-
-    report("Comparing what was written with TensorFlow")
-    written = (folder / _SOURCE).read_text(encoding="utf-8"), torch.load(folder / _STATE)
-    try:
-        error = comparison.largest_error(instantiate(*written))
-    except NoSampleError as reason:
-        report(f"NOT compared, since TensorFlow refused the sample inputs: {reason}")
-        raise SystemExit("convert: the model is written, but unchecked. Try --sample.") from None
-    if error > comparison.tolerance:
-        report("The results differ. Comparing node by node")
-        raise SystemExit(
-            f"convert: the results are not TensorFlow's. {comparison.first_difference()}"
-        )
-    report(f"The results match, to {error:.1g} of their largest value")
+    _run_file(options.ops)
+    with _loaded(options, report) as model:
+        cut = _cutting.cut(model)
+        model = model if cut is None else cut.model
+        source, state = translate(model, report)
+        if cut is not None:
+            cut.save(folder)
+            report(cut.description(folder))
+        report(f"Writing {folder / _SOURCE} and {folder / _STATE}")
+        folder.mkdir(parents=True, exist_ok=True)
+        torch.save(state, folder / _STATE)
+        (folder / _SOURCE).write_text(source, encoding="utf-8")
+        if not options.check:
+            return []
+        report("Comparing what was written with TensorFlow")
+        written = (folder / _SOURCE).read_text(encoding="utf-8"), torch.load(folder / _STATE)
+        verdicts = compare(model, instantiate(*written), given, cut, folder)
+    for verdict in verdicts:
+        report(str(verdict))
+    if any(verdict.doubt is not None for verdict in verdicts):
+        raise SystemExit("convert: the model is written, but unchecked. Try --sample.")
+    return verdicts
 
 
 def _read_sample(path: Path) -> dict[str, Any]:
@@ -88,29 +90,45 @@ def _read_sample(path: Path) -> dict[str, Any]:
         raise ValueError(f"convert: {str(path)!r} is damaged, or is not from numpy.savez") from None
 
 
-def _load(
-    model: Path,
-    signature: str,
-    inputs: list[str],
-    outputs: list[str],
-    checkpoint: str | None,
-    training: bool,
-) -> Model:
-    from torch_tfops.convert._reading import files, functions
+def _run_file(path: Path | None) -> dict[str, Any]:
+    """Its public classes and functions. It may import the files beside it, as a script can."""
+    if path is None:
+        return {}
+    sys.path.append(str(path.absolute().parent))
+    names = runpy.run_path(str(path))
+    return {name: x for name, x in names.items() if callable(x) and not name.startswith("__")}
 
-    is_keras = model.suffix in (".keras", ".h5", ".hdf5") or (model / "config.json").exists()
-    is_keras = is_keras and not (model / "saved_model.pb").exists()
-    is_graph = model.suffix in (".pb", ".pbtxt", ".meta") and model.stem != "saved_model"
-    if training and not is_keras:
-        raise ValueError("convert: --training is for Keras files. A graph's mode is already fixed.")
-    if (outputs or checkpoint) and not is_graph:
-        raise ValueError("convert: --outputs and --checkpoint are for .pb, .pbtxt and .meta graphs")
-    if signature != "serving_default" and (is_keras or is_graph):
-        raise ValueError("convert: --signature is for SavedModels")
-    if is_graph:
-        return files.graph_def(
-            model, inputs, outputs[0] if len(outputs) == 1 else outputs, checkpoint, ()
-        )
-    if is_keras:
-        return functions.keras_model(functions.load_keras(model), training, None).taking(inputs)
-    return files.saved_model(model, signature).taking(inputs)
+
+@contextlib.contextmanager
+def _loaded(options: argparse.Namespace, report: Callable[[str], None]) -> Iterator[Model]:
+    from torch_tfops.convert._reading import files, functions, kinds, sources
+    from torch_tfops.convert._reading.kinds import Kind
+
+    report(f"Loading {options.model}")
+    with kinds.opened(options.model) as found:
+        report(f"Found {found.kind.value}, in {'/'.join(found.path.parts[-2:])}")
+        keras = Kind.KERAS, Kind.WEIGHTS
+        for flag, is_given, takers in [
+            ("--training", options.training, keras),
+            ("--code", options.code, keras),
+            ("--outputs", options.outputs, [Kind.GRAPH]),
+            ("--checkpoint", options.checkpoint, [Kind.GRAPH]),
+            ("--signature", options.signature != files.DEFAULT_SIGNATURE, [Kind.SAVED_MODEL]),
+        ]:
+            if is_given and found.kind not in takers:
+                raise ValueError(
+                    f"convert: {flag} is for {takers[0].value}, not {found.kind.value}"
+                )
+        if found.kind is Kind.GRAPH:
+            outputs = options.outputs[0] if len(options.outputs) == 1 else options.outputs or None
+            model = files.graph_def(
+                found.path, options.inputs or None, outputs, options.checkpoint, ()
+            )
+            report(f"Its inputs are {model.inputs}, and its outputs are {model.results}")
+            yield model
+        elif found.kind is Kind.SAVED_MODEL:
+            with sources.saved_model(found, options.signature, None) as model:
+                yield model.taking(options.inputs)
+        else:
+            loaded = sources.keras_object(found, _run_file(options.code), options.trust_code)
+            yield functions.keras_model(loaded, options.training, None).taking(options.inputs)

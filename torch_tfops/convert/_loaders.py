@@ -1,6 +1,8 @@
 """The public functions. They import TensorFlow only when they are called."""
 
+import contextlib
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -10,10 +12,18 @@ from torch_tfops.convert._module import ConvertedModule
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Names = str | Sequence[str] | Mapping[str, str]
+_Path = str | os.PathLike[str]
+_Sample = Mapping[str, Any] | None
 
 
 def from_saved_model(
-    path: str | os.PathLike[str], signature: str = "serving_default", *, inputs: Sequence[str] = ()
+    path: _Path,
+    signature: str = "serving_default",
+    *,
+    inputs: Sequence[str] = (),
+    cut_to: _Path | None = None,
+    check: bool = True,
+    sample: _Sample = None,
 ) -> ConvertedModule:
     """Converts one signature of a SavedModel from TF1 or TF2, without reviving its Python objects.
 
@@ -21,8 +31,16 @@ def from_saved_model(
     dict. Unsupported ops raise one `NotImplementedError` that lists them all.
 
     Args:
+        path: Its folder, a folder of numbered versions, or an archive of either.
+        signature: If the default is absent, the only one. With none at all, the module is the saved
+            object's `__call__`, and returns what that does.
         inputs: Later tensors to start from, such as `"DecodeJpeg:0"`. They come first, before any
             inputs of the signature that are still needed.
+        cut_to: A model that starts or ends with strings is cut there. Those parts are written as
+            the SavedModels `start` and `end` in this folder. Without it, a warning tells the cut.
+        check: Compare results and gradients with TensorFlow's, and raise `ValueError` if they
+            differ. It warns if it finds no inputs on which a difference would show.
+        sample: Inputs for that check, by name. Any others are made up.
 
     Example:
         >>> import tempfile, tensorflow as tf
@@ -35,16 +53,27 @@ def from_saved_model(
         >>> module(x=torch.ones(2))["y"].tolist(), module.w.item()
         ([3.0, 3.0], 3.0)
     """
-    from torch_tfops.convert._reading import files
+    from torch_tfops.convert._reading import sources
 
-    return _convert(files.saved_model(path, signature), inputs)
+    with (
+        sources.opened_by("from_saved_model", path) as found,
+        sources.saved_model(found, signature, None) as model,
+    ):
+        return _convert("from_saved_model", model, inputs, cut_to, check, sample)
 
 
-def from_function(concrete_function: Any, *, inputs: Sequence[str] = ()) -> ConvertedModule:
+def from_function(
+    concrete_function: Any,
+    *,
+    inputs: Sequence[str] = (),
+    cut_to: _Path | None = None,
+    check: bool = True,
+    sample: _Sample = None,
+) -> ConvertedModule:
     """Converts a concrete function, or a `tf.function` that has an `input_signature`.
 
     The module takes the function's tensor arguments, and returns its structure. Other arguments
-    were fixed by tracing, and are left out. See `from_saved_model` for `inputs`.
+    were fixed by tracing, and are left out. See `from_saved_model` for the options.
 
     Example:
         >>> import tensorflow as tf
@@ -55,7 +84,9 @@ def from_function(concrete_function: Any, *, inputs: Sequence[str] = ()) -> Conv
     """
     from torch_tfops.convert._reading import functions
 
-    return _convert(functions.function(concrete_function), inputs)
+    return _convert(
+        "from_function", functions.function(concrete_function), inputs, cut_to, check, sample
+    )
 
 
 def from_keras(
@@ -64,16 +95,25 @@ def from_keras(
     training: bool = False,
     input_signature: Sequence[Any] | None = None,
     inputs: Sequence[str] = (),
+    custom_objects: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
+    cut_to: _Path | None = None,
+    check: bool = True,
+    sample: _Sample = None,
 ) -> ConvertedModule:
     """Converts a model of Keras 2, or of Keras 3 on TensorFlow.
 
     The module takes one argument for each of the model's inputs. Frozen weights become buffers.
 
     Args:
+        model: The model, or the path of its file, which the Keras that wrote it then loads.
         training: The mode, which `train()` and `eval()` do not change. If true, each call updates
             the moving statistics, and dropout draws from torch's generator.
         input_signature: A `tf.TensorSpec` for each input. A subclassed model needs it.
-        inputs: See `from_saved_model`.
+        custom_objects: For a file, your layers and functions by name. A function that is named as
+            a `Lambda` layer replaces its code. For weights alone, `"build_model"` makes the model.
+        trust_code: Run the Python code that a file holds, such as a `Lambda` layer's.
+        inputs, cut_to, check, sample: See `from_saved_model`.
 
     Example:
         >>> import keras
@@ -81,28 +121,40 @@ def from_keras(
         >>> list(convert.from_keras(model).state_dict())
         ['m.a.kernel', 'm.a.bias']
     """
-    from torch_tfops.convert._reading import functions
+    from torch_tfops.convert._reading import functions, sources
 
     training = as_flag("from_keras", "training", training)
-    return _convert(functions.keras_model(model, training, input_signature), inputs)
+    trust_code = as_flag("from_keras", "trust_code", trust_code)
+    if isinstance(model, (str, os.PathLike)):
+        with sources.opened_by("from_keras", model) as found:
+            model = sources.keras_object(found, custom_objects or {}, trust_code)
+    traced = functions.keras_model(model, training, input_signature)
+    return _convert("from_keras", traced, inputs, cut_to, check, sample)
 
 
 def from_graph_def(
     graph_def: Any,
-    inputs: _Names,
-    outputs: _Names,
+    inputs: _Names | None = None,
+    outputs: _Names | None = None,
     *,
-    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint: _Path | None = None,
     updates: Sequence[str] = (),
+    cut_to: _Path | None = None,
+    check: bool = True,
+    sample: _Sample = None,
 ) -> ConvertedModule:
     """Converts the part of a TF1 graph that lies between `inputs` and `outputs`.
 
     Args:
-        graph_def: A GraphDef, MetaGraphDef or Graph, or the path of a .pb, .pbtxt or .meta file.
-        inputs: Tensor names, such as `"images"` or `"split:1"`. A dict names the arguments.
-        outputs: One name gives a tensor, a list gives a tuple, and a dict gives a dict.
-        checkpoint: A checkpoint's prefix, folder or file, for a graph that is not frozen.
+        graph_def: A GraphDef, MetaGraphDef or Graph, or the path of a binary or text file of one.
+        inputs: Tensor names, such as `"images"` or `"split:1"`. A dict names the arguments. By
+            default, the placeholders that the outputs need.
+        outputs: One name gives a tensor, a list gives a tuple, and a dict gives a dict. By
+            default, the one tensor that nothing uses; if there are several, ValueError lists them.
+        checkpoint: A checkpoint's prefix, folder or file, for a graph that is not frozen. By
+            default, that which lies beside a .meta file.
         updates: Ops to run in each call, such as those of the `UPDATE_OPS` collection.
+        cut_to, check, sample: See `from_saved_model`.
 
     Example:
         >>> import tensorflow as tf
@@ -111,9 +163,13 @@ def from_graph_def(
         >>> convert.from_graph_def(graph.as_graph_def(), ["x"], "y")(torch.tensor([-1.0, 2.0]))
         tensor([0., 2.])
     """
-    from torch_tfops.convert._reading import files
+    from torch_tfops.convert._reading import files, sources
 
-    return _convert(files.graph_def(graph_def, inputs, outputs, checkpoint, updates), ())
+    with contextlib.ExitStack() as stack:
+        if isinstance(graph_def, (str, os.PathLike)):
+            graph_def = stack.enter_context(sources.opened_by("from_graph_def", graph_def)).path
+        model = files.graph_def(graph_def, inputs, outputs, checkpoint, updates)
+        return _convert("from_graph_def", model, (), cut_to, check, sample)
 
 
 def register(op: str) -> Callable[[_Function], _Function]:
@@ -142,7 +198,30 @@ def register(op: str) -> Callable[[_Function], _Function]:
     return decorate
 
 
-def _convert(model: Model, inputs: Sequence[str]) -> ConvertedModule:
+def _convert(
+    loader: str,
+    model: Model,
+    inputs: Sequence[str],
+    cut_to: _Path | None,
+    check: bool,
+    sample: _Sample,
+) -> ConvertedModule:
+    from torch_tfops.convert import _cutting
+    from torch_tfops.convert._checking.comparison import compare
     from torch_tfops.convert._pipeline import instantiate, translate
 
-    return instantiate(*translate(model.taking([inputs] if isinstance(inputs, str) else inputs)))
+    check = as_flag(loader, "check", check)
+    if not isinstance(sample, Mapping | None):
+        raise TypeError(f"{loader}: sample must be a dict of inputs, got {type(sample).__name__}")
+    model = model.taking([inputs] if isinstance(inputs, str) else inputs)
+    cut = _cutting.cut(model)
+    model = model if cut is None else cut.model
+    module = instantiate(*translate(model))
+    for verdict in compare(model, module, sample or {}, cut) if check else ():
+        if verdict.doubt is not None:
+            warnings.warn(f"{loader}: {verdict}. Pass `sample`, or `check=False`.", stacklevel=3)
+    if cut is not None and cut_to is not None:
+        cut.save(cut_to)
+    elif cut is not None:
+        warnings.warn(f"{loader}: {cut.description()}", stacklevel=3)
+    return module

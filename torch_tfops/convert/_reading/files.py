@@ -1,53 +1,59 @@
 """Models from SavedModels and GraphDefs. No saved Python object is revived."""
 
 import os
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from google.protobuf import message, text_format
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from torch_tfops.convert._model import Model, Sparse
-from torch_tfops.convert._reading.checkpoints import Checkpoint
+from torch_tfops.convert._reading import checkpoints, endpoints, kinds
+from torch_tfops.convert._reading.sessions import StoredGraph
+from torch_tfops.convert._reading.subgraphs import Index
 
-_OTHER_FILES = {
-    ".keras": "Load it with Keras, and pass it to from_keras",
-    ".h5": "Load it with Keras, and pass it to from_keras",
-    ".pb": "For a frozen graph, use from_graph_def",
-}
+v1 = tf.compat.v1
+Names = str | Sequence[str] | Mapping[str, str]
+DEFAULT_SIGNATURE = "serving_default"
+_LAST_WITHOUT_SCALAR_PLACEHOLDERS = 21  # a GraphDef version
 
 
-def saved_model(path: str | os.PathLike[str], signature: str) -> Model:
-    folder = Path(path)
-    if not folder.exists():
-        raise FileNotFoundError(f"convert: there is no SavedModel at {str(folder)!r}")
-    folder = folder.parent if folder.stem == "saved_model" and folder.is_file() else folder
-    if folder.is_file():
-        advice = _OTHER_FILES.get(folder.suffix, "A SavedModel is a folder")
-        raise ValueError(f"convert: {str(folder)!r} is a file, and not a SavedModel. {advice}.")
-    files = [x for x in (folder / "saved_model.pb", folder / "saved_model.pbtxt") if x.is_file()]
-    if not files:
-        raise FileNotFoundError(f"convert: the folder {str(folder)!r} has no saved_model.pb")
-    graphs = _read(files[0], SavedModel(), lambda proto: proto.meta_graphs).meta_graphs
-    graphs = sorted(graphs, key=lambda graph: list(graph.meta_info_def.tags) != ["serve"])
-    found = [x for x in graphs if signature in x.signature_def and not signature.startswith("__")]
-    if not found:
-        known = sorted({x for graph in graphs for x in graph.signature_def if x[:2] != "__"})
+def meta_graphs(file: Path) -> list[Any]:
+    """Those of a SavedModel, with the one for inference first. TF Hub gives that one no tags."""
+    proto = kinds.read_proto(file)
+    if not isinstance(proto, SavedModel):
+        raise ValueError(f"convert: {str(file)!r} is damaged, or is not a SavedModel")
+    order = {("serve",): 0, (): 1}
+    return sorted(proto.meta_graphs, key=lambda x: order.get(tuple(x.meta_info_def.tags), 2))
+
+
+def signatures(graphs: list[Any]) -> list[str]:
+    return sorted({x for graph in graphs for x in graph.signature_def if not x.startswith("__")})
+
+
+def variables_prefix(file: Path) -> str:
+    return str(file.absolute().parent / "variables" / "variables")
+
+
+def saved_model(file: Path, graphs: list[Any], signature: str) -> Model:
+    known = signatures(graphs)
+    if signature == DEFAULT_SIGNATURE and signature not in known:
+        signature = known[0] if len(known) == 1 else "default" if "default" in known else signature
+    if signature not in known:
         raise ValueError(
-            f"convert: {str(folder)!r} has no signature {signature!r}; "
+            f"convert: {str(file.parent)!r} has no signature {signature!r}; "
             + (f"it has {known}" if known else "it was saved without any")
         )
+    meta_graph = next(x for x in graphs if signature in x.signature_def)
     inputs: list[str] = []
     results: list[str] = []
-    definition = found[0].signature_def[signature]
+    definition = meta_graph.signature_def[signature]
     arguments = {key: _places(x, inputs) for key, x in sorted(definition.inputs.items())}
     structure = {key: _places(x, results) for key, x in sorted(definition.outputs.items())}
-    prefix = str(folder / "variables" / "variables")
-    _restore_originals(found[0])
-    return _model(found[0], prefix, inputs, results, arguments, structure)
+    _restore_originals(meta_graph)
+    _open_old_placeholders(meta_graph.graph_def)
+    return graph_model(meta_graph, variables_prefix(file), inputs, results, arguments, structure)
 
 
 def _restore_originals(meta_graph: Any) -> None:
@@ -62,29 +68,61 @@ def _restore_originals(meta_graph: Any) -> None:
 
 def graph_def(
     source: Any,
-    inputs: str | Sequence[str] | Mapping[str, str],
-    outputs: str | Sequence[str] | Mapping[str, str],
+    inputs: Names | None,
+    outputs: Names | None,
     checkpoint: str | os.PathLike[str] | None,
     updates: Sequence[str],
 ) -> Model:
-    fed, results = _as_names("inputs", inputs), _as_names("outputs", outputs)
+    """`source` is a proto, a Graph, or the Path of a graph's file."""
+    meta_graph = _as_meta_graph(source)
+    _open_old_placeholders(meta_graph.graph_def)
+    index = Index(meta_graph.graph_def)
+    outputs = endpoints.sole_sink(index) if outputs is None else outputs
+    results, updates = _as_names("outputs", outputs), _as_names("updates", updates)
     if not results:
         raise ValueError("convert: outputs must name at least one tensor")
+    if inputs is None:
+        inputs = endpoints.placeholders(index, results + updates, lambda node: False)
+    fed = _as_names("inputs", inputs)
     keys = inputs if isinstance(inputs, Mapping) else [x.removesuffix(":0") for x in fed]
     structure: Any = 0 if isinstance(outputs, str) else tuple(range(len(results)))
     if isinstance(outputs, Mapping):
         structure = dict(zip(outputs, structure, strict=True))
     arguments = {key: place for place, key in enumerate(keys)}
-    prefix = None if checkpoint is None else _as_prefix(os.fspath(checkpoint))
-    model = _model(_as_meta_graph(source), prefix, fed, results, arguments, structure)
-    model.updates = _as_names("updates", updates)
+    prefix = _own_checkpoint(source) if checkpoint is None else checkpoints.as_prefix(checkpoint)
+    model = graph_model(meta_graph, prefix, fed, results, arguments, structure)
+    model.updates = updates
     return model
 
 
-def _as_prefix(path: str) -> str:
-    """Of a checkpoint's folder, or of one of its files."""
-    latest = tf.train.latest_checkpoint(path) if Path(path).is_dir() else None
-    return latest or re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", path)
+def graph_model(
+    meta_graph: Any,
+    prefix: str | None,
+    inputs: list[str],
+    results: list[str],
+    arguments: dict[str, Any],
+    structure: Any,
+) -> Model:
+    stored = StoredGraph(meta_graph, prefix, inputs, results)
+    model = Model(meta_graph.graph_def, inputs, results, arguments, structure, stored.value_of)
+    model.run, model.reference, model.table_of = stored.run, stored, stored.table_of
+    return model
+
+
+def _own_checkpoint(source: Any) -> str | None:
+    """A Saver writes `x.meta` beside the checkpoint `x`."""
+    if not (isinstance(source, Path) and source.name.endswith(".meta")):
+        return None
+    prefix = checkpoints.as_prefix(source)
+    return prefix if any(os.path.isfile(prefix + end) for end in (".index", "")) else None
+
+
+def _open_old_placeholders(graph_def: Any) -> None:
+    """Early versions wrote an unknown shape as a scalar's."""
+    if graph_def.versions.producer <= _LAST_WITHOUT_SCALAR_PLACEHOLDERS:
+        for node in graph_def.node:
+            if node.op == "Placeholder" and not node.attr["shape"].shape.dim:
+                node.attr["shape"].shape.unknown_rank = True
 
 
 def _as_names(argument: str, given: Any) -> list[str]:
@@ -96,14 +134,9 @@ def _as_names(argument: str, given: Any) -> list[str]:
 
 
 def _as_meta_graph(source: Any) -> Any:
-    v1 = tf.compat.v1
-    if isinstance(source, (str, os.PathLike)):
-        path = Path(source)
-        if not path.is_file():
-            raise FileNotFoundError(f"convert: there is no file {str(path)!r}")
-        if path.suffix == ".meta":
-            return _read(path, v1.MetaGraphDef(), lambda proto: proto.graph_def.node)
-        source = _read(path, v1.GraphDef(), lambda proto: proto.node)
+    """Never the caller's own proto, since we edit it."""
+    if isinstance(source, Path):
+        source = kinds.read_proto(source)
     if isinstance(source, tf.Graph):
         with source.as_default():
             return v1.train.export_meta_graph()
@@ -114,21 +147,9 @@ def _as_meta_graph(source: Any) -> Any:
             "convert: graph_def must be a GraphDef, a MetaGraphDef, a Graph or a path, got "
             f"{type(source).__name__}"
         )
-    return source
-
-
-def _read(path: Path, proto: Any, content: Callable[[Any], Any]) -> Any:
-    kind = type(proto).__name__
-    try:
-        if path.suffix == ".pbtxt":
-            text_format.Parse(path.read_text(encoding="utf-8"), proto)
-        else:
-            proto.ParseFromString(path.read_bytes())
-    except (message.DecodeError, text_format.ParseError, UnicodeDecodeError):
-        raise ValueError(f"convert: {str(path)!r} is truncated, or is not a {kind}") from None
-    if not content(proto):
-        raise ValueError(f"convert: {str(path)!r} is empty, or is not a {kind}")
-    return proto
+    copy = v1.MetaGraphDef()
+    copy.CopyFrom(source)
+    return copy
 
 
 def _places(info: Any, names: list[str]) -> Any:
@@ -144,27 +165,3 @@ def _places(info: Any, names: list[str]) -> Any:
     if info.HasField("composite_tensor"):
         return tuple(place(part.name) for part in info.composite_tensor.components)
     return place(info.name)
-
-
-def _model(
-    meta_graph: Any, prefix: str | None, inputs: list[str], results: list[str], *nests: Any
-) -> Model:
-    saver = meta_graph.saver_def
-
-    def run(values: list[Any]) -> Any:
-        with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-            tf.import_graph_def(meta_graph.graph_def, name="")
-            if prefix is not None and saver.restore_op_name:
-                session.run(saver.restore_op_name, {saver.filename_tensor_name: prefix})
-            fed = zip(map(_with_port, inputs), (value.numpy() for value in values), strict=True)
-            return session.run(list(map(_with_port, results)), dict(fed))
-
-    can_run = prefix is None or saver.restore_op_name
-    value_of = Checkpoint(meta_graph, prefix).value_of
-    arguments, structure = nests
-    graph = meta_graph.graph_def
-    return Model(graph, inputs, results, arguments, structure, value_of, run if can_run else None)
-
-
-def _with_port(name: str) -> str:
-    return name if ":" in name else f"{name}:0"

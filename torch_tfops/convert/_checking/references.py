@@ -1,0 +1,189 @@
+"""TensorFlow's results and gradients for a sample.
+
+They come from the original model wherever that can run. It cannot start from a tensor inside a
+function, or repeat torch's random numbers, so then TensorFlow's kernels run our reading of the
+graph, node by node.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+import torch
+from torch import Tensor
+
+from torch_tfops.convert._checking.samples import Sample
+from torch_tfops.convert._graph import Node, Region, ancestors, walk
+from torch_tfops.convert._model import Model
+from torch_tfops.convert._passes.plumbing import UPDATES
+from torch_tfops.convert._passes.seeds import RANDOM
+from torch_tfops.convert._pipeline import instantiate, translate
+from torch_tfops.convert._reading.interpreter import Interpreter, Log, needs_gpu
+from torch_tfops.convert._reading.protos import as_tensorflow, as_torch
+from torch_tfops.convert._signature import needed_arguments, nested
+
+FAILURES = RuntimeError, ValueError, TypeError, IndexError  # of a module
+REFUSALS = tf.errors.OpError, *FAILURES, KeyError, NotImplementedError  # of TensorFlow
+_MOST_STEPS = 2000  # of a loop, on inputs that we made up
+
+Gradients = list[tuple[Tensor, Tensor | None]]  # the value of an input or weight, and its gradient
+
+
+class _Observer:
+    def __init__(self) -> None:
+        self.log: Log = {}
+
+    def record(self, name: str, port: int, value: Tensor) -> None:
+        self.log.setdefault((name, port), []).append(value.clone())
+
+
+class _Watching(Interpreter):
+    """Puts each wanted weight on a tape."""
+
+    def __init__(self, draws: Log, tape: Any, is_wanted: Callable[[Any], bool]) -> None:
+        super().__init__(draws)
+        self.tape, self.is_wanted = tape, is_wanted
+        self.weights: dict[Node, Any] = {}
+
+    def _node(self, node: Node, inputs: list[Any]) -> list[Any]:
+        if node in self.weights:  # a constant in a loop
+            return [self.weights[node]]
+        results = super()._node(node, inputs)
+        is_float = node.op in ("Const", "_Variable") and results[0].dtype.is_floating
+        if is_float and self.is_wanted(results[0].numpy()):
+            self.weights[node] = results[0]
+            self.tape.watch(results[0])
+        return results
+
+
+class _Bounded(Interpreter):
+    """Gives up on a long loop."""
+
+    def _node(self, node: Node, inputs: list[Any]) -> list[Any]:
+        if len(self.log.get((node.name, 0), ())) > _MOST_STEPS:
+            raise ValueError(f"the loop around {node.name!r} takes over {_MOST_STEPS} steps")
+        return super()._node(node, inputs)
+
+
+class Reference:
+    def __init__(self, model: Model, root: Region) -> None:
+        self.model, self.root = model, root
+        self.arguments = needed_arguments(model, root)
+        self.is_random = any(node.op in RANDOM for node in walk(root))
+        self.is_original = not (model.run is None or self.is_random or needs_gpu(root))
+        if model.reference is None and any(x.op in UPDATES for x in walk(root)):
+            self.is_original = False  # it would change the user's own variables
+        self.may_not_end = any(map(_waits_for_a_value, walk(root)))
+        self._observed: tuple[str, dict[str, Tensor]] | None = None
+
+    def require_an_end(self, sample: Sample) -> None:
+        """A loop such as `while x < 1: x *= 2` never ends on some inputs. Raises ValueError."""
+        if self.may_not_end:
+            with contextlib.suppress(NotImplementedError):  # it has no kernel
+                _Bounded(None).region(self.root, _as_inputs(sample))
+
+    def results(self, sample: Sample) -> list[Tensor]:
+        if self.is_original and self.model.run is not None:
+            return list(map(as_torch, self.model.run(_as_inputs(sample))))
+        found = Interpreter(self._draws(sample)).region(self.root, _as_inputs(sample))
+        return list(map(as_torch, found))
+
+    def gradients(
+        self, sample: Sample, upstream: Mapping[int, Tensor], is_wanted: Callable[[Any], bool]
+    ) -> Iterator[Gradients]:
+        """Each way to ask TensorFlow that works, the best first."""
+        if any(node.op == "BlockLSTMV2" for node in walk(self.root)):
+            return  # TensorFlow's gradient of it takes the gates in the order of BlockLSTM
+        grads = {place: as_tensorflow(x) for place, x in upstream.items()}
+        # The original would apply its custom gradients, and not the true ones.
+        is_original = self.is_original and not self.model.true_gradients
+        for ask in [self._of_original] * is_original + [self._of_kernels]:
+            try:
+                pairs = ask(sample, grads, is_wanted)
+            except Exception:  # TensorFlow's gradient functions raise errors of every type
+                continue
+            yield [
+                (as_torch(x), None if grad is None else as_torch(tf.convert_to_tensor(grad)))
+                for x, grad in pairs
+            ]
+
+    def observe(self, sample: Sample) -> Log:
+        """Every tensor that the module computes. After a failure, it shows how far that came."""
+        self._observed = self._observed or translate(self.model, observer="observe")
+        module: Any = instantiate(*self._observed)
+        module.observe = _Observer()
+        torch.default_generator.manual_seed(0)
+        with contextlib.suppress(*FAILURES), torch.no_grad():
+            module(*nested(self.arguments, sample).values())
+        return module.observe.log
+
+    def log(self, sample: Sample, draws: Log) -> Log:
+        running = Interpreter(draws)
+        with contextlib.suppress(*REFUSALS):  # what ran before a failure may still differ
+            running.region(self.root, _as_inputs(sample))
+        return running.log
+
+    def _draws(self, sample: Sample) -> Log:
+        return self.observe(sample) if self.is_random else {}
+
+    def _of_original(self, sample: Sample, grads: dict[int, Any], is_wanted: Any) -> Any:
+        inputs, run = _as_inputs(sample), self.model.run
+        assert run is not None
+        if self.model.reference is not None:
+            run(inputs)
+            return self.model.reference.gradients(
+                {k: x.numpy() for k, x in grads.items()}, is_wanted
+            )
+        with tf.GradientTape() as tape:
+            tape.watch(floats := _floats(inputs))
+            results = run(inputs)
+        weights = list(tape.watched_variables())
+        return _backward(tape, results, grads, floats + weights, floats + weights)
+
+    def _of_kernels(self, sample: Sample, grads: dict[int, Any], is_wanted: Any) -> Any:
+        inputs, draws = _as_inputs(sample), self._draws(sample)
+        with tf.GradientTape() as tape:
+            tape.watch(floats := _floats(inputs))
+            running = _Watching(draws, tape, is_wanted)
+            results = running.region(self.root, inputs)
+        # The graph may have changed a variable since.
+        first = [
+            x.attrs["variable"].value if x.op != "Const" else y for x, y in running.weights.items()
+        ]
+        return _backward(tape, results, grads, [*floats, *running.weights.values()], floats + first)
+
+
+def _backward(
+    tape: Any, results: Any, grads: dict[int, Any], sources: list[Any], values: list[Any]
+) -> Any:
+    found = tape.gradient([results[place] for place in grads], sources, list(grads.values()))
+    return list(zip(values, found, strict=True))
+
+
+def _as_inputs(sample: Sample) -> list[Any]:
+    return [None if x is None else as_tensorflow(x) for x in sample]
+
+
+def _floats(inputs: list[Any]) -> list[Any]:
+    return [x for x in inputs if x is not None and x.dtype.is_floating]
+
+
+def _waits_for_a_value(node: Node) -> bool:
+    """False of a loop whose condition is, or includes, `counter < limit` with a fixed limit."""
+    if node.op != "_While":
+        return False
+    [body] = node.regions
+    own = {*body.nodes, *body.params}
+    conditions = [body.results[0]]
+    for condition in conditions:
+        if condition.node.op == "LogicalAnd":
+            conditions += condition.node.inputs
+        elif condition.node.op == "Less" and condition.node.inputs[0].node in body.params:
+            counter, limit = condition.node.inputs
+            step = body.results[1 + body.params.index(counter.node)].node
+            is_counted = step.op in ("Add", "AddV2") and step.inputs[0] == counter
+            is_fixed = ancestors([limit.node], own.__contains__).isdisjoint(body.params)
+            if is_counted and step.inputs[1].equals(1) and is_fixed:
+                return False
+    return True

@@ -94,7 +94,6 @@ def test_the_batch_norm_ops_that_tensorflow_has_removed():
 def test_every_op_has_a_case():
     used = {op.type for name in CASES for op in as_graph(name).graph.get_operations()}
     rest = {name for name in TABLE if not name.startswith("_")} - used - RANDOM.keys()
-    # Those of variables are in test_convert_control.py.
-    assert {
-        x for x in rest if not any(word in x for word in ("Variable", "Resource", "Global"))
-    } == set()
+    # Variables, seeds and cuDNN have test files of their own.
+    elsewhere = "Variable", "Resource", "Global", "Stateless", "Rng", "Cudnn", "CTCLossV2"
+    assert {x for x in rest if not any(word in x for word in elsewhere)} == set()

@@ -7,13 +7,18 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from torch_tfops.convert._graph import Node, Region, ancestors, captures, has_effects
+from torch_tfops.convert._graph import Node, Region, ancestors, captures, has_effects, walk
+from torch_tfops.convert._passes.checks import CHECKS
 from torch_tfops.convert._recording import DEVICE, Value, helper, tfops, torch, unpack
 
 
 @helper
 def branch(index: Any, branches: list[Callable[..., Any]], dtypes: Any, *operands: Tensor) -> Any:
     """Calls `branches[index]`, or the last one if there is none such. False is 0, and true is 1."""
+    if not isinstance(index, Tensor) and tfops.export.is_dynamic(index):
+        # An `if` would keep only the example's branch.
+        is_truth = isinstance(index, (bool, torch.SymBool))
+        index = torch.full((), torch.sym_ite(index, 1, 0) if is_truth else index, dtype=torch.int64)
     if not isinstance(index, Tensor):
         for place, function in enumerate(branches[:-1]):
             if index == place if place else not index:  # compiled, a symbolic False is not 0
@@ -60,6 +65,10 @@ def compiled_branch(is_first: Tensor, branches: Any, dtypes: Any, operands: Any)
 @helper
 def as_int(index: Tensor) -> int:
     """For branches that change a variable or return a list, of which just one may run."""
+    if not isinstance(index, Tensor) and tfops.export.is_dynamic(index):
+        raise NotImplementedError(
+            "cannot export a branch on a free size that changes a variable or returns a list"
+        )
     return int(index)
 
 
@@ -69,14 +78,15 @@ def scan(
 ) -> Any:
     """Repeats `state, row = step(*state, *slices)`. Returns the last state, then all rows."""
     count = len(state)
-    if steps == 0 and no_rows is not None:
-        return *state, *no_rows
-    if steps == 0:  # one step on zeros shows the shapes
-        rows = step(*state, *[x.new_zeros(x.shape[1:]) for x in sequences])[count:]
-        return *state, *[row.new_zeros((0, *row.shape)) for row in rows]
     sequences = [x.narrow(0, 0, steps) for x in sequences]
-    if torch.compiler.is_compiling():
-        return compiled_scan(step, steps, state, sequences)
+    is_empty = not tfops.export.is_dynamic(steps) and steps == 0
+    if is_empty or torch.compiler.is_compiling():
+        if no_rows is None:  # a trial step shows their shapes, and the compiler then drops it
+            firsts = [torch.cat([x, x.new_zeros((1, *x.shape[1:]))])[0] for x in sequences]
+            no_rows = [row.new_zeros((0, *row.shape)) for row in step(*state, *firsts)[count:]]
+        if is_empty:
+            return *state, *no_rows
+        return compiled_scan(step, steps, state, sequences, no_rows)
     slices, emitted = [x.unbind() for x in sequences], []
     for index in range(steps):
         results = step(*state, *[x[index] for x in slices])
@@ -85,14 +95,18 @@ def scan(
     return *state, *[torch.stack(rows) for rows in zip(*emitted, strict=True)]
 
 
-def compiled_scan(step: Callable[..., Any], steps: int, state: Any, sequences: Any) -> Any:
-    """`tfops.scan` stacks its state, so the rows join that. The compiler drops the trial step."""
+def compiled_scan(
+    step: Callable[..., Any], steps: int, state: Any, sequences: Any, no_rows: Any
+) -> Any:
+    """`tfops.scan` stacks its state, so the rows join that."""
     count = len(state)
-    trial = step(*state, *[x[0] for x in sequences])
-    first = (*state, *[torch.zeros_like(row) for row in trial[count:]])
-    elements = (torch.arange(steps, device=trial[0].device), *sequences)
+    first = (*state, *[rows.new_zeros(rows.shape[1:]) for rows in no_rows])
+    elements = (torch.arange(steps, device=first[0].device), *sequences)
     stacked = tfops.scan(lambda old, slices: step(*old[:count], *slices[1:]), elements, first)
-    return *[x[-1] for x in stacked[:count]], *stacked[count:]
+    states = stacked[:count]
+    if tfops.export.is_dynamic(steps):  # the program may be run with no steps
+        states = [torch.cat([x.unsqueeze(0), rest]) for x, rest in zip(state, states, strict=True)]
+    return *[x[-1] for x in states], *stacked[count:]
 
 
 @helper
@@ -130,7 +144,8 @@ def _branches(builder: Any, node: Node) -> list[Any]:
         return [values[x] for x in taken.results]
 
     shared = dict.fromkeys(x for region in node.regions for x in captures(region))
-    must_choose = has_effects(node) or any(x.dtype == "variant" for x in node.types)
+    changes = any(x.is_effect and x.op not in CHECKS for y in node.regions for x in walk(y))
+    must_choose = changes or any(x.dtype == "variant" for x in node.types)
     operands = [
         x
         for x in ([] if must_choose else shared)

@@ -10,7 +10,16 @@ from torch import Tensor, fx
 from torch_tfops.convert._graph import Region, rewrite, walk
 from torch_tfops.convert._model import Model
 from torch_tfops.convert._module import ConvertedModule
-from torch_tfops.convert._passes import arrays, layers, loops, modes, patterns, products, weights
+from torch_tfops.convert._passes import (
+    arrays,
+    checks,
+    layers,
+    loops,
+    modes,
+    patterns,
+    products,
+    weights,
+)
 from torch_tfops.convert._passes.pruning import prune
 from torch_tfops.convert._reading.preparing import prepare
 from torch_tfops.convert._signature import build, needed_arguments
@@ -119,6 +128,7 @@ class _Translation:
         arrays.skip_round_trips(root)
         prune(root)
         layers.fuse(root, keeps_draws=self.observer is not None)
+        checks.tie_to_results(root)
         return root
 
     def _built(self, model: Model, root: Region) -> fx.Graph:

@@ -50,8 +50,6 @@ def explain(node: Node) -> str:
         return "a table that the graph changes, or that no initialiser, asset or checkpoint fills"
     if node.op.startswith("TensorArrayGrad"):
         return "the gradient of an array: convert the forward graph"
-    if node.op.startswith("Stateless") and "Random" in node.op:
-        return "random numbers that a fixed seed must repeat"
     return _REASONS.get(node.op, "strings" if "string" in dtypes else "no entry in the table")
 
 

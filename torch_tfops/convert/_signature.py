@@ -8,10 +8,9 @@ from torch import Tensor, fx
 from torch_tfops.convert._builder import Builder
 from torch_tfops.convert._graph import Names, Region
 from torch_tfops.convert._model import Model, Sparse
-from torch_tfops.convert._recording import DEVICE, helper, recording, torch
+from torch_tfops.convert._recording import DEVICE, helper, recording, tfops, torch
 from torch_tfops.convert._refusals import check_types
 from torch_tfops.convert._state import LOSS_METHOD, State, identifier
-from torch_tfops.convert._table.state import check
 
 
 @helper
@@ -32,7 +31,8 @@ def as_input(name: str, value: Any, shape: Any, dtype: torch.dtype, device: Any)
         raise TypeError(f"{name} must have dtype {dtype}, got {value.dtype}")
     cast = value.to(dtype)
     if not is_float and cast is not value:
-        check(cast.to(value.dtype) == value, f"{name} has a value that does not fit in {dtype}")
+        message = f"{name} has a value that does not fit in {dtype}"
+        cast = tfops.export.checked(cast, cast.to(value.dtype) == value, message)
     return cast
 
 

@@ -17,12 +17,19 @@ from torch_tfops.convert._recording import Recorder, Value
 from torch_tfops.convert._state import State
 from torch_tfops.convert._table.registry import Index, Numbers, Operand
 
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+
 
 def as_numbers(tensor: Tensor) -> Any:
     """As `tolist`, with the shortest spelling of a float32: 0.001, not 0.0010000000474974513."""
     if tensor.dtype != torch.float32:
         return tensor.tolist()
-    return [as_numbers(row) for row in tensor] if tensor.ndim else float(str(tensor.numpy()[()]))
+    if tensor.ndim:
+        return [as_numbers(row) for row in tensor]
+    short = float(str(tensor.numpy()[()]))
+    # That of the largest float32 lies above it, and torch would refuse it.
+    is_exact = abs(short) <= _LARGEST_FLOAT32 and float(np.float32(short)) == tensor.item()
+    return short if is_exact else tensor.item()
 
 
 def wants_numbers(kind: Any) -> bool:
@@ -35,16 +42,21 @@ def wants_numbers(kind: Any) -> bool:
 
 
 class Values:
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder, self.state = recorder, State()
+    def __init__(self, recorder: Recorder, state: State | None = None) -> None:
+        self.recorder, self.state = recorder, state or State()
         self.known: dict[Output, Any] = {}
         self.paths: dict[Output, str] = {}
 
     def __getitem__(self, output: Output) -> Any:
         node = output.node
         if node.op == "_Variable" and output not in self.known:
+            name, value, is_trainable = node.attrs["variable"]
             if output not in self.paths:
-                self.paths[output] = self.state.add_variable(*node.attrs["variable"])
+                self.paths[output] = (
+                    self.state.add_seed(name, value)
+                    if node.attrs.get("is_seed")
+                    else self.state.add_variable(name, value, is_trainable)
+                )
             return self.typed(self.recorder.attribute(self.paths[output]), output.type)
         return self.known.get(output, output.constant)
 
@@ -112,7 +124,11 @@ class Values:
     def _is_number(self, output: Output) -> bool:
         value = self[output]
         is_plain = output.type.dtype not in (torch.complex64, torch.complex128)
-        return is_plain and not isinstance(value, Value) and value.ndim == 0
+        if not is_plain or isinstance(value, Value) or value.ndim:
+            return False
+        # ONNX export rounds a Python float to float32, even beside a float64 tensor.
+        is_wide = isinstance(value, Tensor) and value.dtype == torch.float64
+        return not is_wide or bool(value.float() == value)
 
 
 def _spelled_out(listed: Any, shape: Any) -> Any:

@@ -203,6 +203,8 @@ class _Scan:
                 rows, *weights = node.inputs
                 if rows.node in self.sequences and not any(x.node in inner for x in weights):
                     whole, type = self.sequences[rows.node], _stacked(node.types[0])
+                    # A NaN in a row that no step reads must not reach the weights' gradient.
+                    whole = self._add("_FirstRows", whole, self.steps, type=_stacked(rows.type))
                     product = self._add("_Product", whole, *weights, type=type, **node.attrs)
                     slices[node[0]] = self._slice_of(product, node.types[0])
         substitute(self.body, slices)

@@ -17,13 +17,14 @@ _REFERENCE_UPDATES = {
 UPDATES = (
     *_REFERENCE_UPDATES.values(),
     *("ResourceScatterNdUpdate", "ResourceScatterNdAdd", "ResourceScatterNdSub"),
-    "ResourceStridedSliceAssign",
+    *("ResourceStridedSliceAssign", "RngReadAndSkip"),
 )
 
 
 def simplify(root: Region) -> None:
     for rule in _mark_own_gradient, _use_handle, _forward, _unguard, _shorten_assertion:
         rewrite(root, rule)
+    _read_references(root)
 
 
 def read_constant_variables_in_place(root: Region) -> None:
@@ -57,7 +58,7 @@ def _has_true_gradient(values: list[Output]) -> bool:
 
 
 def _use_handle(node: Node, region: Region) -> list[Output] | None:
-    """Makes every use of a variable a read, or an update through its handle."""
+    """Makes every use of a resource a read, and every update one through a handle."""
 
     def read(handle: Output, dtype: torch.dtype) -> Output:
         name = f"{node.name}/read"
@@ -65,12 +66,9 @@ def _use_handle(node: Node, region: Region) -> list[Output] | None:
 
     attrs = node.attrs
     if node.op in _REFERENCE_UPDATES:
-        handle = node.inputs[0]
-        if handle.node.op == "ReadVariableOp":  # from a chain of updates
-            handle = handle.node.inputs[0]
-        op, inputs = _REFERENCE_UPDATES[node.op], [handle, *node.inputs[1:]]
-        region.nodes.append(Node(node.name, op, inputs, {"dtype": attrs["T"]}, is_effect=True))
-        return [read(handle, attrs["T"])]
+        op = _REFERENCE_UPDATES[node.op]
+        region.nodes.append(Node(node.name, op, node.inputs, {"dtype": attrs["T"]}, is_effect=True))
+        return node.inputs[:1]
     if node.op == "ResourceGather":
         axis = region.add_integers(f"{node.name}/axis", attrs["batch_dims"])
         node.inputs = [read(node.inputs[0], attrs["dtype"]), node.inputs[1], axis]
@@ -82,9 +80,29 @@ def _use_handle(node: Node, region: Region) -> list[Output] | None:
         node.op = "Shape"
     elif node.op in ("VarIsInitializedOp", "IsVariableInitialized"):
         return [region.add_integers(node.name, True, torch.bool)]
-    elif node.op == "Identity" and node.inputs[0].node.attrs.get("is_reference"):
-        return [read(node.inputs[0], attrs["T"])]
     return None
+
+
+def _read_references(root: Region) -> None:
+    """Reads a TF1 reference variable just before each op that uses it.
+
+    TensorFlow's `Identity` of one, and the result of its update, share its memory. So an op sees
+    the value that the variable has when that op runs, and a result has its last value.
+    """
+
+    def read(x: Output, region: Region) -> Output:
+        if not x.node.attrs.get("is_reference"):
+            return x
+        return region.add(f"{x.node.name}/read", "ReadVariableOp", [x], x.type, dtype=x.type.dtype)
+
+    def rule(node: Node, region: Region) -> None:
+        first = int(node.op in UPDATES)
+        node.inputs[first:] = [read(x, region) for x in node.inputs[first:]]
+        for inner in node.regions:
+            inner.results = [read(x, inner) for x in inner.results]
+
+    rewrite(root, rule)
+    root.results = [read(x, root) for x in root.results]
 
 
 def _forward(node: Node, region: Region) -> list[Output] | None:

@@ -46,6 +46,9 @@ class _Inference:
             node.types = [Type(node.types[0].dtype, tuple(node.attrs["value"].shape))]
         elif node.op in _PASSING:
             node.types = [node.inputs[0].type]
+        elif node.op == "_Lookup":
+            keys, (dtype, rows) = node.inputs[0].type.shape, node.inputs[2].type
+            node.types = [Type(dtype, None if keys is None else keys + (rows or ())[1:])]
         elif node.op == "_While":
             self._loop(node)
         elif node.regions:

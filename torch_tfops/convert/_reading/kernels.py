@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import keyword
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +13,16 @@ from torch_tfops.convert._reading import protos
 
 
 @functools.cache
-def _raw_op(op: str) -> tuple[Callable[..., Any], list[str]]:
-    function = getattr(tf.raw_ops, op)
-    return function, list(inspect.signature(function).parameters)
+def _raw_op(op: str) -> tuple[Callable[..., Any], list[str], dict[str, Any]]:
+    """The function, the names of its inputs, and the attribute that each other argument sets.
+
+    They are matched by position, since Python renames some: `squeeze_dims` is `axis`.
+    """
+    function, op_def = getattr(tf.raw_ops, op), protos.definition(op)
+    names, count = list(inspect.signature(function).parameters)[:-1], len(op_def.input_arg)
+    given = [x for x in op_def.attr if x.name not in protos.implied_attributes(op_def)]
+    given.sort(key=lambda x: x.HasField("default_value"))
+    return function, names[:count], dict(zip(names[count:], given, strict=True))
 
 
 def has_raw_op(op: str) -> bool:
@@ -24,11 +30,10 @@ def has_raw_op(op: str) -> bool:
 
 
 def call(node: Node, inputs: list[Any]) -> list[Any]:
-    function, names = _raw_op(node.op)
+    function, names, attributes = _raw_op(node.op)
     arguments = dict(zip(names, protos.grouped(node, inputs), strict=False))
-    for attr in protos.definition(node.op).attr:
-        name = attr.name + "_" * keyword.iskeyword(attr.name)
-        if name in names and attr.name in node.attrs:
+    for name, attr in attributes.items():
+        if attr.name in node.attrs:
             arguments[name] = _as_attribute(attr.type, node.attrs[attr.name])
     return [x for x in tf.nest.flatten(function(**arguments)) if isinstance(x, tf.Tensor)]
 

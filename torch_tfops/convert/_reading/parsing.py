@@ -14,6 +14,7 @@ from torch_tfops.convert._graph import (
     rewrite,
     split_tensor_name,
 )
+from torch_tfops.convert._passes.checks import NUMERIC_CHECKS
 from torch_tfops.convert._passes.dataflow import structure
 from torch_tfops.convert._reading import protos
 
@@ -78,7 +79,7 @@ class Parser:
             )
             node.regions = [Region(params, cond.nodes + body.nodes, cond.results + body.results)]
             node.op, node.attrs = "_While", {}
-            if any(x.is_effect for x in cond.nodes):
+            if any(x.is_effect and x.op not in NUMERIC_CHECKS for x in cond.nodes):
                 node.op = "While, with an effect in its condition"
         else:
             return None

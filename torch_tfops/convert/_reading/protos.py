@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from torch_tfops.convert._graph import Node, Shape, Type
+from torch_tfops.convert._values import as_numbers
 
 _DTYPES = (
     *("bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
     *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
 )
 _HARMLESS_WITH_REFERENCES = "RefIdentity", "RefSwitch", "RefEnter", "IsVariableInitialized"
+_EFFECTS_WITH_OUTPUTS = "CheckNumerics", "CheckNumericsV2", "RngReadAndSkip"
 
 
 def as_dtype(dtype: Any) -> torch.dtype | str:
@@ -48,7 +50,7 @@ def as_tensorflow(tensor: Tensor) -> Any:
 _READERS = {
     "s": lambda text: text.decode(errors="replace"),
     "i": int,
-    "f": lambda number: float(str(np.float32(number))),  # its shortest spelling
+    "f": lambda number: as_numbers(torch.tensor(number, dtype=torch.float32, device="cpu")),
     "b": bool,
     "type": as_dtype,
     "shape": as_shape,
@@ -112,19 +114,25 @@ def as_node(proto: Any, name: str, op_def: Any) -> Node:
         raise ValueError(f"convert: the {proto.op} node {name!r} lacks the attributes {missing}")
     types = [Type(dtype) for x in op_def.output_arg for dtype in dtypes_of(x, attrs)]
     takes_reference = any(x.is_ref for x in op_def.input_arg)
-    is_effect = (op_def.is_stateful and (not types or "PyFunc" in proto.op)) or (
+    acts = not types or "PyFunc" in proto.op or proto.op in _EFFECTS_WITH_OUTPUTS
+    is_effect = (op_def.is_stateful and acts) or (
         takes_reference and proto.op not in _HARMLESS_WITH_REFERENCES
     )
     return Node(name, proto.op, [], attrs, types, is_effect=is_effect)
+
+
+def implied_attributes(op_def: Any) -> set[str]:
+    """Those that the dtypes and counts of the inputs tell."""
+    return {
+        name for x in op_def.input_arg for name in (x.type_attr, x.number_attr, x.type_list_attr)
+    }
 
 
 def chosen_attributes(node: Node) -> list[str]:
     """Those that say something: not defaults, not notes, and not what the inputs tell anyway."""
     implied, usual = set(), {}
     if (op_def := definition(node.op)) is not None:
-        usual = defaults(op_def)
-        for x in op_def.input_arg:
-            implied |= {x.type_attr, x.number_attr, x.type_list_attr}
+        implied, usual = implied_attributes(op_def), defaults(op_def)
     return [
         key
         for key, value in node.attrs.items()

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from torch_tfops.convert._recording import functional, helper, tfops, torch
+from torch_tfops.convert._table.checks import in_range
 from torch_tfops.convert._table.registry import binary, op, unary
 
 unary(Relu=tfops.relu, Relu6=tfops.relu6, Elu=functional.elu, Selu=tfops.selu)
@@ -55,7 +56,7 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 @op("SparseSoftmaxCrossEntropyWithLogits")
 @helper
 def sparse_cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    logs, chosen = logits.log_softmax(-1), labels.long().unsqueeze(-1)
+    logs, chosen = logits.log_softmax(-1), in_range(labels.long(), logits.shape[-1]).unsqueeze(-1)
     is_label = chosen == torch.arange(logits.shape[-1], device=logits.device)
     return -logs.gather(-1, chosen).squeeze(-1), logs.exp() - is_label.to(logs.dtype)
 

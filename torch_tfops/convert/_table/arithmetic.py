@@ -23,13 +23,12 @@ unary(IsNan=torch.isnan, IsInf=torch.isinf, IsFinite=torch.isfinite)
 unary(LogicalNot=operator.invert, Invert=operator.invert, Conj=torch.conj_physical)
 
 binary(Operand, Add=operator.add, AddV2=operator.add, Sub=operator.sub, Mul=operator.mul)
-binary(Operand, RealDiv=operator.truediv)
 binary(Operand, Less=operator.lt, LessEqual=operator.le)
 binary(Operand, Greater=operator.gt, GreaterEqual=operator.ge)
 binary(Tensor, LogicalAnd=operator.and_, LogicalOr=operator.or_)
 binary(Tensor, BitwiseAnd=operator.and_, BitwiseOr=operator.or_, BitwiseXor=operator.xor)
 binary(Tensor, RightShift=tfops.right_shift, SquaredDifference=tfops.squared_difference)
-binary(Tensor, Atan2=torch.atan2, FloorMod=torch.remainder, Mod=torch.fmod, TruncateMod=torch.fmod)
+binary(Tensor, FloorMod=torch.remainder)
 binary(Tensor, SqrtGrad=tfops.sqrt_grad, RsqrtGrad=tfops.rsqrt_grad)
 binary(Tensor, ReciprocalGrad=tfops.reciprocal_grad, InvGrad=tfops.reciprocal_grad)
 
@@ -69,9 +68,27 @@ def divide(x: Tensor, y: Tensor) -> Tensor:
     return x / y if x.dtype.is_floating_point or x.dtype.is_complex else truncate_divide(x, y)
 
 
+@op("RealDiv")
+def real_divide(x: Tensor, y: Operand) -> Tensor:
+    """`x` is always a tensor, since torch computes `number / y` as `number * (1 / y)`."""
+    return x / y
+
+
 @op("TruncateDiv")
-def truncate_divide(x: Tensor, y: Operand) -> Tensor:
-    return torch.div(x, y, rounding_mode="trunc")
+def truncate_divide(x: Tensor, y: Tensor) -> Tensor:
+    return (x / y).trunc() if x.dtype.is_floating_point else truncated_quotient(x, y)
+
+
+@op("Mod", "TruncateMod")
+def truncate_remainder(x: Tensor, y: Tensor) -> Tensor:
+    return torch.fmod(x, y) if x.dtype.is_floating_point else x - truncated_quotient(x, y) * y
+
+
+@helper
+def truncated_quotient(x: Tensor, y: Tensor) -> Tensor:
+    """Of integers. ONNX export would compute `div` with a rounding mode in float32."""
+    floor = x // y
+    return floor + ((floor < 0) & (floor * y != x)).to(floor.dtype)
 
 
 @op("FloorDiv")
@@ -82,7 +99,19 @@ def floor_divide(x: Tensor, y: Tensor) -> Tensor:
 
 @op("LeftShift")
 def left_shift(x: Tensor, y: Tensor) -> Tensor:
-    return x << y.clamp(0, 8 * x.dtype.itemsize - 1)
+    return torch.bitwise_left_shift(x, y.clamp(0, 8 * x.dtype.itemsize - 1))
+
+
+@op("Atan2")
+@helper
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    out = torch.atan2(y, x)
+    if not torch.compiler.is_exporting():
+        return out
+    # ONNX export's formula is wrong at zeros, infinities and NaN. A reciprocal shows a zero's sign.
+    ratio = torch.where(y.abs() == x.abs(), (y != 0).to(y.dtype), y.abs() / x.abs())
+    angle = torch.where((x < 0) | (1 / x < 0), x.new_tensor(torch.pi) - ratio.atan(), ratio.atan())
+    return out + (torch.where((y < 0) | (1 / y < 0), -angle, angle) - out).detach()
 
 
 @op("DivNoNan")
@@ -94,7 +123,8 @@ def divide_no_nan(x: Tensor, y: Tensor) -> Tensor:
 @op("MulNoNan")
 @helper
 def multiply_no_nan(x: Tensor, y: Tensor) -> Tensor:
-    return torch.where((y == 0) & ~x.isfinite(), 0, x) * y
+    is_finite = x.isfinite()  # elsewhere, a gradient of 0 would reach `y` as NaN
+    return torch.where((y == 0) & ~is_finite, 0, x) * torch.where(is_finite, y, y.detach())
 
 
 @op("Xdivy")

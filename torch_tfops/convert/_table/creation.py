@@ -1,6 +1,4 @@
-"""New tensors: fills, ranges and random numbers, which come from torch's generator."""
-
-import math
+"""New tensors: fills and ranges."""
 
 from torch import Tensor
 
@@ -44,35 +42,3 @@ def float_range(
 @op("LinSpace")
 def linspace(start: Tensor, stop: Tensor, num: int) -> Tensor:
     return start.lerp(stop, torch.linspace(0, 1, num, dtype=start.dtype, device=DEVICE))
-
-
-@op("RandomUniform")
-def uniform(shape: list[int], *, dtype: torch.dtype) -> Tensor:
-    return torch.rand(shape, dtype=dtype, device=DEVICE)
-
-
-@op("RandomStandardNormal")
-def normal(shape: list[int], *, dtype: torch.dtype) -> Tensor:
-    return torch.randn(shape, dtype=dtype, device=DEVICE)
-
-
-@op("TruncatedNormal")
-def truncated_normal(shape: list[int], *, dtype: torch.dtype) -> Tensor:
-    """Within two standard deviations."""
-    shares = torch.rand(shape, dtype=dtype, device=DEVICE) * 2 - 1
-    return (shares * math.erf(math.sqrt(2))).erfinv() * math.sqrt(2)
-
-
-@op("RandomUniformInt")
-def uniform_int(shape: list[int], low: Tensor, high: Tensor) -> Tensor:
-    return (torch.randint(2**62, shape, device=DEVICE) % (high.long() - low) + low).to(low.dtype)
-
-
-@op("RandomShuffle")
-def shuffle(value: Tensor) -> Tensor:
-    return value[torch.randperm(value.size(0), device=DEVICE)]
-
-
-@op("Multinomial")
-def multinomial(logits: Tensor, num_samples: int, *, output_dtype: torch.dtype) -> Tensor:
-    return torch.multinomial(logits.softmax(-1), num_samples, replacement=True).to(output_dtype)

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_tfops.convert._recording import helper, torch
+from torch_tfops.convert._recording import helper, tfops, torch
+from torch_tfops.convert._table.checks import in_range
 from torch_tfops.convert._table.registry import op
 
 
@@ -19,7 +20,7 @@ def gather_along(params: Tensor, indices: Tensor, axis: int = 0, *, batch_dims: 
 @helper
 def gather(params: Tensor, indices: Tensor, axis: int) -> Tensor:
     axis %= params.ndim
-    rows = params.index_select(axis, indices.flatten().long())
+    rows = params.index_select(axis, in_range(indices.flatten().long(), params.shape[axis]))
     return rows.reshape((*params.shape[:axis], *indices.shape, *params.shape[axis + 1 :]))
 
 
@@ -29,7 +30,7 @@ def batch_gather(params: Tensor, indices: Tensor, axis: int, batch_dims: int) ->
     batch_dims += indices.ndim if batch_dims < 0 else 0
     head, middle, tail = params.shape[:axis], indices.shape[batch_dims:], params.shape[axis + 1 :]
     shape = (*head[:batch_dims], *[1] * (axis - batch_dims), math.prod(middle), *[1] * len(tail))
-    index = indices.long().reshape(shape).expand(*head, -1, *tail)
+    index = in_range(indices.long(), params.shape[axis]).reshape(shape).expand(*head, -1, *tail)
     return params.gather(axis, index).reshape((*head, *middle, *tail))
 
 
@@ -41,7 +42,8 @@ def flat_rows(x: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
     for size, index in zip(x.shape, indices.unbind(-1), strict=False):
         rows, is_valid = rows * size + index, is_valid & (index >= 0) & (index < size)
     count = math.prod(x.shape[:depth])
-    return x.reshape(count, *x.shape[depth:]), torch.where(is_valid, rows, count).flatten()
+    rows = in_range(torch.where(is_valid, rows, count).flatten(), count)
+    return x.reshape(count, *x.shape[depth:]), rows
 
 
 @op("GatherNd")
@@ -56,9 +58,12 @@ def scatter_nd(tensor: Tensor, indices: Tensor, updates: Tensor, how: str) -> Te
     table, rows = flat_rows(tensor, indices)
     updates = updates.expand((*indices.shape[:-1], *table.shape[1:]))
     updates = updates.reshape(rows.shape[0], *table.shape[1:])
-    if how in ("set", "add"):
+    # ONNX Runtime's threads would race in an `index_put` that adds, and lose updates.
+    if how == "set" or (how == "add" and not torch.compiler.is_exporting()):
         return table.index_put((rows,), updates, accumulate=how == "add").view(tensor.shape)
     index = rows[(..., *[None] * (table.ndim - 1))].expand_as(updates)
+    if how == "add":
+        return table.scatter_add(0, index, updates).view(tensor.shape)
     return table.scatter_reduce(0, index, updates, how).view(tensor.shape)
 
 
@@ -100,6 +105,8 @@ def one_hot(indices: Tensor, depth: int, on: Tensor, off: Tensor, *, axis: int) 
 
 @op("DynamicPartition")
 def dynamic_partition(data: Tensor, partitions: Tensor, *, num_partitions: int) -> Any:
+    is_valid = (partitions >= 0) & (partitions < num_partitions)
+    partitions = tfops.export.checked(partitions, is_valid, "a partition is out of range")
     return tuple(data[partitions == number] for number in range(num_partitions))
 
 

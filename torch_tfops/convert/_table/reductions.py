@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from torch_tfops.convert._recording import helper, torch
+from torch_tfops.convert._table.arithmetic import truncated_quotient
 from torch_tfops.convert._table.registry import op
 
 
@@ -37,7 +38,7 @@ def reduce_mean(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor:
     if not _is_integer(input):
         return _reduce(input, "mean", axes, keep_dims)
     total, count = (_reduce(x, "sum", axes, keep_dims) for x in (input, torch.ones_like(input)))
-    return torch.div(total, count, rounding_mode="trunc").to(input.dtype)
+    return truncated_quotient(total, count).to(input.dtype)
 
 
 @op("Prod")
@@ -59,9 +60,7 @@ def reduce_min(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor:
 
 
 def _extreme(input: Tensor, method: str, axes: list[int], keep_dims: bool) -> Tensor:
-    if isinstance(axes, list) and axes:
-        return extreme(input, method, axes, keep_dims)
-    return _reduce(input, method, axes, keep_dims)
+    return input if isinstance(axes, list) and not axes else extreme(input, method, axes, keep_dims)
 
 
 @helper
@@ -69,8 +68,14 @@ def extreme(x: Tensor, method: str, axes: list[int], keepdim: bool) -> Tensor:
     """Of no elements, it is the dtype's limit. Compiled, only integers are ready for that."""
     low: float
     high: float
+    axes = axes if isinstance(axes, list) else [axes]
+    if not axes:
+        return x
     if not x.is_floating_point():
         low, high = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
+    elif torch.compiler.is_exporting():  # ONNX Runtime skips NaN
+        nans = torch.where(x.isnan(), x.detach(), 0).sum(axes, keepdim)
+        return getattr(x, method)(axes, keepdim) - nans
     elif torch.compiler.is_compiling() or x.numel():
         return getattr(x, method)(axes, keepdim)
     else:
@@ -101,12 +106,24 @@ def euclidean_norm(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor
 
 @op("ArgMax")
 def argmax(input: Tensor, dimension: int, *, output_type: torch.dtype) -> Tensor:
-    return (input.byte() if input.dtype == torch.bool else input).argmax(dimension).to(output_type)
+    return place_of_extreme(input, "argmax", dimension).to(output_type)
 
 
 @op("ArgMin")
 def argmin(input: Tensor, dimension: int, *, output_type: torch.dtype) -> Tensor:
-    return (input.byte() if input.dtype == torch.bool else input).argmin(dimension).to(output_type)
+    return place_of_extreme(input, "argmin", dimension).to(output_type)
+
+
+@helper
+def place_of_extreme(x: Tensor, method: str, axis: int) -> Tensor:
+    """TensorFlow starts from the dtype's finite limit, and moves on only to a better value.
+
+    So it passes over NaN, which torch would choose.
+    """
+    if x.is_floating_point():
+        limit = torch.finfo(x.dtype).max * (-1 if method == "argmax" else 1)
+        x = torch.where(x > limit if method == "argmax" else x < limit, x.detach(), limit)
+    return getattr(x.byte() if x.dtype == torch.bool else x, method)(axis)
 
 
 @helper

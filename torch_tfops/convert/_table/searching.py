@@ -11,6 +11,8 @@ from torch_tfops.convert._table.registry import op
 @op("TopKV2")
 def top_k(input: Tensor, k: int, *, sorted: bool, index_type: torch.dtype) -> Any:
     """Of equal values, the first comes first. `torch.topk` leaves their order open."""
+    if input.dtype.is_floating_point:
+        input = tfops.export.checked(input, ~input.isnan(), "top_k: NaN has no place in the order")
     indices = input.argsort(dim=-1, descending=True, stable=True).narrow(-1, 0, k)
     return input.gather(-1, indices), indices.to(index_type)
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_tfops.convert._recording import helper, torch
+from torch_tfops.convert._recording import helper, tfops, torch
+from torch_tfops.convert._table.checks import in_range
 from torch_tfops.convert._table.registry import op
 
 
@@ -62,7 +63,8 @@ def _index(input: Tensor, items: list[Any]) -> Tensor:
 
 @helper
 def select_keeping_dim(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return x.index_select(dim, torch.where(index < 0, index + x.shape[dim], index).long()[None])
+    index = torch.where(index < 0, index + x.shape[dim], index).long()
+    return x.index_select(dim, in_range(index[None], x.shape[dim]))
 
 
 @op("StridedSliceGrad")
@@ -120,7 +122,15 @@ def narrow_each(x: Tensor, starts: list[int], lengths: list[int]) -> Tensor:
     return x
 
 
+@op("_FirstRows")
+def first_rows(rows: Tensor, count: int) -> Tensor:
+    return rows.narrow(0, 0, count)
+
+
 @op("_LastRow")
 @helper
 def last_row(rows: Tensor) -> Tensor:
-    return rows[-1:] if rows.shape[0] else rows.new_zeros((1, *rows.shape[1:]))
+    """As a tensor of one row, which is zeros if there is none."""
+    if tfops.export.is_dynamic(rows.shape[0]) or not rows.shape[0]:
+        rows = torch.cat([rows.new_zeros((1, *rows.shape[1:])), rows])
+    return rows[-1].unsqueeze(0)

@@ -1,4 +1,4 @@
-"""Variables, checks, and ops that change only gradients."""
+"""Variables, and ops that change only gradients."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,14 +6,27 @@ from typing import Any
 from torch import Tensor
 
 from torch_tfops.convert._recording import helper, torch
+from torch_tfops.convert._table.checks import check  # noqa: F401
 from torch_tfops.convert._table.indexing import scatter_add, scatter_sub, scatter_update
-from torch_tfops.convert._table.registry import Index, op
+from torch_tfops.convert._table.registry import op
 from torch_tfops.convert._table.slicing import strided_update
 
 
 @op("ReadVariableOp")
 def read(variable: Tensor, *, dtype: torch.dtype) -> Tensor:
     """Of a variable that the graph changes. The others are used in place."""
+    return snapshot(variable)
+
+
+@helper
+def snapshot(variable: Tensor) -> Tensor:
+    """A copy that backward can rely on after the variable has changed.
+
+    The compiler would drop a `clone`, and read the variable again in backward. It never recomputes
+    a running sum, and one over a single row is a copy.
+    """
+    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+        return variable.unsqueeze(0).cumsum(0).squeeze(0).to(variable.dtype)
     return variable.clone()
 
 
@@ -55,29 +68,6 @@ def assign_slice(variable: Tensor, *others: Any, **masks: Any) -> None:
     return assign(variable, strided_update(variable, *others, **masks))
 
 
-@op("_Assert")
-def assertion(condition: Index, *, message: str) -> None:
-    return None if condition is True else check(condition, message)
-
-
-@helper
-def check(condition: Any, message: str) -> None:
-    """A traced graph checks only sizes."""
-    if isinstance(condition, Tensor):
-        if torch.compiler.is_compiling() or condition.is_meta:
-            return
-        condition = torch.func.debug_unwrap(condition).all()
-    if not condition:
-        raise ValueError(message)
-
-
-@op("CheckNumerics", "CheckNumericsV2")
-@helper
-def check_numerics(tensor: Tensor, *, message: str) -> Tensor:
-    check(tensor.isfinite().all(), f"{message}: found NaN or infinity")
-    return tensor
-
-
 @op("StopGradient")
 def stop_gradient(input: Tensor) -> Tensor:
     return input.detach()
@@ -90,7 +80,10 @@ def prevent_gradient(input: Tensor, *, message: str) -> Tensor:
 
 @op("_OwnGradient")
 def own_gradient(input: Tensor, *, node: str) -> Tensor:
-    message = f"TensorFlow gave {node!r} a custom gradient, which its graph does not hold"
+    message = (
+        f"TensorFlow gave {node!r} a custom gradient, which its graph does not hold. Convert with "
+        "true_gradients=True to differentiate its forward ops"
+    )
     return without_gradient(input, message)
 
 

@@ -1,0 +1,55 @@
+"""Assertions, and the checks on indices that compiled code and ONNX would leave out."""
+
+from typing import Any
+
+from torch import Tensor
+
+from torch_tfops.convert._recording import DEVICE, helper, tfops, torch
+from torch_tfops.convert._sizes import as_sizes
+from torch_tfops.convert._table.registry import Index, op
+
+
+@op("_Assert")
+def assertion(condition: Index, *, message: str) -> Any:
+    """Returns a token; see `_passes/checks.py`."""
+    return as_sizes(True) if condition is True else check(condition, message, DEVICE)
+
+
+@helper
+def check(condition: Any, message: str, device: Any = None) -> Tensor:
+    """Raises unless `condition` holds. Returns a token, on which a result can be made to depend."""
+    device = condition.device if isinstance(condition, Tensor) else device
+    return tfops.export.checked(torch.ones((), dtype=torch.bool, device=device), condition, message)
+
+
+@op("CheckNumerics", "CheckNumericsV2")
+def check_numerics(tensor: Tensor, *, message: str) -> Tensor:
+    return tfops.export.checked(tensor, tensor.isfinite(), f"{message}: found NaN or infinity")
+
+
+@op("_Token")
+@helper
+def token_of(checked: Tensor) -> Tensor:
+    """True, since `checked` has no NaN, and computed from it."""
+    return checked.isnan().long().sum() == 0
+
+
+@op("_After")
+def after(value: Tensor, token: Index) -> Tensor:
+    return value if token is True else after_check(value, token)
+
+
+@helper
+def after_check(value: Tensor, token: Tensor) -> Tensor:
+    """A traced graph runs only the checks that a result depends on."""
+    if not torch.compiler.is_compiling():
+        return value
+    return tfops.export.checked(value, token, "an assertion failed")
+
+
+@helper
+def in_range(indices: Tensor, size: int) -> Tensor:
+    """For `index_select` and `gather`, which refuse a negative index only when they run eagerly."""
+    if not torch.compiler.is_compiling():
+        return indices
+    return tfops.export.checked(indices, (indices >= 0) & (indices < size), "index out of range")

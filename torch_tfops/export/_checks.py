@@ -1,0 +1,69 @@
+"""Checks on values and sizes that hold in every form of a program: compiled, exported or ONNX."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tfops._torch import tracing
+
+
+def checked(tensor: Tensor, condition: Tensor | bool, message: str) -> Tensor:
+    """Returns `tensor` if every element of `condition` is true, and otherwise raises.
+
+    Eagerly the error is a ValueError. Compiled or exported, it is a RuntimeError as the program
+    runs. ONNX has no assertions, so there the result comes by way of an operator that fails, and a
+    check whose result is never used is dropped. Under vmap, every member must pass.
+
+    Args:
+        condition: A bool tensor of any shape, or a comparison of sizes.
+
+    Example:
+        >>> x = torch.tensor([1.0, 4.0])
+        >>> tfops.export.checked(x, x > 0, "x must be positive").sqrt()
+        tensor([1., 2.])
+    """
+    if not isinstance(condition, Tensor):
+        if not is_dynamic(condition):
+            if not condition:
+                raise ValueError(message)
+            return tensor
+        condition = tensor.new_full((), torch.sym_ite(condition, 1, 0), dtype=torch.int64) != 0
+    if condition.dtype != torch.bool:
+        raise TypeError(f"checked: condition must be bool, got {condition.dtype}")
+    if not tracing.is_compiling():
+        if not (condition.is_meta or torch.func.debug_unwrap(condition).all()):
+            raise ValueError(message)
+        return tensor
+    faults = (~condition).long().sum()
+    if not tracing.is_in_func_transform():  # the assertion has no vmap rule
+        tracing.assert_on_device(faults == 0, _as_plain_text(message))
+    # Every runtime refuses to scatter past the end of a tensor, and none may skip what is used.
+    zero = faults.new_zeros(1)
+    zero = zero.scatter_reduce(0, faults.unsqueeze(0), zero, "amax")
+    return tensor.unsqueeze(0).index_select(0, zero.to(tensor.device)).squeeze(0)
+
+
+def is_dynamic(size: Any) -> bool:
+    """Whether `size`, or a comparison of sizes, may take another value in an exported program.
+
+    An `if` on such a value would keep only the example's side, which ONNX would then run for any
+    input. Use `torch.cond` for it. Outside export this is false, since `torch.compile` traces again
+    when the answer to an `if` changes.
+
+    Example:
+        >>> tfops.export.is_dynamic(torch.ones(3).shape[0] > 2)
+        False
+    """
+    if not (tracing.is_compiling() and tracing.is_exporting()):
+        return False
+    if isinstance(size, (bool, torch.SymBool)):
+        return not (tracing.is_known(size) or tracing.is_known(torch.sym_not(size)))
+    return not tracing.is_static(size)
+
+
+@tracing.run_while_tracing
+def _as_plain_text(message: str) -> str:
+    """Inductor writes the message into C++ source as it is."""
+    return re.sub(r"[^A-Za-z0-9 _.,:;/=<>()\[\]+-]", " ", message)

@@ -32,7 +32,7 @@ def traced(function, inputs, spec=free_spec):
 
 
 def converted(function, inputs, spec=free_spec):
-    return convert.from_function(traced(function, inputs, spec))
+    return convert.from_function(traced(function, inputs, spec), check=False)
 
 
 def assert_same_function(module, function, inputs, variables=None, tolerance=1e-5, gradients=True):
@@ -74,7 +74,7 @@ def assert_same_function(module, function, inputs, variables=None, tolerance=1e-
 
 def assert_same_model(model, inputs, training=False, tolerance=1e-4, module=None):
     """Of Keras. With `training`, the moving statistics must also move alike."""
-    module = module or convert.from_keras(model, training=training)
+    module = module or convert.from_keras(model, training=training, check=False)
 
     def by_name(variables):
         return {

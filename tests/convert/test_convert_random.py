@@ -43,7 +43,7 @@ def test_stateless_ops_give_tensorflows_numbers(dtype):
     function = traced(stateless, [torch.ones(2, dtype=dtype), torch.tensor(1).int()], fixed_spec)
     used = {op.type for op in function.graph.get_operations()}
     assert {name for name in TABLE if name.startswith("Stateless")} <= used
-    module = convert.from_function(function)
+    module = convert.from_function(function, check=False)
     for seed, count in ([1, 2], 101), ([-7, 2**31 - 1], 1), ([0, 0], 0):
         inputs = [torch.tensor(seed, dtype=dtype), torch.tensor(count).int()]
         assert_same_function(module, function, inputs)
@@ -52,7 +52,7 @@ def test_stateless_ops_give_tensorflows_numbers(dtype):
 def assert_same_stream(program, x):
     """Both start from the same state, and advance it in each call."""
     function = traced(program, [x])
-    module = convert.from_function(function)
+    module = convert.from_function(function, check=False)
     function = traced(program, [x])  # a stateful op's counter belongs to its graph
     for _ in range(3):
         assert_same_function(module, function, [x], gradients=False)

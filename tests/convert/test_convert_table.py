@@ -31,7 +31,9 @@ def as_graph(name, spec=None):
 def test_results_and_gradients(name):
     _, inputs, gradients, _ = CASES[name]
     graph = as_graph(name)
-    assert_same_function(convert.from_function(graph), graph, inputs, None, 2e-5, gradients)
+    assert_same_function(
+        convert.from_function(graph, check=False), graph, inputs, None, 2e-5, gradients
+    )
 
 
 @pytest.mark.exhaustive
@@ -39,7 +41,9 @@ def test_results_and_gradients(name):
 def test_with_fixed_sizes(name):
     _, inputs, gradients, _ = CASES[name]
     graph = as_graph(name, fixed_spec)
-    assert_same_function(convert.from_function(graph), graph, inputs, None, 2e-5, gradients)
+    assert_same_function(
+        convert.from_function(graph, check=False), graph, inputs, None, 2e-5, gradients
+    )
 
 
 @pytest.mark.exhaustive
@@ -47,7 +51,7 @@ def test_with_fixed_sizes(name):
 def test_on_constants(name):
     function, inputs, _, _ = CASES[name]
     graph = traced(lambda: function(*map(to_tensorflow, inputs)), [])
-    assert_same_function(convert.from_function(graph), graph, [], None, 2e-5, False)
+    assert_same_function(convert.from_function(graph, check=False), graph, [], None, 2e-5, False)
 
 
 # With the mean and the standard deviation of each.
@@ -94,6 +98,7 @@ def test_the_batch_norm_ops_that_tensorflow_has_removed():
 def test_every_op_has_a_case():
     used = {op.type for name in CASES for op in as_graph(name).graph.get_operations()}
     rest = {name for name in TABLE if not name.startswith("_")} - used - RANDOM.keys()
+    rest.remove("TopK")  # TensorFlow no longer builds it; see test_convert_old_graphs.py
     # Variables, seeds and cuDNN have test files of their own.
     elsewhere = "Variable", "Resource", "Global", "Stateless", "Rng", "Cudnn", "CTCLossV2"
     assert {x for x in rest if not any(word in x for word in elsewhere)} == set()

@@ -67,7 +67,7 @@ def build(
             x.clone() if x.node.op == "get_attr" else x for x in builder.tensors(root.results)
         ]
         returned = nested(model.structure, results)
-        if LOSS_METHOD in model.methods:
+        if LOSS_METHOD in (*model.methods, *model.left_out):
             terms = results[-1:] if model.loss else []
             builder.recorder.output([returned, *terms]).meta["has_loss"] = True
         else:

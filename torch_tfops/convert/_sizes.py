@@ -41,21 +41,21 @@ def _add(x: Any, y: Any) -> Any:
     return y if type(x) is int and x == 0 else x if type(y) is int and y == 0 else x + y
 
 
-def _is_natural(x: Any) -> bool:
+def is_natural(x: Any) -> bool:
     """Whether a number is surely not negative."""
     x = x.node if is_symbolic(x) else x
     if not isinstance(x, fx.Node):
         return isinstance(x, int) and x >= 0
     keeps_sign = x.target in (operator.add, operator.mul, operator.floordiv, operator.mod)
-    return x.target in ("size", "numel") or (keeps_sign and all(map(_is_natural, x.args)))
+    return x.target in ("size", "numel") or (keeps_sign and all(map(is_natural, x.args)))
 
 
 def _floor_divide(x: Any, y: Any) -> Any:
     """ONNX export truncates a quotient of sizes, so a negative one must leave no remainder."""
-    return x // y if _is_natural(x) and _is_natural(y) else (x - x % y) // y
+    return x // y if is_natural(x) and is_natural(y) else (x - x % y) // y
 
 
-def _select(condition: Any, x: Any, y: Any) -> Any:
+def choose(condition: Any, x: Any, y: Any) -> Any:
     if not is_symbolic(condition):
         return x if condition else y
     if (type(x), type(y)) == (int, int):
@@ -88,8 +88,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "LogicalAnd": operator.and_,
     "LogicalOr": operator.or_,
     "LogicalNot": _folding(torch.sym_not, "torch.sym_not"),
-    "Select": _select,
-    "SelectV2": _select,
+    "Select": choose,
+    "SelectV2": choose,
 }
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "Prod": _multiply,
@@ -190,7 +190,7 @@ def _is_exact(node: Node, inputs: Sequence[Any]) -> bool:
 
 def as_tensor(sizes: Sizes, dtype: torch.dtype) -> Tensor:
     if dtype == torch.bool:  # torch would fix a symbolic truth at the example's
-        return as_tensor(as_sizes(np.frompyfunc(_select, 3, 1)(sizes, 1, 0)), torch.int64) != 0
+        return as_tensor(as_sizes(np.frompyfunc(choose, 3, 1)(sizes, 1, 0)), torch.int64) != 0
     options: Any = {"dtype": dtype, "device": _recording.DEVICE}
     if sizes.ndim == 0:
         return _recording.torch.full((), sizes.item(), **options)

@@ -9,7 +9,7 @@ import torch
 from torch_tfops.convert._graph import Node, Output, Region, Type
 
 NUMERIC_CHECKS = "CheckNumerics", "CheckNumericsV2"
-CHECKS = "_Assert", *NUMERIC_CHECKS
+CHECKS = "_Assert", "EnsureShape", *NUMERIC_CHECKS
 _TOKEN = Type(torch.bool, ())
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from torch_tfops.convert._graph import Node, Output, Region, Type, rewrite, substitute, walk
-from torch_tfops.convert._passes.matching import match
+from torch_tfops.convert._passes.matching import match, numbers
 
 _IDENTITIES = "Identity", "IdentityN", "RefIdentity", "Snapshot", "PlaceholderWithDefault"
 _REFERENCE_UPDATES = {
@@ -22,7 +22,14 @@ UPDATES = (
 
 
 def simplify(root: Region) -> None:
-    for rule in _mark_own_gradient, _use_handle, _forward, _unguard, _shorten_assertion:
+    for rule in (
+        _mark_own_gradient,
+        _use_handle,
+        _forward,
+        _unguard,
+        _shorten_assertion,
+        _check_steps,
+    ):
         rewrite(root, rule)
     _read_references(root)
 
@@ -132,6 +139,32 @@ def _unguard(node: Node, region: Region) -> list[Output] | None:
         return None
     region.nodes += failing.nodes + passing.nodes
     return passing.results
+
+
+def _check_steps(node: Node, region: Region) -> None:
+    """Keras 3.16 saves a `TimeDistributed` on a free length with the batch size as its steps."""
+    scope, _, name = node.name.rpartition("/")
+    if node.op != "Transpose" or name != "transpose_1":
+        return
+    own = {x.name.removeprefix(f"{scope}/"): x for x in region.nodes if x.name.startswith(scope)}
+    if not own.keys() >= {"transpose", "range", "pfor/all_indices"}:
+        return
+    first, steps = own["transpose"], own["range"]
+    swaps = all((numbers(x.inputs[-1]) or [])[:2] == [1, 0] for x in (first, node))
+    if not swaps or steps.op != "Range" or first.op != "Transpose":
+        return
+    vector, count = Type(torch.int32, (None,)), Type(torch.int32, ())
+    shape = region.add(f"{scope}/shape", "Shape", first.outputs, vector, out_type=torch.int32)
+    zero = region.add_integers(f"{scope}/zero", 0)
+    length = region.add(f"{scope}/length", "GatherV2", [shape, zero, zero], count, batch_dims=0)
+    operands, options = [length, steps.inputs[1]], {"incompatible_shape_error": True}
+    is_right = region.add(f"{scope}/is_right", "Equal", operands, Type(torch.bool, ()), **options)
+    message = (
+        f"{scope}: Keras saved this TimeDistributed with the batch size as its number of steps. "
+        "Convert the Keras model itself, or save it with a fixed length."
+    )
+    attrs = {"message": message}
+    region.nodes.append(Node(f"{scope}/check", "_Assert", [is_right], attrs, is_effect=True))
 
 
 def _shorten_assertion(node: Node, region: Region) -> None:

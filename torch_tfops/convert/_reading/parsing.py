@@ -133,7 +133,8 @@ class _Scope:
             if not source.startswith("^"):
                 node.inputs.append(self._output(source))
             elif source[1:] not in self.arguments:
-                node.controls.append(self.node(source[1:]))
+                node.controls.append(control := self.node(source[1:]))
+                control.is_effect |= control.op == "EnsureShape"  # it runs only to raise
 
     def _output(self, text: str) -> Output:
         """Reads `node:port`, or in a function, `argument` or `node:output:index`."""

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from torch_tfops.convert._recording import DEVICE, helper, tfops, torch
-from torch_tfops.convert._sizes import as_sizes
+from torch_tfops.convert._sizes import as_sizes, is_natural
 from torch_tfops.convert._table.registry import Index, op
 
 
@@ -45,6 +45,13 @@ def after_check(value: Tensor, token: Tensor) -> Tensor:
     if not torch.compiler.is_compiling():
         return value
     return tfops.export.checked(value, token, "an assertion failed")
+
+
+def not_negative(tensor: Tensor, number: Any, what: str) -> Tensor:
+    """Returns `tensor`. Torch gives a meaning to some negative numbers that TensorFlow rejects."""
+    if is_natural(number):
+        return tensor
+    return tfops.export.checked(tensor, number >= 0, f"{what} must not be negative")
 
 
 @helper

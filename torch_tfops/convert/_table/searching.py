@@ -79,11 +79,12 @@ def bincount(
 ) -> Tensor:
     """Values of `size` or more are dropped. The op with `binary_output` counts each row apart."""
     by_row = binary_output is not None and input.ndim == 2
-    ids, rows = input.long(), input.shape[0] if by_row else 1
+    ids = tfops.export.checked(input.long(), input >= 0, "cannot count a negative value")
+    rows = input.shape[0] if by_row else 1
     starts = torch.arange(rows, device=ids.device).unsqueeze(1) * size if by_row else 0
     has_weights = weights.numel() > 0 and not binary_output
     amounts = weights if has_weights else torch.ones_like(ids, dtype=weights.dtype)
-    bins = torch.where((ids >= 0) & (ids < size), ids + starts, -1).flatten()
+    bins = torch.where(ids < size, ids + starts, -1).flatten()
     counts = tfops.unsorted_segment_sum(amounts.flatten(), bins, rows * size)
     counts = counts.clamp(max=1) if binary_output else counts
     return counts.view(rows, size) if by_row else counts

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_tfops.convert._recording import functional, helper, torch
-from torch_tfops.convert._sizes import as_sizes
+from torch_tfops.convert._recording import functional, helper, tfops, torch
+from torch_tfops.convert._sizes import as_sizes, choose
+from torch_tfops.convert._table.checks import not_negative
 from torch_tfops.convert._table.registry import op
 from torch_tfops.convert._table.windows import transposed
 
@@ -38,12 +39,7 @@ def rank(input: Tensor) -> Any:
 @op("BroadcastArgs")
 def broadcast_args(first: list[int], second: list[int]) -> Any:
     pairs = itertools.zip_longest(first[::-1], second[::-1], fillvalue=1)
-    return [broadcast_size(m, n) for m, n in pairs][::-1]
-
-
-@helper
-def broadcast_size(first: int, second: int) -> int:
-    return second if first == 1 else first
+    return [choose(m == 1, n, m) for m, n in pairs][::-1]
 
 
 @op("BroadcastGradientArgs")
@@ -89,7 +85,29 @@ def expand_dims(input: Tensor, dim: int) -> Tensor:
 
 @op("Squeeze")
 def squeeze(input: Tensor, *, squeeze_dims: list[int]) -> Tensor:
-    return input.squeeze(squeeze_dims) if squeeze_dims else input.squeeze()
+    if not squeeze_dims:
+        return squeeze_all(input)
+    if isinstance(input.ndim, int) and all(type(input.shape[dim]) is int for dim in squeeze_dims):
+        return input.squeeze(squeeze_dims)
+    return squeeze_free(input, squeeze_dims)
+
+
+@helper
+def squeeze_all(x: Tensor) -> Tensor:
+    """An exported program has one rank, so it refuses a free size of 1."""
+    for size in x.shape:
+        if tfops.export.is_dynamic(size):
+            x = tfops.export.checked(x, size != 1, "cannot squeeze a free size of 1 once exported")
+    return x.squeeze()
+
+
+@helper
+def squeeze_free(x: Tensor, dims: list[int]) -> Tensor:
+    """Torch would leave a dimension whose size is not 1."""
+    for dim in sorted({dim % x.ndim for dim in dims}, reverse=True):
+        x = tfops.export.checked(x, x.shape[dim] == 1, f"cannot squeeze dimension {dim}")
+        x = x.select(dim, 0)
+    return x
 
 
 @op("Transpose")
@@ -128,6 +146,9 @@ def reverse(tensor: Tensor, axis: list[int]) -> Tensor:
 @helper
 def reverse_sequence(input: Tensor, lengths: Tensor, *, seq_dim: int, batch_dim: int) -> Tensor:
     x, ends = input.movedim((batch_dim, seq_dim), (0, 1)), lengths.long().unsqueeze(1)
+    ends = tfops.export.checked(
+        ends, (ends >= 0) & (ends <= x.shape[1]), "a length is out of range"
+    )
     steps = torch.arange(x.shape[1], device=x.device)
     rows = torch.arange(x.shape[0], device=x.device).unsqueeze(1)
     return x[rows, torch.where(steps < ends, ends - 1 - steps, steps)].movedim(
@@ -136,8 +157,15 @@ def reverse_sequence(input: Tensor, lengths: Tensor, *, seq_dim: int, batch_dim:
 
 
 @op("Roll")
+@helper
 def roll(input: Tensor, shift: list[int], axis: list[int]) -> Tensor:
-    return input.roll(shift, axis)
+    if not torch.compiler.is_exporting():
+        return input.roll(shift, axis)
+    for step, dim in zip(shift, axis, strict=True):  # ONNX would divide by an empty size
+        places = torch.arange(input.shape[dim], device=input.device)
+        size = places.new_full((), input.shape[dim]).clamp(min=1)
+        input = input.index_select(dim, (places - step) % size)
+    return input
 
 
 @op("Pack")
@@ -183,6 +211,8 @@ def pad(input: Tensor, paddings: list[list[int]], value: float = 0) -> Tensor:
     sides = [side for pair in reversed(pairs) for side in pair]
     is_zero = isinstance(value, (int, float)) and value == 0
     options: dict[str, Any] = {} if is_zero else {"value": value}
+    for side in sides:
+        input = not_negative(input, side, "a padding")
     return functional.pad(input, sides, **options) if sides else input
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from torch_tfops.convert._recording import helper, tfops, torch
-from torch_tfops.convert._table.checks import in_range
+from torch_tfops.convert._table.checks import in_range, not_negative
 from torch_tfops.convert._table.registry import op
 
 
@@ -100,6 +100,8 @@ def update_block(input: Tensor, update: Tensor, starts: Tensor) -> Tensor:
 
 @op("Slice")
 def slice_by_size(input: Tensor, begin: list[int], size: list[int]) -> Tensor:
+    for start in begin if isinstance(begin, list) else ():
+        input = not_negative(input, start, "the start of a slice")
     if not isinstance(begin, list) or not isinstance(size, list) or not _are_plain(size):
         return narrow_each(input, begin, size)
     for dim, (start, length) in enumerate(zip(begin, size, strict=True)):

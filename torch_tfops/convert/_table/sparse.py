@@ -7,7 +7,8 @@ from torch import Tensor
 
 from torch_tfops.convert._recording import helper, tfops, torch
 from torch_tfops.convert._table.arithmetic import divide
-from torch_tfops.convert._table.indexing import scatter_nd
+from torch_tfops.convert._table.checks import in_range
+from torch_tfops.convert._table.indexing import gather, scatter_nd
 from torch_tfops.convert._table.registry import Numbers, op
 
 
@@ -35,7 +36,7 @@ def sparse_over_dense(indices: Tensor, values: Tensor, shape: list[int], dense: 
 
 @helper
 def elements_at(x: Tensor, indices: Tensor) -> Tensor:
-    return x[indices.unbind(1)]
+    return x[tfops.export.checked(indices, indices >= 0, "index out of range").unbind(1)]
 
 
 @op("SparseTensorDenseMatMul")
@@ -50,7 +51,7 @@ def sparse_dense_matmul(
 ) -> Tensor:
     rows, columns = (1, 0) if adjoint_a else (0, 1)
     weights = (values.conj() if adjoint_a else values).unsqueeze(1)
-    products = (b.mH if adjoint_b else b).index_select(0, indices[:, columns]) * weights
+    products = gather(b.mH if adjoint_b else b, indices[:, columns], 0) * weights
     return tfops.unsorted_segment_sum(products, indices[:, rows], shape[rows])
 
 
@@ -147,6 +148,7 @@ def ragged_gather(
         torch.arange(count + 1, dtype=kind, device=rows.device) * size
         for count, size in zip(counts, indices.shape[1:], strict=True)
     ]
+    rows = in_range(rows, splits[0].shape[0] - 1)
     for level in splits:
         starts, ends = (x.index_select(0, rows) for x in (level[:-1], level[1:]))
         chosen, rows = ragged_range(starts, ends, level.new_ones(()), Tsplits=kind)

@@ -26,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--inputs", nargs="+", default=[], metavar="TENSOR", help="a graph's inputs, or later ones")
     add("--outputs", nargs="+", default=[], metavar="TENSOR", help="of a graph")
     add("--checkpoint", metavar="PREFIX", help="the variables of a graph")
-    add("--training", action="store_true", help="trace a Keras model for training")
+    add("--training", action="store_true", default=None, help="start in training mode")
+    add("--true-gradients", action="store_true", help="differentiate through custom gradients")
     add("--code", type=Path, metavar="PY", help="a file of yours with Keras layers, or build_model")
     add("--trust-code", action="store_true", help="run the Python code that a Keras file holds")
     add("--ops", type=Path, metavar="PY", help="a file of yours that registers ops")
@@ -101,16 +102,15 @@ def _run_file(path: Path | None) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _loaded(options: argparse.Namespace, report: Callable[[str], None]) -> Iterator[Model]:
-    from torch_tfops.convert._reading import files, functions, kinds, sources
+    from torch_tfops.convert._reading import files, keras_models, kinds, modes, sources
     from torch_tfops.convert._reading.kinds import Kind
 
     report(f"Loading {options.model}")
     with kinds.opened(options.model) as found:
         report(f"Found {found.kind.value}, in {'/'.join(found.path.parts[-2:])}")
-        keras = Kind.KERAS, Kind.WEIGHTS
+        chosen = {"training": options.training, "true_gradients": options.true_gradients}
         for flag, is_given, takers in [
-            ("--training", options.training, keras),
-            ("--code", options.code, keras),
+            ("--code", options.code, [Kind.KERAS, Kind.WEIGHTS]),
             ("--outputs", options.outputs, [Kind.GRAPH]),
             ("--checkpoint", options.checkpoint, [Kind.GRAPH]),
             ("--signature", options.signature != files.DEFAULT_SIGNATURE, [Kind.SAVED_MODEL]),
@@ -125,10 +125,11 @@ def _loaded(options: argparse.Namespace, report: Callable[[str], None]) -> Itera
                 found.path, options.inputs or None, outputs, options.checkpoint, ()
             )
             report(f"Its inputs are {model.inputs}, and its outputs are {model.results}")
-            yield model
+            yield modes.configured(model, **chosen)
         elif found.kind is Kind.SAVED_MODEL:
-            with sources.saved_model(found, options.signature, None) as model:
-                yield model.taking(options.inputs)
+            with sources.saved_model(found, options.signature, options.training) as model:
+                yield modes.configured(model, **chosen).taking(options.inputs)
         else:
             loaded = sources.keras_object(found, _run_file(options.code), options.trust_code)
-            yield functions.keras_model(loaded, options.training, None).taking(options.inputs)
+            model = keras_models.keras_model(loaded, bool(options.training), None)
+            yield modes.configured(model, **chosen).taking(options.inputs)

@@ -20,7 +20,9 @@ def from_saved_model(
     path: _Path,
     signature: str = "serving_default",
     *,
+    training: bool | None = None,
     inputs: Sequence[str] = (),
+    true_gradients: bool = False,
     cut_to: _Path | None = None,
     check: bool = True,
     sample: _Sample = None,
@@ -34,8 +36,12 @@ def from_saved_model(
         path: Its folder, a folder of numbered versions, or an archive of either.
         signature: If the default is absent, the only one. With none at all, the module is the saved
             object's `__call__`, and returns what that does.
+        training: The mode that the module starts in. `train()` and `eval()` switch it if the model
+            has both, and warn if not. Asking here for one that it lacks raises `ValueError`.
         inputs: Later tensors to start from, such as `"DecodeJpeg:0"`. They come first, before any
             inputs of the signature that are still needed.
+        true_gradients: Differentiate the forward ops of each `tf.custom_gradient`. By default,
+            backward through one raises, since the graph does not hold its code.
         cut_to: A model that starts or ends with strings is cut there. Those parts are written as
             the SavedModels `start` and `end` in this folder. Without it, a warning tells the cut.
         check: Compare results and gradients with TensorFlow's, and raise `ValueError` if they
@@ -53,12 +59,13 @@ def from_saved_model(
         >>> module(x=torch.ones(2))["y"].tolist(), module.w.item()
         ([3.0, 3.0], 3.0)
     """
-    from torch_tfops.convert._reading import sources
+    from torch_tfops.convert._reading import modes, sources
 
     with (
         sources.opened_by("from_saved_model", path) as found,
-        sources.saved_model(found, signature, None) as model,
+        sources.saved_model(found, signature, training) as model,
     ):
+        model = modes.configured(model, training=training, true_gradients=true_gradients)
         return _convert("from_saved_model", model, inputs, cut_to, check, sample)
 
 
@@ -66,6 +73,7 @@ def from_function(
     concrete_function: Any,
     *,
     inputs: Sequence[str] = (),
+    true_gradients: bool = False,
     cut_to: _Path | None = None,
     check: bool = True,
     sample: _Sample = None,
@@ -82,11 +90,10 @@ def from_function(
         >>> module(torch.zeros(2, 3, 4)).shape
         torch.Size([2, 12])
     """
-    from torch_tfops.convert._reading import functions
+    from torch_tfops.convert._reading import functions, modes
 
-    return _convert(
-        "from_function", functions.function(concrete_function), inputs, cut_to, check, sample
-    )
+    model = modes.configured(functions.function(concrete_function), true_gradients=true_gradients)
+    return _convert("from_function", model, inputs, cut_to, check, sample)
 
 
 def from_keras(
@@ -97,6 +104,7 @@ def from_keras(
     inputs: Sequence[str] = (),
     custom_objects: Mapping[str, Any] | None = None,
     trust_code: bool = False,
+    true_gradients: bool = False,
     cut_to: _Path | None = None,
     check: bool = True,
     sample: _Sample = None,
@@ -104,16 +112,17 @@ def from_keras(
     """Converts a model of Keras 2, or of Keras 3 on TensorFlow.
 
     The module takes one argument for each of the model's inputs. Frozen weights become buffers.
+    Called with `return_loss=True`, it also returns the sum of `model.losses`, and its method
+    `apply_constraints` constrains its weights.
 
     Args:
         model: The model, or the path of its file, which the Keras that wrote it then loads.
-        training: The mode, which `train()` and `eval()` do not change. If true, each call updates
-            the moving statistics, and dropout draws from torch's generator.
+        training: The mode that the module starts in. `train()` and `eval()` switch it.
         input_signature: A `tf.TensorSpec` for each input. A subclassed model needs it.
         custom_objects: For a file, your layers and functions by name. A function that is named as
             a `Lambda` layer replaces its code. For weights alone, `"build_model"` makes the model.
         trust_code: Run the Python code that a file holds, such as a `Lambda` layer's.
-        inputs, cut_to, check, sample: See `from_saved_model`.
+        inputs, true_gradients, cut_to, check, sample: See `from_saved_model`.
 
     Example:
         >>> import keras
@@ -121,14 +130,15 @@ def from_keras(
         >>> list(convert.from_keras(model).state_dict())
         ['m.a.kernel', 'm.a.bias']
     """
-    from torch_tfops.convert._reading import functions, sources
+    from torch_tfops.convert._reading import keras_models, modes, sources
 
     training = as_flag("from_keras", "training", training)
     trust_code = as_flag("from_keras", "trust_code", trust_code)
     if isinstance(model, (str, os.PathLike)):
         with sources.opened_by("from_keras", model) as found:
             model = sources.keras_object(found, custom_objects or {}, trust_code)
-    traced = functions.keras_model(model, training, input_signature)
+    traced = keras_models.keras_model(model, training, input_signature)
+    traced = modes.configured(traced, true_gradients=true_gradients)
     return _convert("from_keras", traced, inputs, cut_to, check, sample)
 
 
@@ -138,7 +148,9 @@ def from_graph_def(
     outputs: _Names | None = None,
     *,
     checkpoint: _Path | None = None,
-    updates: Sequence[str] = (),
+    updates: Sequence[str] | None = None,
+    training: bool | None = None,
+    true_gradients: bool = False,
     cut_to: _Path | None = None,
     check: bool = True,
     sample: _Sample = None,
@@ -148,13 +160,13 @@ def from_graph_def(
     Args:
         graph_def: A GraphDef, MetaGraphDef or Graph, or the path of a binary or text file of one.
         inputs: Tensor names, such as `"images"` or `"split:1"`. A dict names the arguments. By
-            default, the placeholders that the outputs need.
+            default, the placeholders that the outputs need, but for a training switch.
         outputs: One name gives a tensor, a list gives a tuple, and a dict gives a dict. By
             default, the one tensor that nothing uses; if there are several, ValueError lists them.
         checkpoint: A checkpoint's prefix, folder or file, for a graph that is not frozen. By
             default, that which lies beside a .meta file.
-        updates: Ops to run in each call, such as those of the `UPDATE_OPS` collection.
-        cut_to, check, sample: See `from_saved_model`.
+        updates: Ops to run in each call. By default, a MetaGraph's `UPDATE_OPS` run in training.
+        training, true_gradients, cut_to, check, sample: See `from_saved_model`.
 
     Example:
         >>> import tensorflow as tf
@@ -163,12 +175,15 @@ def from_graph_def(
         >>> convert.from_graph_def(graph.as_graph_def(), ["x"], "y")(torch.tensor([-1.0, 2.0]))
         tensor([0., 2.])
     """
-    from torch_tfops.convert._reading import files, sources
+    from torch_tfops.convert._reading import files, modes, sources
 
     with contextlib.ExitStack() as stack:
         if isinstance(graph_def, (str, os.PathLike)):
             graph_def = stack.enter_context(sources.opened_by("from_graph_def", graph_def)).path
-        model = files.graph_def(graph_def, inputs, outputs, checkpoint, updates)
+        model = files.graph_def(graph_def, inputs, outputs, checkpoint, updates or ())
+        model = modes.configured(
+            model, training=training, true_gradients=true_gradients, default_updates=updates is None
+        )
         return _convert("from_graph_def", model, (), cut_to, check, sample)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -80,7 +80,8 @@ class _Translation:
         has_loss = LOSS_METHOD in model.methods and observer is None
         graphs = list(model.modes.values()) or [model]
         methods = model.methods if observer is None else {}
-        graphs = [replace(x, methods=methods, loss=x.loss if has_loss else None) for x in graphs]
+        optional: Any = {"methods": methods, "left_out": model.left_out}
+        graphs = [replace(x, **optional, loss=x.loss if has_loss else None) for x in graphs]
 
         report("Reading the graph and its variables, and recognising layers and loops")
         roots = [self._guarded(graphs, x, self._region, x) for x in graphs]
@@ -117,7 +118,7 @@ class _Translation:
 
     def _region(self, model: Model) -> Region:
         root = prepare(replace(model, results=[*model.results, *filter(None, [model.loss])]))
-        modes.take_known_branches(root)
+        modes.take_known_branches(root, keeps_names=self.observer is not None)
         self.custom_gradients |= dict.fromkeys(modes.custom_gradients(root))
         if self.model.true_gradients:
             modes.use_true_gradients(root)

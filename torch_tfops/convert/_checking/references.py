@@ -16,7 +16,6 @@ from torch import Tensor
 from torch_tfops.convert._checking.samples import Sample
 from torch_tfops.convert._graph import Node, Region, ancestors, walk
 from torch_tfops.convert._model import Model
-from torch_tfops.convert._passes.plumbing import UPDATES
 from torch_tfops.convert._passes.seeds import RANDOM
 from torch_tfops.convert._pipeline import instantiate, translate
 from torch_tfops.convert._reading.interpreter import Interpreter, Log, needs_gpu
@@ -72,8 +71,6 @@ class Reference:
         self.arguments = needed_arguments(model, root)
         self.is_random = any(node.op in RANDOM for node in walk(root))
         self.is_original = not (model.run is None or self.is_random or needs_gpu(root))
-        if model.reference is None and any(x.op in UPDATES for x in walk(root)):
-            self.is_original = False  # it would change the user's own variables
         self.may_not_end = any(map(_waits_for_a_value, walk(root)))
         self._observed: tuple[str, dict[str, Tensor]] | None = None
 

@@ -56,7 +56,12 @@ _PASSING = "Identity", "Enter", "RefEnter", "Switch", "RefSwitch"
 _WEIGHT = re.compile(r"kernel|weight|bias|gamma|beta|embedding|(^|[/_])[wbu]\d*(_\d+)*$", re.I)
 _STATISTIC = re.compile(r"(moving|running|pop\w*)_?(mean|var|std)|(^|/)(mean|var\w*ce)$", re.I)
 _READ = re.compile(r"(/[^/]+)?/ReadVariableOp(_\d+)?(/resource)?$|/embedding_lookup(_\d+)?/\d+$")
-_MEANINGLESS = re.compile(r"(Const|unknown|filter|params|[abxy]|\d+)(_\d+)?|.*__cf__.*")
+# The names that TensorFlow makes up for an op's operand, or for a constant that it has folded.
+_MADE_UP = re.compile(
+    r"(^|/)((const|unknown|\d+)(_\d+)?|(matmul|add|mul|sub|\w*div)\w*/[abxy]|conv\w*/filter"
+    r"|gather\w*/params|biasadd\w*/bias|.*__cf__.*)$",
+    re.IGNORECASE,
+)
 
 
 def thaw(roots: Sequence[Region], graph_def: Any, is_from_file: bool) -> None:
@@ -115,7 +120,7 @@ class _Finder:
             return False
         (user, role), last = use, node.name.rpartition("/")[2]
         is_named = bool(_WEIGHT.search(last) or _STATISTIC.search(last))
-        is_named = is_named and not _MEANINGLESS.fullmatch(last if "/" in node.name else "")
+        is_named = is_named and not _MADE_UP.search(node.name)
         if user.op in _BY_CHANNEL:
             is_vector = value.numel() == max(value.shape) == value.shape[-1]
             is_named = is_named or (not self.were_read and _looks_learned(value))
@@ -139,12 +144,11 @@ class _Finder:
 
     def _variable(self, node: Node, use: tuple[Node, str] | None, used_by: Users) -> Variable:
         name, role = node.name.removesuffix("/read"), use[1] if use else "weight"
-        scope, _, last = name.rpartition("/")
         if _READ.search(name):
             # Keras's own scopes, such as `batchnorm`, are not part of a variable's name.
             scope = re.sub(r"/(batchnorm|Tensordot|convolution|Conv1D)$", "", _READ.sub("", name))
             name = f"{scope}/{role}" if scope else role
-        elif _MEANINGLESS.fullmatch(last) and not (name in self.were_read and len(last) == 1):
+        elif _MADE_UP.search(name):
             user = use[0] if use else next(filter(None, used_by[node[0]]), node)
             name = f"{user.name.rpartition('/')[0] or user.name}/{role}"
         is_statistic = role.startswith("moving") or _STATISTIC.search(name)

@@ -12,6 +12,7 @@ from torch_tfops.convert._model import Model, Sparse
 from torch_tfops.convert._reading import checkpoints, endpoints, kinds
 from torch_tfops.convert._reading.sessions import StoredGraph
 from torch_tfops.convert._reading.subgraphs import Index
+from torch_tfops.convert._reading.switches import switches
 
 v1 = tf.compat.v1
 Names = str | Sequence[str] | Mapping[str, str]
@@ -82,7 +83,8 @@ def graph_def(
     if not results:
         raise ValueError("convert: outputs must name at least one tensor")
     if inputs is None:
-        inputs = endpoints.placeholders(index, results + updates, lambda node: False)
+        left_out = switches(meta_graph.graph_def)  # these follow `train()` and `eval()`
+        inputs = endpoints.placeholders(index, results + updates, lambda x: x.name in left_out)
     fed = _as_names("inputs", inputs)
     keys = inputs if isinstance(inputs, Mapping) else [x.removesuffix(":0") for x in fed]
     structure: Any = 0 if isinstance(outputs, str) else tuple(range(len(results)))

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from torch_tfops.convert._graph import Names, Variable, in_order
 from torch_tfops.convert._model import Model
-from torch_tfops.convert._reading.concrete import function
+from torch_tfops.convert._reading.functions import function
 from torch_tfops.convert._reading.protos import as_torch
 from torch_tfops.convert._state import CONSTRAINTS_METHOD, LOSS_METHOD
 
@@ -52,8 +52,10 @@ class _Trace:
     """One mode's graph. It also holds the loss terms, which are not among its results."""
 
     def __init__(self, model: Any, nest: Any, training: bool) -> None:
+        self.model, self.nest, self.training = model, nest, training
+
         def call(*values: Any) -> Any:
-            results = model(tf.nest.pack_sequence_as(nest, values), training=training)
+            results = self.call(*values)
             terms = [tf.convert_to_tensor(x) for x in getattr(model, "losses", ())]
             inputs = {x.op for x in tf.nest.flatten(values, expand_composites=True)}
             of_weights = [x for x in terms if _is_of_weights_alone(x, inputs)]
@@ -65,8 +67,11 @@ class _Trace:
 
         self.concrete = tf.function(call).get_concrete_function(*tf.nest.flatten(nest))
 
+    def call(self, *values: Any) -> Any:
+        return self.model(tf.nest.pack_sequence_as(self.nest, values), training=self.training)
+
     def as_model(self, variables: dict[int, Variable]) -> Model:
-        return replace(function(self.concrete, variables), loss=self.other_loss)
+        return replace(function(self.concrete, variables, self.call), loss=self.other_loss)
 
 
 def _total(terms: list[Any]) -> str | None:

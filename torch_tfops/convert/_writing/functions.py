@@ -74,6 +74,8 @@ class Function:
         wanted = str(key if isinstance(key, str) else key.target)
         name = self.variables[key] = wanted + "_" * (wanted in taken)
         self.names.counts[name] = 0
+        if name == "x":  # which would otherwise be missing among the variables
+            self.pool.append(name)
         return name
 
     def _key(self, x: Key) -> Key:
@@ -164,7 +166,8 @@ class Function:
         if not node.users:
             return ""
         source: Any = node.args[1] if len(node.args) > 1 and node.meta["origin"] is None else None
-        if source in self.call.params and len(source.users) == 1:  # an input keeps its name
+        is_input = source in self.call.params and len(source.users) == 1
+        if is_input and self.variables[source] not in self.pool:  # it keeps its name
             self.variables[node] = self.variables[source]
             return f"{self.variables[node]} = "
         if "count" not in node.meta:

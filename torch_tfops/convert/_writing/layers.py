@@ -151,7 +151,8 @@ class Tree:
         if self._variables(run):
             return False
         if self.known:
-            return self.kind(name) is not None and any(_name_at(x, depth + 1) for x in run)
+            is_scope = any(_name_at(node, depth + 1) for node in run)
+            return depth > 0 and is_scope and self.kind(name) is not None  # 0 is the model's own
         is_dropout_or_pool = re.search("dropout|pool", name, re.IGNORECASE) is not None
         return is_dropout_or_pool or len({node.meta["origin"] for node in run}) > 1
 

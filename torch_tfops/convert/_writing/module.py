@@ -2,6 +2,7 @@
 
 import builtins
 import re
+import sys
 import textwrap
 from dataclasses import dataclass, field
 
@@ -52,11 +53,16 @@ def write(program: Program) -> tuple[str, dict[str, Tensor]]:
     file = _File(program)
     classes = [file.model(), *file.classes.values()]
     preamble = file.preamble
-    imports = sorted(preamble.imports.values(), key=lambda line: (line.split()[1], line))
+    imports = sorted(preamble.imports.values(), key=_import_order)
     # A function's defaults may name a constant, so those come first.
     helpers = sorted(preamble.definitions.values(), key=lambda x: x.startswith(("def ", "class ")))
     source = "\n\n\n".join(["\n".join([_HEADER, *imports]), *classes, *helpers]) + "\n"
     return source, {path: item.value for path, item in file.items.items() if not item.is_literal}
+
+
+def _import_order(line: str) -> tuple[bool, bool, str]:
+    package = line.split()[1].partition(".")[0]
+    return package not in sys.stdlib_module_names, line.startswith("from"), line
 
 
 class _File:
@@ -101,7 +107,7 @@ class _File:
         root = self.tree.layers[""]
         children, attributes = self._children(root), self._attributes(root)
         params, lines = body(self.forward, attributes)
-        if LOSS_METHOD in self.methods:
+        if LOSS_METHOD in (*self.methods, *self.program.missing):
             params += ["*", f"{RETURN_LOSS}=False"]
         methods = [_method("forward", params, lines)]
         for name, call in self.methods.items():

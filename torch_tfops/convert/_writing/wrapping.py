@@ -24,7 +24,13 @@ def wrapped(line: str) -> list[str]:
         middle = _filled(items, inner)
     else:
         middle = [part for item in items for part in wrapped(f"{inner}{item},")]
-    return [head, *middle, *([tail] if len(tail) <= WIDTH else _wrapped_tail(tail, margin))]
+    return [*_wrapped_head(head), *middle, *_wrapped_tail(tail, margin)]
+
+
+def _wrapped_head(head: str) -> list[str]:
+    """A name stands in for its last character, which is an unmatched bracket."""
+    *others, last = wrapped(f"{head[:-1]}_")
+    return [*others, last[:-1] + head[-1]]
 
 
 def _wrapped_tail(tail: str, margin: str) -> list[str]:

@@ -1,0 +1,32 @@
+"""Finds the placeholders by which a TF1 graph is told that it is training."""
+
+import re
+from typing import Any
+
+import tensorflow as tf
+
+from torch_tfops.convert._reading.subgraphs import node_name
+
+_TRAINING = re.compile("train|phase", re.IGNORECASE)
+_OPPOSITE = re.compile("test|infer|eval|valid|not?_", re.IGNORECASE)
+_LAYERS = re.compile("dropout|batch_?norm", re.IGNORECASE)
+_UNNAMED = re.compile(r"(Placeholder|PlaceholderWithDefault|input)(_\d+)?")
+
+
+def switches(graph_def: Any) -> list[str]:
+    """Scalar booleans that are named so, or unnamed ones that dropout or batch norm branches on."""
+    deciding = {
+        node_name(node.input[node.op == "Switch"])
+        for node in graph_def.node
+        if node.op in ("Switch", "If", "StatelessIf") and _LAYERS.search(node.name)
+    }
+    found = []
+    for node in graph_def.node:
+        if not node.op.startswith("Placeholder") or node.attr["shape"].shape.dim:
+            continue
+        name = node.name.rpartition("/")[2]
+        is_named = _TRAINING.search(name) and not _OPPOSITE.search(name)
+        is_switch = is_named or (_UNNAMED.fullmatch(name) and node.name in deciding)
+        if (is_switch and node.attr["dtype"].type == tf.bool) or "keras_learning_phase" in name:
+            found.append(node.name)
+    return found

@@ -10,6 +10,7 @@ from torch_tfops.convert._graph import Names, Variable, in_order
 from torch_tfops.convert._model import Model
 from torch_tfops.convert._reading.functions import function
 from torch_tfops.convert._reading.protos import as_torch
+from torch_tfops.convert._reading.time_distributed import right_on_free_lengths
 from torch_tfops.convert._state import CONSTRAINTS_METHOD, LOSS_METHOD
 
 # Keras 2 wraps each plain op of a functional model in one of these.
@@ -65,7 +66,8 @@ class _Trace:
             self.whole_loss = _total(terms)
             return results
 
-        self.concrete = tf.function(call).get_concrete_function(*tf.nest.flatten(nest))
+        with right_on_free_lengths(model):
+            self.concrete = tf.function(call).get_concrete_function(*tf.nest.flatten(nest))
 
     def call(self, *values: Any) -> Any:
         return self.model(tf.nest.pack_sequence_as(self.nest, values), training=self.training)

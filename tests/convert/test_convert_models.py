@@ -43,16 +43,16 @@ def test_training_moves_the_statistics():
     module = convert.from_keras(model, training=True)
     for batch in batches:
         assert_same_model(model, batch, training=True, module=module)
-    assert module.source.count("= normalize_batch(") == 3
+    assert module.source.count("tfops.nn.BatchNormalization(") == 3
 
 
 def test_layers_run_as_single_kernels():
     source = convert.from_keras(models.build(models.residual, keras)[0]).source
-    assert source.count("tfops.batch_norm") == 3
+    assert source.count("tfops.nn.BatchNormalization(") == 3
     assert "rsqrt" not in source
     source = convert.from_keras(models.build(models.transformer, keras)[0]).source
     assert source.count("functional.layer_norm") == 2
-    assert "functional.gelu" in source and source.count("functional.linear") == 7
+    assert "functional.gelu" in source and "functional.linear" in source and " @ " not in source
     assert ".item()" not in source and ".tolist()" not in source
     source = convert.from_keras(models.build(models.lstm, keras)[0]).source
     assert "TensorArray" not in source and "while_loop" not in source

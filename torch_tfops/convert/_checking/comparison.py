@@ -1,6 +1,8 @@
 """Searches for a sample that would show a wrong result, and compares the module on it."""
 
 import copy
+import itertools
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -31,6 +33,8 @@ _LEAST_VARIATION = 3  # in tolerances
 _ROUNDING_MARGIN = 10  # times what TensorFlow's own result moves by, when its input is nudged
 _MOST_TRIALS = 8  # of samples that TensorFlow accepts, and whose results are not empty
 _BLIND_TO_VALUES = "Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"
+# The sizes of what these return may depend on values.
+_SELECTING = re.compile("Where|Suppression|Partition|Range|Sparse|Ragged|CTC|_While|_If|_Case")
 
 
 @dataclass
@@ -41,7 +45,8 @@ class Verdict:
     doubt: str | None = None  # why no match can be reported
     error: float = 0.0
     gradient_error: float | None = None
-    arguments: list[Any] = field(default_factory=list)  # of the module, on which it was compared
+    samples: list[Sample] = field(default_factory=list)  # on which it was compared
+    arguments: list[Any] = field(default_factory=list)  # the first, as the module takes it
     notes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -75,7 +80,7 @@ def compare(
     ):
         warnings.simplefilter("ignore")  # they would be about inputs that the user never gave
         own = copy.deepcopy(module).cpu()
-        state = copy.deepcopy(own.state_dict())
+        state = {name: x.detach().clone() for name, x in _tensors_of(own).items()}
         ready = None
         if cut is not None:
             try:
@@ -84,7 +89,11 @@ def compare(
             except NoSampleError as error:
                 return [Verdict(None, str(error).replace("convert: found", "there is"))]
         modes: Any = model.modes or {None: model}
-        return [_Comparison(x, own, state, mode).judge(given, ready) for mode, x in modes.items()]
+        verdicts: list[Verdict] = []
+        for mode, single in modes.items():
+            proven = [x.samples for x in verdicts if x.samples]
+            verdicts.append(_Comparison(single, own, state, mode).judge(given, ready, proven))
+        return verdicts
 
 
 class _Comparison:
@@ -102,14 +111,20 @@ class _Comparison:
         self.tolerance = _HALF_TOLERANCE if is_coarse else _TOLERANCE
         self.gradient_tolerance = _HALF_GRADIENT_TOLERANCE if is_coarse else _GRADIENT_TOLERANCE
 
-    def judge(self, given: Mapping[str, Any], ready: list[Sample] | None) -> Verdict:
+    def judge(
+        self, given: Mapping[str, Any], ready: list[Sample] | None, proven: list[list[Sample]]
+    ) -> Verdict:
+        """`proven` has the samples that served for another mode."""
         params, arguments = self.root.params, self.reference.arguments
         fixed = {} if ready else samples.by_place(given, arguments, params)
         groups: Iterable[list[Sample]] = (
-            [ready] if ready else samples.pairs(params, arguments, fixed)
+            [ready] if ready else itertools.chain(proven, samples.pairs(params, arguments, fixed))
         )
         refusal, doubt, trials = None, None, 0
+        too_small = []
         for group in groups:
+            if (shapes := [getattr(x, "shape", None) for x in group[0]]) in too_small:
+                continue
             try:
                 for sample in group if len(group) > 1 else ():
                     self.reference.require_an_end(sample)
@@ -119,6 +134,7 @@ class _Comparison:
                 continue
             if empty := [x for place, x in self.labels.items() if not wanted[0][place].numel()]:
                 doubt = doubt or f"the result {empty[0]!r} is empty for every sample"
+                too_small += [shapes] * (not any(_SELECTING.search(x.op) for x in walk(self.root)))
                 continue
             trials += 1
             # NaN mostly means that the sample lies outside the model's domain.
@@ -130,6 +146,7 @@ class _Comparison:
                 doubt = f"the result {constant!r} does not vary with the input"
             else:
                 verdict = Verdict(self.mode, error=max((x or 0.0 for x in errors), default=0.0))
+                verdict.samples = group
                 verdict.arguments = list(nested(arguments, group[0]).values())
                 self._compare_gradients(group, verdict)
                 if not self.reference.is_original:
@@ -168,8 +185,13 @@ class _Comparison:
         sources = ancestors([result.node], lambda node: node.op not in _BLIND_TO_VALUES)
         return not sources.isdisjoint(self.root.params)
 
+    def _reset(self) -> None:
+        with torch.no_grad():
+            for name, tensor in _tensors_of(self.module).items():
+                tensor.copy_(self.state[name])
+
     def _call(self, sample: Sample) -> dict[int, Tensor]:
-        self.module.load_state_dict(self.state)
+        self._reset()
         torch.default_generator.manual_seed(0)
         results = self.module(*nested(self.reference.arguments, sample).values())
         return dict(_leaves(self.structure, results))
@@ -236,7 +258,7 @@ class _Comparison:
         }
         leaves |= {f"the parameter {name!r}": x for name, x in self.module.named_parameters()}
         leaves = {k: x for k, x in leaves.items() if x is not None and x.is_floating_point()}
-        self.module.load_state_dict(self.state)
+        self._reset()
         values = [x.detach().clone() for x in leaves.values()]
         with torch.enable_grad():
             results = {k: x for k, x in self._call(inputs).items() if x.is_floating_point()}
@@ -285,6 +307,11 @@ class _Comparison:
     def _mismatch(self, cause: str) -> ValueError:
         where = {None: "", False: " in inference", True: " in training"}[self.mode]
         return ValueError(f"convert: the results are not TensorFlow's{where}. {cause}")
+
+
+def _tensors_of(module: torch.nn.Module) -> dict[str, Tensor]:
+    """Seeds advance in each call too, and are not in the state_dict."""
+    return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
 def _difference(found: Tensor, wanted: Tensor) -> str:

@@ -29,6 +29,8 @@ def load(path: Path, objects: Mapping[str, Any], trust_code: bool) -> Any:
     for entry in _entries(config):
         _check_entry(entry, path, keras, objects, trust_code)
     objects = {"Lambda": _replaceable_lambda(keras, objects), **objects}
+    if version == 2:
+        objects.setdefault("Embedding", _embedding_of_floats(keras))
     scope = keras.utils.custom_object_scope(objects)  # Keras 2 passes them to some layers only
     with _named_for_keras(path) as named, _blaming(path), scope:
         return keras.models.load_model(named, objects, compile=False, safe_mode=not trust_code)
@@ -163,6 +165,18 @@ def _replaceable_lambda(keras: Any, objects: Mapping[str, Any]) -> Any:
     return type("Lambda", (keras.layers.Lambda,), {"from_config": classmethod(from_config)})
 
 
+def _embedding_of_floats(keras: Any) -> Any:
+    """Keras 2.0 stored the dtype of the ids, where later releases read that of the table."""
+
+    def from_config(cls: Any, config: dict[str, Any]) -> Any:
+        is_of_ids = config.get("dtype") in ("int32", "int64")
+        return keras.layers.Embedding.from_config(
+            config | {"dtype": "float32"} if is_of_ids else config
+        )
+
+    return type("Embedding", (keras.layers.Embedding,), {"from_config": classmethod(from_config)})
+
+
 def _version_of(kind: Any) -> int:
     """That of the Keras which a class builds on, or 0."""
     packages = {base.__module__.partition(".")[0] for base in getattr(kind, "__mro__", ())}
@@ -205,7 +219,7 @@ def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # from zip, HDF5, JSON or any layer
-        unknown = r"(?:Unknown [a-z ]+:|Could not locate \w+|function identifier:) '?([\w>]+)"
+        unknown = r"(?:Unknown [a-z ]+:|Could not locate \w+|function identifier:) '?([\w<>]+)"
         if name := re.search(unknown, str(error)):
             raise ValueError(_needs_code(path, f"Keras does not know {name[1]!r}")) from None
         raise ValueError(

@@ -129,7 +129,7 @@ def _search(folder: Path, depth: int) -> Iterator[Found]:
     # A training run leaves a graph beside each checkpoint, and one more for TensorBoard.
     latest = checkpoints.latest(folder)
     if latest is not None and (graph := Found(Kind.GRAPH, Path(f"{latest}.meta"))) in found:
-        found = [x for x in found if x.path.suffix not in (".meta", ".pbtxt")] + [graph]
+        found = [x for x in found if not x.path.name.endswith((".meta", ".pbtxt"))] + [graph]
     yield from found
     for entry in entries if depth else ():
         if entry.is_dir():

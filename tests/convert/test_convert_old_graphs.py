@@ -30,5 +30,7 @@ def test_top_k_with_k_as_an_attribute():
     graph.versions.producer = 6
     node = graph.node.add(name="y", op="TopK", input=["x"])
     node.attr["T"].type, node.attr["k"].i = tf.float32.as_datatype_enum, 2
-    values, indices = convert.from_graph_def(graph, "x", ["y:0", "y:1"])([1.0, 5.0, 3.0, 5.0])
+    values, indices = convert.from_graph_def(graph, "x", ["y:0", "y:1"], check=False)(
+        [1.0, 5.0, 3.0, 5.0]
+    )
     assert (values.tolist(), indices.tolist()) == ([5, 5], [1, 3])

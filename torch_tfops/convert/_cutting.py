@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
+import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ import tensorflow as tf
 import torch
 from torch import Tensor
 
-from torch_tfops.convert._graph import Names, Output, Region, walk
+from torch_tfops.convert._checking.errors import is_float, result_error
+from torch_tfops.convert._checking.samples import labelled
+from torch_tfops.convert._graph import Names, Output, Region, ancestors, walk
 from torch_tfops.convert._model import Model
 from torch_tfops.convert._passes import cuts
 from torch_tfops.convert._passes.plumbing import UPDATES
@@ -51,20 +54,21 @@ class CutModel:
     def __init__(self, whole: Model, root: Region, parts: cuts.Cut) -> None:
         self.whole, self.root, self.parts = whole, root, parts
         names = Names(["self"])
-        self.labels = dict(_labels(whole.arguments))
+        self.labels = dict(labelled(whole.arguments))
         self.names = {
             root.params[place][0]: names.fresh(identifier(label))
             for label, place in self.labels.items()
         }
         self.result_names, end_names = {}, Names()
-        for label, place in _result_labels(whole.structure):
+        prefix = "" if isinstance(whole.structure, dict) else "output"
+        for label, place in labelled(whole.structure, prefix):
             name = names.fresh(identifier(label))
             if place in parts.end_places:  # which may repeat an input's name, as a key does
                 self.result_names[place] = end_names.fresh(identifier(label))
             else:
                 self.result_names[place] = name
                 self.names.setdefault(root.results[place], name)
-        self.crossing = {names.fresh(_name_for(x)): x for x in parts.start.results}
+        self.crossing = {names.fresh(self._crossing_name(x)): x for x in parts.start.results}
 
         kept = [place for place in range(len(root.results)) if place not in parts.end_places]
         extra = parts.middle.results[: len(parts.middle.results) - len(kept)]
@@ -89,6 +93,13 @@ class CutModel:
             for kind, part in zip(FOLDERS, (parts.start, parts.end), strict=True)
             if part.results
         }
+
+    def _crossing_name(self, output: Output) -> str:
+        """Among several inputs, it starts with that of the one that it comes from."""
+        upstream = ancestors([output.node])
+        sources = [self.names[x[0]] for x in self.root.params if x in upstream]
+        is_telling = len(sources) == 1 < len(self.root.params)
+        return f"{sources[0]}_{_name_for(output)}" if is_telling else _name_for(output)
 
     def _inputs(self, part: cuts.Part) -> dict[str, Output]:
         return {self.names[x]: x for x in part.inputs}
@@ -179,16 +190,17 @@ class CutModel:
         leaves = dict(
             zip(tf.nest.flatten(self.model.structure), tf.nest.flatten(results), strict=True)
         )
-        found = {name: _as_numpy(leaves[place]) for place, name in enumerate(self.returned)}
+        found = {name: as_tensorflow(leaves[place]) for place, name in enumerate(self.returned)}
         return found | self._call(parts, "end", self._named(inputs) | found)
 
     def _trials(self, given: Mapping[str, Any]) -> list[tuple[list[Any], list[Any]]]:
         """Inputs, with the whole model's results for them."""
-        if unknown := sorted(given.keys() - self.labels.keys()):
+        places = {identifier(label): place for label, place in self.labels.items()} | self.labels
+        if unknown := sorted(given.keys() - places.keys()):
             raise ValueError(
                 f"convert: the sample has {unknown}, but the inputs are {list(self.labels)}"
             )
-        fixed = {self.labels[label]: value for label, value in given.items()}
+        fixed = {places[label]: value for label, value in given.items()}
         is_whole = len(fixed) == len(self.labels)
         reason = "the results are empty, or do not vary with the input"
         for size in _FREE_SIZES:
@@ -218,20 +230,10 @@ class CutModel:
         return whole.run(inputs)
 
 
-def _labels(nest: Any, label: str = "") -> Iterator[tuple[str, int]]:
-    if isinstance(nest, int):
-        yield label, nest
-    elif nest is not None:
-        for key, item in nest.items() if isinstance(nest, dict) else enumerate(nest):
-            yield from _labels(item, f"{label}.{key}" if label else str(key))
-
-
-def _result_labels(structure: Any) -> Iterator[tuple[str, int]]:
-    return _labels(structure, "" if isinstance(structure, dict) else "output")
-
-
 def _name_for(output: Output) -> str:
     """`sparse/DenseShape:1` gives `dense_shape_1`."""
+    if output.node.op == "_Lookup":
+        return "lookup"
     name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", output.node.name.rpartition("/")[2]).lower()
     return identifier(f"{name}_{output.port}" if output.port else name)
 
@@ -250,10 +252,6 @@ def _as_given(value: Any, output: Output) -> Any:
     return tf.constant(value) if dtype == tf.string else tf.cast(np.asarray(value), dtype)
 
 
-def _as_numpy(tensor: Tensor) -> Any:
-    return as_tensorflow(tensor).numpy()
-
-
 def _shortened(value: Any) -> str:
     return np.array2string(np.asarray(value), threshold=6, edgeitems=2).replace("\n", "")
 
@@ -262,18 +260,13 @@ def _error(found: Any, wanted: Any, is_random: bool) -> float:
     """Of random results only the shapes can be compared."""
     found = np.asarray(found)
     if found.shape != wanted.shape:
-        return np.inf
+        return math.inf
     if is_random or np.array_equal(found, wanted):
         return 0.0
-    if wanted.dtype.kind in "iub":
-        return np.inf
-    try:  # strings may be floats in print, whose last digits differ
-        found, wanted = (
-            x.astype(complex if x.dtype.kind == "c" else float) for x in (found, wanted)
-        )
-    except ValueError:
-        return np.inf
-    differs = (found != wanted) & ~(np.isnan(found) & np.isnan(wanted))
-    worst = np.nan_to_num(np.abs(found[differs] - wanted[differs]), nan=np.inf, posinf=np.inf)
-    largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-4)
-    return float(worst.max(initial=0) / largest)
+    if wanted.dtype.kind in "OS":
+        try:  # they may be floats in print, whose last digits differ
+            found, wanted = found.astype(float), wanted.astype(float)
+        except ValueError:
+            return math.inf
+    tensors = as_torch(found), as_torch(wanted)
+    return result_error(*tensors) if is_float(tensors[1]) else math.inf

@@ -5,6 +5,7 @@ import re
 import torch
 
 from torch_tfops.convert._graph import Node, walk
+from torch_tfops.convert._passes.checks import CHECKS
 from torch_tfops.convert._passes.seeds import RANDOM
 from torch_tfops.convert._table.registry import is_built_in
 
@@ -28,14 +29,14 @@ _ON_STRINGS = re.compile(
     r"|AsString|Substr|ReduceJoin|UnsortedSegmentJoin|Fingerprint|ExtractJpegShape"
     r"|(DenseTo(Dense|Sparse))?Set(Operation|Size)"
 )
-_OURS = "Const", "_Input", "_Variable", "_Assert", "_If", "_Case", "_While"
+_OURS = "Const", "_Input", "_Variable", "_If", "_Case", "_While"
 
 
 def is_pure(node: Node) -> bool:
     """Whether the node is known to compute from its inputs alone: no file, callback or state."""
     if not all(is_pure(x) for region in node.regions for x in walk(region)):
         return False
-    if node.op in _OURS:
+    if node.op in (*_OURS, *CHECKS):
         return True
     has_state = node.is_effect or node.op in (*RANDOM, "ReadVariableOp")
     return not has_state and bool(is_built_in(node.op) or _ON_STRINGS.fullmatch(node.op))

@@ -7,12 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from torch_tfops.convert._graph import Node, Output, Region, ancestors
+from torch_tfops.convert._graph import Node, Region
 from torch_tfops.convert._passes.plumbing import simplify
 from torch_tfops.convert._reading import kernels, protos
-from torch_tfops.convert._reading.interpreter import Interpreter
 from torch_tfops.convert._reading.parsing import Parser
-from torch_tfops.convert._refusals import is_pure
+from torch_tfops.convert._reading.restoring import evaluate
 
 Entries = tuple[Any, Any]  # keys and values, as tensors, or NumPy arrays of strings
 
@@ -70,7 +69,7 @@ class GraphTables:
                 continue
             if kind == _FROM_FILE:
                 return self._read_asset(node, key_dtype, value_dtype)
-            keys, values = map(self._evaluate, node.inputs[1:])
+            keys, values = (evaluate(self._region, x, self.prefix) for x in node.inputs[1:])
             if keys is not None and values is not None:
                 return protos.as_torch(keys), protos.as_torch(values)
         return None
@@ -85,18 +84,6 @@ class GraphTables:
         region = Parser(graph_def).region([], targets)
         simplify(region)
         return region
-
-    def _evaluate(self, output: Output) -> Any:
-        node, port = output
-        if node.op == "RestoreV2":
-            key = node.inputs[1].node.attrs["value"][port].decode()
-            reader = tf.train.load_checkpoint(self.prefix) if self.prefix else None
-            return reader.get_tensor(key) if reader and reader.has_tensor(key) else None
-        needed = ancestors([node])
-        if not all(map(is_pure, needed)):
-            return None
-        nodes = [x for x in self._region.nodes if x in needed]
-        return Interpreter({}).region(Region([], nodes, [output]))[0]
 
     def _read_asset(self, node: Node, key_dtype: Any, value_dtype: Any) -> Entries | None:
         if (path := self._asset_path(node.inputs[1].node)) is None:

@@ -11,7 +11,7 @@ import torch
 
 from torch_tfops.convert._graph import Node, Output, Region, operands, walk
 from torch_tfops.convert._model import Sparse
-from torch_tfops.convert._passes.cuts import descendants, with_inner
+from torch_tfops.convert._passes.cuts import with_inner
 from torch_tfops.convert._reading.protos import as_tensorflow_dtype
 
 _BATCH = 3
@@ -71,9 +71,12 @@ class _Texts:
         return _keys(self._readers(source))
 
     def _readers(self, source: Output) -> list[Node]:
-        first = [node for node in self.root.nodes if source in operands(node)]
-        later = descendants(self.root, first)
-        return [x for node in self.root.nodes if node in later for x in with_inner(node)]
+        """The nodes that depend on it, in order. A loop that does counts with its whole body."""
+        found: set[Node] = set()
+        for node in walk(self.root):
+            if any(x == source or x.node in found for x in operands(node)):
+                found.update(with_inner(node))
+        return [node for node in walk(self.root) if node in found]
 
     def _text(self, readers: list[Node]) -> bytes:
         for place, node in enumerate(readers):
@@ -112,8 +115,8 @@ class _Texts:
 
     def _raw_size(self, node: Node) -> int:
         """Raw bytes are usually reshaped soon, and that tells how many there must be."""
-        for later in walk(self.root):
-            if later.op == "Reshape" and later in descendants(self.root, [node]):
+        for later in self._readers(node[0]):
+            if later.op == "Reshape":
                 return math.prod(size for size in later.types[0].shape or () if size)
         return self.size
 

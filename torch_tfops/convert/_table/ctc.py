@@ -6,8 +6,8 @@ from torch import Tensor
 
 from torch_tfops.convert._control import scan
 from torch_tfops.convert._recording import functional, helper, torch
+from torch_tfops.convert._table.checks import check
 from torch_tfops.convert._table.registry import op
-from torch_tfops.convert._table.state import check
 
 
 def _add_loss(name: str, blank_is_first: bool) -> None:

@@ -5,9 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from torch_tfops.convert._control import scan
-from torch_tfops.convert._recording import helper, torch
+from torch_tfops.convert._recording import helper, tfops, torch
 from torch_tfops.convert._table.registry import Index, op
-from torch_tfops.convert._table.state import check
 
 
 def lstm_step(
@@ -38,7 +37,7 @@ def block_lstm(
     x: Tensor, cell: Tensor, h: Tensor, kernel: Tensor, bias: Tensor, steps: Any, **options: Any
 ) -> Any:
     """`x` is `[time, batch, features]`. The results after `steps` are zeros."""
-    check(steps <= x.shape[0], "BlockLSTM: seq_len_max exceeds the input's length")
+    x = tfops.export.checked(x, steps <= x.shape[0], "BlockLSTM: seq_len_max exceeds the length")
     is_running = (torch.arange(x.shape[0], device=x.device) < steps)[:, None, None]
     features = x.shape[2]
     recurrent = kernel[features:]

@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from torch_tfops.convert._recording import helper, torch
-from torch_tfops.convert._table.checks import check  # noqa: F401
 from torch_tfops.convert._table.indexing import scatter_add, scatter_sub, scatter_update
 from torch_tfops.convert._table.registry import op
 from torch_tfops.convert._table.slicing import strided_update

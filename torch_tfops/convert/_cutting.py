@@ -29,7 +29,7 @@ from torch_tfops.convert._signature import nested
 from torch_tfops.convert._state import identifier
 
 FOLDERS = "start", "end"
-_FREE_SIZES = 32, 224, 3  # tried in turn, until TensorFlow accepts one
+_FREE_SIZES = 32, 224, 1  # tried in turn, until TensorFlow accepts one
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2  # as shares of a tensor's largest value
 
 _Path = str | os.PathLike[str]

@@ -26,14 +26,14 @@ _ENCODERS = {
 
 def sample(root: Region, arguments: dict[str, Any], size: int, seed: int) -> list[Any]:
     """A tensor for each parameter. `arguments` has their places, nested as the model takes them."""
-    random = np.random.default_rng(seed)
+    random, batch = np.random.default_rng(seed), min(size, _BATCH)
     maker, inputs = _Texts(root, size, random), []
     for param in root.params:
         dtype, shape = param.types[0]
         if shape is None:  # a decoder takes one file
             is_direct = any(param[0] in x.inputs and x.op.startswith("Decode") for x in root.nodes)
             shape = () if is_direct else (None,)
-        sizes = [(size if dim else _BATCH) if n is None else n for dim, n in enumerate(shape)]
+        sizes = [(size if dim else batch) if n is None else n for dim, n in enumerate(shape)]
         if dtype == "string":
             inputs.append(maker.make(param[0], sizes))
             continue
@@ -45,13 +45,13 @@ def sample(root: Region, arguments: dict[str, Any], size: int, seed: int) -> lis
         if isinstance(nest, Sparse):
             rank = inputs[nest.dense_shape].shape[0]
             inputs[nest.indices] = tf.constant(
-                [[x] + [0] * (rank - 1) for x in range(_BATCH)], tf.int64
+                [[x] + [0] * (rank - 1) for x in range(batch)], tf.int64
             )
-            inputs[nest.dense_shape] = tf.constant([_BATCH] * rank, tf.int64)
+            inputs[nest.dense_shape] = tf.constant([batch] * rank, tf.int64)
         elif isinstance(nest, tuple) and all(isinstance(place, int) for place in nest):
             for place in nest[1:]:  # most likely a ragged tensor's row splits
                 if root.params[place].types[0] == (torch.int64, (None,)):
-                    inputs[place] = tf.range(_BATCH + 1, dtype=tf.int64)
+                    inputs[place] = tf.range(batch + 1, dtype=tf.int64)
     return inputs
 
 

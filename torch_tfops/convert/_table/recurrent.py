@@ -53,48 +53,28 @@ def block_lstm(
 
 @op("LSTMBlockCell")
 def lstm_block_cell(
-    x: Tensor,
-    cell: Tensor,
-    h: Tensor,
-    kernel: Tensor,
-    wci: Tensor,
-    wcf: Tensor,
-    wco: Tensor,
-    bias: Tensor,
-    *,
-    forget_bias: float,
-    cell_clip: float,
-    use_peephole: bool,
+    *inputs: Tensor, forget_bias: float, cell_clip: float, use_peephole: bool
 ) -> Any:
-    options = _options([wci, wcf, wco], use_peephole, forget_bias, cell_clip)
-    return lstm_cell(x, cell, h, kernel, bias, **options)
+    tensors, options = _arguments(inputs, use_peephole, forget_bias, cell_clip)
+    return lstm_cell(*tensors, **options)
 
 
 @op("BlockLSTM", "BlockLSTMV2")
 def lstm_block(
     steps: Index,
-    x: Tensor,
-    cell: Tensor,
-    h: Tensor,
-    kernel: Tensor,
-    wci: Tensor,
-    wcf: Tensor,
-    wco: Tensor,
-    bias: Tensor,
-    *,
+    *inputs: Tensor,
     forget_bias: float | None = None,
     cell_clip: float,
     use_peephole: bool,
 ) -> Any:
-    options = _options([wci, wcf, wco], use_peephole, forget_bias, cell_clip)
-    return block_lstm(x, cell, h, kernel, bias, steps, **options)
+    tensors, options = _arguments(inputs, use_peephole, forget_bias, cell_clip)
+    return block_lstm(*tensors, steps=steps, **options)
 
 
-def _options(
-    peepholes: list[Tensor], use_peephole: bool, forget_bias: float | None, clip: float
-) -> dict[str, Any]:
+def _arguments(inputs: Any, use_peephole: bool, forget_bias: float | None, clip: float) -> Any:
     """V2 has no forget bias, and orders its gates as cuDNN does."""
-    return {
+    x, cell, h, kernel, *peepholes, bias = inputs
+    return (x, cell, h, kernel, bias), {
         "peepholes": peepholes if use_peephole else None,
         "order": "ifco" if forget_bias is None else "icfo",
         "forget_bias": forget_bias or 0.0,

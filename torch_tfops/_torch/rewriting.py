@@ -7,7 +7,6 @@ between values that holds by itself, and what it leaves unused is never computed
 
 import functools
 import hashlib
-import operator
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,7 +18,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from torch_tfops._torch import lazy
+from torch_tfops._torch import changed_inputs, lazy
 from torch_tfops._torch.tracing import pytree
 
 
@@ -36,6 +35,8 @@ _aten = torch.ops.aten
 _REWRITES: list[tuple[Any, Rewrite]] = []
 # Our convolutions leave only torch's ops, so the shape environments of their graphs are noted.
 WITH_CONVOLUTIONS: weakref.WeakSet[Any] = weakref.WeakSet()
+# Those of every graph that has called an op of ours, even one that is swapped for torch's.
+_WITH_OUR_CALLS: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def rewrites(*ops: Any) -> Callable[[Rewrite], Rewrite]:
@@ -104,21 +105,34 @@ def noticing_compilers(fake: Callable[..., Any]) -> Callable[..., Any]:
 def notice_compilers() -> None:
     if "torch._dynamo" in sys.modules:  # inside a kernel, torch 2.11 does not say that it compiles
         _key_the_cache()
+        changed_inputs.install(_has_called_us)
+        if (shape_env := _current_shape_env()) is not None:
+            _WITH_OUR_CALLS.add(shape_env)
         if "torch._inductor.compile_fx" in sys.modules:
             _add_pass()
 
 
 def notice_convolution(shape_env: Any) -> None:
     WITH_CONVOLUTIONS.add(shape_env)
-    _key_the_cache()
+    notice_compilers()
     _add_pass()
 
 
-def _holds_our_ops(graph: Graph, prefix: str = "tfops.") -> bool:
+def _current_shape_env() -> Any:
     fake_mode = getattr(lazy.TracingContext.try_get(), "fake_mode", None)
-    if fake_mode is not None and fake_mode.shape_env in WITH_CONVOLUTIONS:
+    return None if fake_mode is None else fake_mode.shape_env
+
+
+def _holds_our_ops(graph: Graph, prefix: str = "tfops.") -> bool:
+    if _current_shape_env() in WITH_CONVOLUTIONS:
         return True
     return any(str(node.target).startswith(prefix) for node in graph.nodes)
+
+
+def _has_called_us(graph: Graph) -> bool:
+    return _current_shape_env() in _WITH_OUR_CALLS or _holds_our_ops(
+        graph, "tfops"
+    )  # or tfops_loop
 
 
 @functools.cache
@@ -129,7 +143,7 @@ def _key_the_cache() -> None:
     def describe_rules_too(details: Any, root: Any, *args: Any, **kwargs: Any) -> None:
         describe(details, root, *args, **kwargs)
         graphs = [x.graph for x in root.modules() if isinstance(x, GraphModule)] if root else []
-        if any(_holds_our_ops(graph, "tfops") for graph in graphs):  # the loop is tfops_loop
+        if any(map(_has_called_us, graphs)):
             details.torch_tfops = sys.modules["torch_tfops"].__version__, digest_of_rules()
 
     lazy.CacheDetails.__init__ = describe_rules_too
@@ -150,6 +164,8 @@ def _add_pass() -> None:
 class _Pass:
     @staticmethod
     def apply(graph: Graph) -> int:
+        if _has_called_us(graph):
+            changed_inputs.prefer_saving_reads(graph)
         if not _holds_our_ops(graph):
             return 0
         count, old = 0, set(graph.nodes)
@@ -172,7 +188,7 @@ def _replace(node: Node, replacement: Replacement | None) -> bool:
     inputs = node.graph.find_nodes(op="placeholder")
     symbols = [x for x in inputs if isinstance(x.meta.get("val"), torch.SymInt)]
     operands = list(dict.fromkeys(x for x in pytree.tree_leaves(args) if isinstance(x, Node)))
-    if any(map(_is_changed_input, operands)):
+    if any(map(changed_inputs.is_changed_input, operands)):  # backward would need a copy of it
         return False
 
     def traced(*values: Any) -> Any:
@@ -185,19 +201,6 @@ def _replace(node: Node, replacement: Replacement | None) -> bool:
     match = lazy.CallFunctionVarArgs(node.target).match(node)
     match.replace_by_example(traced, operands + symbols)
     return True
-
-
-def _is_changed_input(node: Any) -> bool:
-    """If backward came to need such an input, torch would save it, and not its old value."""
-    while getattr(node.target, "is_view", False) or node.target is operator.getitem:
-        node = node.args[0]
-    if node.op != "placeholder":
-        return False
-    # A change is either made in the graph, or returned for the caller to make.
-    returned = pytree.tree_leaves(node.graph.output_node().meta.get("desc", []))
-    changed = [result.mutated_input for result in returned if hasattr(result, "mutated_input")]
-    writers = (user for user in node.users if user.op == "call_function" and user.is_impure())
-    return node.meta.get("desc") in changed or any(user.args[0] is node for user in writers)
 
 
 def _is_alike(new: Any, old: Any) -> bool:

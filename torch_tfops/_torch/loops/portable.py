@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from torch_tfops._torch import onnx
 from torch_tfops._torch.loops import graphs
-from torch_tfops._torch.loops.call import Loop, empty, operator
+from torch_tfops._torch.loops.call import Loop, operator
 from torch_tfops._torch.tracing import is_known, is_static
 
 _OPS = torch.ops.higher_order
@@ -19,14 +20,20 @@ Tensors = Sequence[Tensor]
 
 
 def portable(loop: Loop, keeps_gradients: bool) -> tuple[Tensor, ...]:
+    onnx.allow_nested_loops()
     if not keeps_gradients:  # or ONNX export would trace torch's derivative, and meet its faults
         loop = loop.on([x.detach() if isinstance(x, Tensor) else x for x in loop.operands])
-    loop = loop._replace(closed_over=_without_aliases(loop.closed_over))
+    dense = [x.contiguous() if isinstance(x, Tensor) else x for x in loop.closed_over]
+    loop = loop._replace(
+        closed_over=_without_aliases(dense if keeps_gradients else loop.closed_over)
+    )
     if loop.steps is None:
         return _while(loop, keeps_gradients)
-    if is_known(loop.steps > 0) and (not keeps_gradients or _scan_differentiates(loop)):
+    if not is_known(loop.steps > 0) or (keeps_gradients and not _scan_differentiates(loop)):
+        return _scan_by_while(loop, keeps_gradients)
+    if is_static(loop.steps) or keeps_gradients:
         return _scan(loop, keeps_gradients)
-    return _scan_by_while(loop, keeps_gradients)
+    return _scan_unless_empty(loop)
 
 
 def _scan_differentiates(loop: Loop) -> bool:
@@ -52,6 +59,17 @@ def _copies(tensors: Tensors) -> tuple[Tensor, ...]:
     return tuple(x.clone(memory_format=torch.contiguous_format) for x in tensors)
 
 
+def _with_dense_gradients(values: Sequence[Any]) -> list[Any]:
+    """Torch's backward loops and branches need every gradient to have the same strides each time.
+
+    That of `select` is a new, contiguous tensor.
+    """
+    return [
+        x.unsqueeze(0).select(0, 0) if isinstance(x, Tensor) and x.is_floating_point() else x
+        for x in values
+    ]
+
+
 def _while(loop: Loop, keeps_gradients: bool, source: GraphModule | None = None) -> Any:
     """Torch's `while_loop` has faults that give wrong results silently.
 
@@ -61,13 +79,11 @@ def _while(loop: Loop, keeps_gradients: bool, source: GraphModule | None = None)
     """
     count = len(loop.state)
 
+    def step(*args: Any) -> Tensors:
+        return _copies(loop.body(*(_with_dense_gradients(args) if keeps_gradients else args)))
+
     def run(state: Tensors, closed_over: Sequence[Any]) -> Any:
-        return _OPS.while_loop(
-            lambda goes, *_: goes.clone(),
-            lambda *args: _copies(loop.body(*args)),
-            _copies(state),
-            tuple(closed_over),
-        )
+        return _OPS.while_loop(lambda goes, *_: goes.clone(), step, _copies(state), (*closed_over,))
 
     if keeps_gradients and any(map(_is_complex, loop.operands)):
         return tuple(_while_on_pairs(loop, source or loop.body))
@@ -86,11 +102,11 @@ def _while(loop: Loop, keeps_gradients: bool, source: GraphModule | None = None)
         )
 
     def taken(*operands: Any) -> Any:
-        state = _tied(operands[:count], operands)
-        return tuple(map(_as_floats, run(state, operands[count:])))
+        dense = _with_dense_gradients(operands)
+        return tuple(map(_as_floats, run(_tied(dense[:count], dense), dense[count:])))
 
     def skipped(*operands: Any) -> Any:
-        return tuple(map(_as_floats, operands[:count]))
+        return tuple(map(_as_floats, _with_dense_gradients(operands[:count])))
 
     end = _OPS.cond(loop.state[0], taken, skipped, (*_copies(loop.state), *loop.closed_over))
     return tuple(map(_from_floats, end, loop.state))
@@ -127,7 +143,8 @@ def _scan(loop: Loop, keeps_gradients: bool) -> tuple[Tensor, ...]:
 
     # Torch's scan needs some state, and its derivative needs some rows.
     def step(spare: Tensor, *args: Any) -> list[Tensor]:
-        results = loop.body(*map(decode, args[:count], loop.state), *args[count:])
+        given = _with_dense_gradients(args) if keeps_gradients else args
+        results = loop.body(*map(decode, given[:count], loop.state), *given[count:])
         return [spare.clone(), *map(encode, results), spare.clone()]
 
     first = [torch.zeros((), device=loop.sliced[0].device), *map(encode, loop.state)]
@@ -137,10 +154,30 @@ def _scan(loop: Loop, keeps_gradients: bool) -> tuple[Tensor, ...]:
     return *end[:count], *(x.flip(0) if loop.reverse else x for x in end[count:])
 
 
+def _scan_unless_empty(loop: Loop) -> tuple[Tensor, ...]:
+    """Torch takes a dynamic length to be positive, and ONNX Runtime's Scan fails if it is not."""
+    rows = loop.sample_rows()
+
+    def skipped(*operands: Any) -> Tensors:
+        given = loop.on(operands)
+        return *_copies(given.state), *(_zero_rows(given.sliced[0], row) for row in rows)
+
+    has_rows = torch.full((), loop.steps, dtype=torch.int64, device="cpu") > 0
+    operands = *_copies([*loop.state, *loop.sliced]), *loop.closed_over
+    return tuple(_OPS.cond(has_rows, lambda *x: _scan(loop.on(x), False), skipped, operands))
+
+
+def _zero_rows(sliced: Tensor, row: Tensor) -> Tensor:
+    """As many as `sliced` has. If it has none, a symbolic length such as n - 1 is negative."""
+    column = torch.zeros_like(sliced, dtype=torch.float32).unsqueeze(-1)
+    column = column.sum(list(range(1, column.ndim)))[(..., *[None] * row.ndim)]
+    return (column + column.new_zeros(row.shape)).to(row.device, row.dtype)
+
+
 def _scan_by_while(loop: Loop, keeps_gradients: bool) -> tuple[Tensor, ...]:
     """The same results from carried buffers, at a cost that is quadratic in the steps."""
     count, device = len(loop.state), loop.sliced[0].device
-    stacks = [empty(row, ()).new_zeros((loop.steps, *row.shape)) for row in loop.sample_rows()]
+    stacks = [_zero_rows(loop.sliced[0], row) for row in loop.sample_rows()]
     limit = torch.full((), loop.steps, dtype=torch.int64, device=device)
 
     def step(_: Tensor, done: Tensor, *args: Any) -> list[Tensor]:

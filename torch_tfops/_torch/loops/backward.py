@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from torch_tfops._torch.loops import graphs, sparse, tape
+from torch_tfops._torch.loops import graphs, sparse, tape, unused
 from torch_tfops._torch.loops.call import apart, empty, guess
 from torch_tfops._torch.loops.joint import Joint
 from torch_tfops._torch.rewriting import are_equal, args_of, is_call, value
@@ -22,7 +22,8 @@ Source = tuple[str, Any]
 class Backward(NamedTuple):
     """The backward loop's body, and where each of its operands comes from.
 
-    Its state is the gradients of `carried`, the totals of `summed`, and the values of `previous`.
+    Its state is the gradients of `carried`, the totals of `summed`, the values of `previous`,
+    and for each of `flagged` a flag that says whether its gradient is live, as in `unused.py`.
     Its first rows are the gradients of `stacked`. Those are all places among the forward operands,
     as are the keys of `products`: such a gradient is `left.T @ right`, over the rows of all steps.
     """
@@ -31,6 +32,7 @@ class Backward(NamedTuple):
     carried: list[int]
     summed: list[int]
     previous: list[int]
+    flagged: list[int]
     stacked: list[int]
     products: dict[int, list[Source]]
     sliced: list[Source]
@@ -47,13 +49,15 @@ def build(joint: Joint, given: Collection[int]) -> Backward:
             break
         live |= found
     with apart([value(x) for x in joint.inputs]):
-        return _Builder(joint, live, flowing).finish()
+        return _Builder(joint, given, live, flowing).finish()
 
 
 class _Builder:
     """Works on a copy of the joint graph."""
 
-    def __init__(self, joint: Joint, live: set[int], flowing: set[Node]) -> None:
+    def __init__(
+        self, joint: Joint, given: Collection[int], live: set[int], flowing: set[Node]
+    ) -> None:
         self.joint, (self.graph, self.copies) = joint, graphs.copy_of(joint.module)
         self.slices: dict[Node, Source] = {}
         self.closed_over: dict[Node, Source] = {}
@@ -61,12 +65,13 @@ class _Builder:
         self.reached = [place for place, grad in joint.grads.items() if grad in flowing]
         idle = graphs.descendants(joint.module.graph, joint.tangents.values()) - flowing
         self._cut_off({self.copies[node] for node in idle})
+        self._mask_unused(given, live)
         self._find_operands(live)
         self._find_tapes()
 
     def finish(self) -> Backward:
         joint, graph, end = self.joint, self.graph, self.graph.output_node()
-        grads = dict(zip(joint.grads, graphs.outputs_of(graph)[len(joint.results) :], strict=True))
+        grads = self._grads()
         stacked = [place for place in self.reached if joint.is_slice(place)]
         rows = [grads[place] for place in stacked]
         tangents = [self.copies[joint.tangents[place]] for place in self.carried]
@@ -88,11 +93,26 @@ class _Builder:
                 totals.append(self._argument(fake))
                 results.append(sparse.call(graph, fake, aten.add.Tensor, totals[-1], grads[place]))
         earlier = [self.copies[joint.inputs[place]] for place in joint.previous.values()]
-        end.args = ([*results, *earlier, *rows],)
+        end.args = ([*results, *earlier, *self.earlier_flags, *rows],)
         sparse.add_rows_to_totals(graph, {self.copies[node] for node in joint.early})
-        body = self._extract([*tangents, *totals, *map(self.copies.__getitem__, joint.previous)])
-        places = self.carried, summed, list(joint.previous.values()), stacked, products
+        previous = map(self.copies.__getitem__, joint.previous)
+        body = self._extract([*tangents, *totals, *previous, *self.flags.values()])
+        state = self.carried, summed, list(joint.previous.values()), list(self.flags)
+        places = *state, stacked, products
         return Backward(body, *places, list(self.slices.values()), list(self.closed_over.values()))
+
+    def _grads(self) -> dict[int, Node]:
+        outputs = graphs.outputs_of(self.graph)[len(self.joint.results) :]
+        return dict(zip(self.joint.grads, outputs, strict=True))
+
+    def _mask_unused(self, given: Collection[int], live: set[int]) -> None:
+        tangents = {place: self.copies[self.joint.tangents[place]] for place in sorted(live)}
+        grads = {place: self._grads().get(place) for place in self.carried}
+        liveness = unused.Liveness(self.graph, tangents, grads)
+        self.flags: dict[int, Node] = {}
+        if unsafe := liveness.unsafe_nodes(given, self.joint.carried):
+            self.flags = {p: self._argument(torch.empty((), dtype=torch.bool)) for p in tangents}
+        self.earlier_flags = liveness.mask(unsafe, self.flags)
 
     def _cut_off(self, idle: set[Node]) -> None:
         """These are gradients of results that nothing used, so they are 0."""
@@ -138,9 +158,12 @@ class _Builder:
 
     def _factors(self, grad: Node) -> list[Node] | None:
         """For a weight's gradient from a few rows. One product for all steps is much faster."""
-        order = 1
-        while is_call(grad, aten.t.default):
-            grad, order = grad.all_input_nodes[0], -order
+        order, flag = 1, None
+        while is_call(grad, aten.t.default, unused.MASK):
+            if is_call(grad, unused.MASK):
+                flag, grad = args_of(grad)[:2]
+            else:
+                grad, order = args_of(grad)[0], -order
         if not is_call(grad, aten.mm.default):
             return None
         left, right = args_of(grad)
@@ -151,8 +174,10 @@ class _Builder:
         if sizes[0] + sizes[1] > sizes[2]:
             return None
         if is_call(left, aten.t.default):
-            return [left.args[0], right][::order]
-        return [sparse.call(self.graph, value(left).t(), aten.t.default, left), right][::order]
+            left = left.args[0]
+        else:
+            left = sparse.call(self.graph, value(left).t(), aten.t.default, left)
+        return [x if flag is None else unused.masked(flag, x) for x in (left, right)[::order]]
 
     def _extract(self, state: list[Node]) -> GraphModule:
         """Leaves out the operands that nothing needs, but for symbols."""

@@ -30,6 +30,10 @@ def _mark(ctx: Any, results: Any, active: list[bool]) -> None:
     ctx.mark_non_differentiable(*itertools.compress(results, [not flows for flows in active]))
 
 
+def _is_live(grad: Tensor | None) -> Tensor:
+    return torch.zeros((), dtype=torch.bool) if grad is None else (grad != 0).any().cpu()
+
+
 class _ShapesOnly(torch.autograd.Function):
     """A compiler runs a graph on fakes several times, and traces it once."""
 
@@ -121,6 +125,7 @@ class TfopsLoop(torch.autograd.Function):
         state = [grads[p] if p in given else zeros(*ctx.kinds[p]) for p in plan.carried]
         state += [zeros(*ctx.kinds[place]) for place in plan.summed]
         state += [saved["last", place] for place in plan.previous]
+        state += [_is_live(grads[place]) for place in plan.flagged]
         steps = saved["tape", 0].shape[0] if ctx.steps is None else ctx.steps
         sliced, closed_over = ([find(*source) for source in part] for part in plan[-2:])
         with torch._C._DisableAutocast():

@@ -43,6 +43,7 @@ class _Writer:
             f"({a} * torch.cos({b}))",
             f"({a}.flip(0) + {b}.detach())",
             f"torch.where({a} > 0.1, {a}, {b} / 2)",
+            f"({a} * w.T.flatten().mul_(2)[3:6] + ({b} * w.T).mean(0))",
             f"tfops.unsorted_segment_sum({a} * {b}.sigmoid(), torch.arange(3) // 2, 3)",
         )
 
@@ -56,7 +57,9 @@ class _Writer:
         return [*lines, f"{name} = {self.vector(vectors, counters)}"], name
 
     def loop(self, vectors, counters, depth):
-        kind = self.pick(self.while_loop, self.while_loop, self.scan, self.map_fn, self.fold)
+        kind = self.pick(
+            *[self.while_loop] * 3, self.scan, self.map_fn, self.fold, self.rows_of_scans
+        )
         lines, expression = kind(vectors, counters, depth)
         [name] = self.names("result")
         return [*lines, f"{name} = {expression}"], name
@@ -74,10 +77,32 @@ class _Writer:
             "tfops.TensorArray(xs.dtype, 1, True).write(0, w[0])",
         )
 
+    def changes(self, h, g, i):
+        """Lines that rebind or overwrite the variables `h` and `g`."""
+        [old] = self.names("old")
+        return self.pick(
+            [],
+            [f"{old} = {h}", f"{h} += {g}", f"{h} *= 0.5", f"{g} = {h} - {old}"],
+            [f"torch._foreach_add_([{h}[{i} % 3]], 0.25)"],
+            [f"{old} = {h}[{i} % 3]", f"{h}[:2] *= 0.5", f"{g} = {g} + {old}"],
+        )
+
+    def rows_of_scans(self, vectors, counters, depth):
+        """The array has no `element_shape`, so the inner loop is traced in a trial step too."""
+        body, i, rows = self.names("body", "i", "rows")
+        lines, new = self.step(vectors, [*counters, i], 0)
+        result = f"{i} + 1, {rows}.write({i}, tfops.scan(torch.add, {new}))"
+        start = "(0, tfops.TensorArray(xs.dtype, 2))"
+        call = f"tfops.while_loop(lambda i, _: i < 2, {body}, {start})[1].stack().mean(0)"
+        return _define(f"{body}({i}, {rows})", lines, result), call
+
     def while_loop(self, vectors, counters, depth):
         body, i, h, g, out, end = self.names("body", "i", "h", "g", "out", "end")
-        read = self.pick(f"{out}.read({i} // 2)", f"{out}.read(0)", h)
+        limit = self.pick("n", "n - 1", *counters[-1:])
+        history = f"{out}.gather(torch.arange({i} // 2 + 1)).mean(0)"
+        read = self.pick(f"{out}.read({i} // 2)", f"{out}.read(0)", h, history)
         lines, new = self.step([*vectors, g, read, h], [*counters, i], depth)
+        lines = self.changes(h, g, i) + lines
         written = self.pick(
             f"{out}.write({i}, {new})",
             f"{out}.write({i} // 2, {new}).write({i}, {h})",
@@ -86,14 +111,18 @@ class _Writer:
         )
         if written == out:
             lines = [line.replace(f"{i} // 2", "0") for line in lines]
-        state = self.pick(f"{new}, {g}", f"{new}, {h}", f"{g}, {new}", f"{new}, {new}")
-        limit = self.pick("n", "n - 1", *counters[-1:])
-        condition = f"({i} < {limit})" + self.pick("", f" & ({h}.sum() < 1.2345)")
+        # This root is of 0 in the last step, and its slope matters only if `g` is used after that.
+        root = f"({new}.square() + 1).mul({limit} - 1 - {i}).sqrt()"
+        pairs = (new, g), (new, h), (g, new), (new, new), (f"{new} + {g} / 4", root)
+        state = ", ".join(self.pick(*pairs))
+        also = "", f" & ({h}.sum() < 1.2345)", f" & (xs[{i}, 0] < 9)"
+        condition = f"({i} < {limit})" + self.pick(*also)
         start = f"0, {self.start(vectors)}, {self.start(vectors)}, {self.array()}"
         call = f"lambda {i}, {h}, *_: {condition}, {body}, ({start}), maximum_iterations={ROWS}"
         lines = _define(f"{body}({i}, {h}, {g}, {out})", lines, f"{i} + 1, {state}, {written}")
         parts = f"{end}[1]", f"{end}[2]", f"{end}[3].stack().sin().sum(0)"
-        result = self.pick(parts[0], parts[2], " + ".join(parts))
+        parts = parts[::2] if root in state else parts
+        result = self.pick(parts[0], parts[-1], " + ".join(parts))
         return [*lines, f"{end} = tfops.while_loop({call})"], result
 
     def scan(self, vectors, counters, depth):

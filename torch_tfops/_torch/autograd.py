@@ -19,6 +19,7 @@ from torch.nn import Parameter
 from torch.overrides import has_torch_function
 
 from torch_tfops._torch import accelerator
+from torch_tfops._torch.rebinding import LoopVariable
 from torch_tfops._torch.torchscript import is_jit_tracing
 from torch_tfops._torch.tracing import (
     call_outside_the_graph,
@@ -37,7 +38,7 @@ _unpack_dual = torch._unpack_dual
 # As made by `is_grads_batched=True` and `jacobian(vectorize=True)`.
 _is_legacy_batched = _functorch.is_legacy_batchedtensor
 _PLAIN_TYPES: dict[str, tuple[type, ...]] = {
-    "Tensor": (Tensor, Parameter),
+    "Tensor": (Tensor, Parameter, LoopVariable),
     "List[int]": (list,),
     **{kind.__name__: (kind,) for kind in (int, float, bool, str)},
 }

@@ -63,6 +63,11 @@ def transform_level(tensor: Tensor) -> int:
     return _functorch.maybe_get_level(tensor)
 
 
+def current_level() -> int:
+    """That of the innermost `torch.func` transform that is running, or -1."""
+    return _functorch.maybe_current_level() or -1
+
+
 def changes_in_place(tensor: Tensor) -> int:
     """Rises with each change, unless the tensor was made in inference mode."""
     plain = torch.func.debug_unwrap(tensor)

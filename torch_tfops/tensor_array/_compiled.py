@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from torch_tfops._torch.loops import for_inductor, legacy, operator, stacks
+from torch_tfops._torch.tracing import is_static
 from torch_tfops.tensor_array import _nest
 from torch_tfops.tensor_array._carry import Carry
+from torch_tfops.tensor_array._copies import copies
 from torch_tfops.tensor_array._indexing import indexing_by_tensor
 from torch_tfops.tensor_array._nest import State
 from torch_tfops.tensor_array._primitives import CheckedIndices
@@ -29,21 +31,31 @@ def run_while(
     state: State,
     limit: int | Tensor | None,
 ) -> State:
+    most_steps = None if isinstance(limit, Tensor) else limit
+    is_fixed = most_steps is not None and is_static(most_steps)
+    if is_fixed and most_steps == 0:
+        return copies(state)
     going, step = indexing_by_tensor(going), indexing_by_tensor(step)
-    carry = Carry(op, state, None if isinstance(limit, Tensor) else limit, step)
+    carry = Carry(op, state, most_steps, step)
 
     # The condition is part of the state, so that it is evaluated once a step, inside the body.
-    def with_condition(counts: Any, tensors: Any) -> Any:
-        goes = going(carry.unpack(tensors, True))
-        return (goes & (counts[0] < limit) if counts else goes), *counts, *tensors
+    def with_condition(counts: Any, tensors: Any, may_be_done: bool = True) -> Any:
+        def ask() -> Tensor:
+            return going(carry.unpack(tensors, True))
 
-    counts = [] if limit is None else [torch.zeros((), dtype=torch.int64)]
+        if counts and may_be_done:  # at the limit, `cond` might index out of range
+            return operator.both(counts[0] < limit, ask), *counts, *tensors
+        return (ask().cpu() if counts else ask()), *counts, *tensors
+
+    counts = [] if limit is None else [torch.zeros((), dtype=torch.int64, device="cpu")]
+    limit = limit.cpu() if isinstance(limit, Tensor) else limit
 
     def body(goes: Tensor, *tensors: Tensor) -> Any:
         new = carry.pack(step(carry.unpack(tensors[len(counts) :], True)))
         return with_condition([count + 1 for count in tensors[: len(counts)]], new)
 
-    end = operator.trace(body, with_condition(counts, carry.pack(carry.first)), (), False)
+    start = with_condition(counts, carry.pack(carry.first), not is_fixed)
+    end = operator.trace(body, start, limit=most_steps)
     return carry.unpack(end[1 + len(counts) :], False)
 
 

@@ -9,10 +9,9 @@ from torch import Tensor
 from torch_tfops._torch import tracing
 from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops.tensor_array._array import TensorArray, as_slots, make_array
-from torch_tfops.tensor_array._copies import copies
-from torch_tfops.tensor_array._indexing import indexing_by_tensor
+from torch_tfops.tensor_array._copies import variables
 from torch_tfops.tensor_array._nest import Leaf, State
-from torch_tfops.tensor_array._primitives import ChosenMember
+from torch_tfops.tensor_array._stopped import StoppedMembers, borrowed
 
 _OP = "while_loop"
 
@@ -23,54 +22,99 @@ def run_while(
     state: State,
     limit: int | Tensor | None,
 ) -> State:
-    """Runs the loop for all vmap members at once, until the last of them stops.
+    steps = 0
+    if isinstance(limit, Tensor):
+        known = tracing.values_of(limit)
+        if known is None or known[1]:
+            return _run_members(going, step, state, limit, steps, None)
+        limit = max(known[0][0], 0)
+    while steps != limit:
+        goes = going(state)
+        if not is_ordinary(goes) or goes.is_meta:
+            return _run_members(going, step, state, limit, steps, goes)
+        if not goes.item():
+            break
+        state, steps = step(state), steps + 1
+    return state
+
+
+def _run_members(
+    going: Callable[[State], Tensor],
+    step: Callable[[State], State],
+    state: State,
+    limit: int | Tensor | None,
+    steps: int,
+    goes: Tensor | None,
+) -> State:
+    """Goes on from step `steps`, for which `goes` may be known, until the last member stops."""
+    members = _Members(state)
+    while members.keep(steps < limit) if isinstance(limit, Tensor) else steps != limit:
+        if not members.keep(members.call(going, members.state) if goes is None else goes):
+            break
+        members.advance(step)
+        steps, goes = steps + 1, None
+    return members.finish()
+
+
+class _Members:
+    """The state of a loop under vmap.
 
     A member that has stopped must still go through the body. On its final state the body might
     raise, or make a NaN that leaks into the gradient of a weight. So it repeats its last step,
-    which is known to be sound; one that never ran borrows the state of a member that does.
+    which is known to be sound; one that has taken none copies a member that runs.
     """
-    inputs: State | None = None
-    results: State | None = None  # of the members that have stopped
-    running: Tensor | None = None  # None while all are
-    running_share, steps = 1.0, 0
-    is_tensor = isinstance(limit, Tensor)
-    while is_tensor or steps != limit:
-        goes = going(state)
-        if is_tensor:
-            goes = goes & (steps < limit)  # type: ignore[operator]
-        if running is not None:
-            goes = goes & running
-        elif is_ordinary(goes) and not goes.is_meta:
-            if not goes.item():
-                break
-            inputs, state, steps = state, step(state), steps + 1
-            continue
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.inputs: State | None = None  # of the last step, if members may yet repeat it
+        self.results = state  # of the members that have stopped
+        self.stopped: StoppedMembers | None = None  # None while all run
+        # A share and not a count, since the number of vmap levels that a condition has may grow.
+        self.share, self.is_batched = 1.0, False
+
+    def keep(self, goes: Tensor) -> bool:
+        """Stops the members for which `goes` is false. Returns whether any are left."""
+        goes = goes if self.stopped is None else goes & self.stopped.running
         known = tracing.values_of(goes)
         if known is None:
             raise ValueError(f"{_OP}: cond needs a value, which meta and fake tensors do not have")
         if not any(known[0]):
-            break
-        # A share and not a count, since the number of vmap levels that `goes` has may grow.
+            return False
         share = sum(known[0]) / len(known[0])
-        if share < 1:
-            if running is None or results is None:
-                results = state
-                going, step = indexing_by_tensor(going), indexing_by_tensor(step)
-            elif share < running_share:
-                results = _select(running, state, results)
-            running, running_share = goes, share
-            state = _select(goes, state, _stand_ins(state, inputs, goes))
-        # Members may yet repeat this step, so the body must not change `inputs`.
-        inputs, state, steps = state, step(copies(state) if known[1] else state), steps + 1
-    return state if running is None or results is None else _select(running, state, results)
+        self.is_batched |= known[1]
+        if share < self.share:
+            self.results, self.share = self.finish(), share
+            if self.stopped is None or self.inputs is None:
+                self.stopped = StoppedMembers(goes, has_idle=self.inputs is None)
+            self.stopped.running = goes
+            self._replace_stopped()
+        return True
 
+    def call(self, function: Callable[[State], Any], state: State) -> Any:
+        return function(state) if self.stopped is None else self.stopped.call(function, state)
 
-def _stand_ins(state: State, inputs: State | None, goes: Tensor) -> State:
-    if inputs is not None:
-        return [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in inputs]
-    return [
-        ChosenMember.op(leaf.detach(), goes) if isinstance(leaf, Tensor) else leaf for leaf in state
-    ]
+    def advance(self, step: Callable[[State], State]) -> None:
+        self.inputs = self.state if self.is_batched else None
+        self.state = self.call(
+            lambda old: step(variables(old) if self.is_batched else old), self.state
+        )
+        self._replace_stopped()
+
+    def finish(self) -> State:
+        if self.stopped is None:
+            return self.state
+        return _select(self.stopped.running, self.state, self.results)
+
+    def _replace_stopped(self) -> None:
+        if self.stopped is not None:
+            running = self.stopped.running
+            stand_ins = [
+                (borrowed(x, running) if self.inputs is None else x.detach())
+                if isinstance(x, Tensor)
+                else x
+                for x in self.inputs or self.state
+            ]
+            self.state = _select(running, self.state, stand_ins)
 
 
 def _select(mask: Tensor, chosen: State, others: State) -> State:

@@ -7,19 +7,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from torch_tfops._torch.loops import dynamo
 from torch_tfops._torch.loops.rows import READ
+from torch_tfops._torch.rebinding import RebindingMode
 
 _ALL = slice(None)
 _WRITES = Tensor.__setitem__, operator.setitem
 
 
 def indexing_by_tensor(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _in_mode(_IndexByTensor, function)
+
+
+def rebinding(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For the steps that Dynamo unrolls, in which indexing needs no help."""
+    return _in_mode(RebindingMode, function)
+
+
+def _in_mode(mode: type[RebindingMode], function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         is_hidden = torch.compiler.is_dynamo_compiling() and dynamo.hide_mode_changes()
-        with _IndexByTensor():
+        with mode():
             result = function(*args)
         if is_hidden:
             dynamo.show_mode_changes()
@@ -28,7 +37,7 @@ def indexing_by_tensor(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-class _IndexByTensor(TorchFunctionMode):
+class _IndexByTensor(RebindingMode):
     """Torch turns a scalar index into a Python int, which fails in a graph and under vmap of grad.
 
     In this mode it is used as a list of one index instead.
@@ -44,7 +53,7 @@ class _IndexByTensor(TorchFunctionMode):
             return _select(*args, **(kwargs or {}))
         if func is Tensor.narrow or func is torch.narrow:
             return _narrow(*args, **(kwargs or {}))
-        return func(*args, **(kwargs or {}))
+        return RebindingMode.__torch_function__(self, func, types, args, kwargs)
 
 
 def _parts_with_counters(index: Any) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.arguments import as_size, as_tensor
+from torch_tfops._torch.rebinding import as_plain, kind_of
 from torch_tfops._torch.tracing import pytree, traced_whole_or_not_at_all
 from torch_tfops.tensor_array._array import TensorArray, make_array
 
@@ -81,7 +82,7 @@ def next_state(op: str, what: str, template: Any, old: list[Leaf], result: Any) 
 def number_like(op: str, name: str, value: Any, like: Any) -> Leaf:
     """A tensor beside `like`. A Python number of the same kind takes its dtype too."""
     leaf = _as_leaf(op, name, value, like.device)
-    if isinstance(value, _NUMBERS) and _kind(leaf.dtype) == _kind(like.dtype):
+    if isinstance(value, _NUMBERS) and kind_of(leaf.dtype) == kind_of(like.dtype):
         return torch.full((), value, dtype=like.dtype, device=like.device)
     return leaf
 
@@ -106,6 +107,8 @@ def run_loop(run: Callable[[], Any], back_prop: bool) -> Any:
     for leaf in leaves(result):
         if isinstance(leaf, TensorArray):  # which the caller may rightly ignore
             leaf._mark_used()
+        else:
+            as_plain(leaf)
     return result
 
 
@@ -113,10 +116,6 @@ def _detached(leaf: Leaf) -> Leaf:
     if isinstance(leaf, Tensor):
         return leaf.detach()
     return make_array(leaf._spec, leaf._open("back_prop=False").detached())
-
-
-def _kind(dtype: torch.dtype) -> tuple[bool, bool, bool]:
-    return dtype == torch.bool, dtype.is_floating_point, dtype.is_complex
 
 
 def _as_leaf(op: str, name: str, value: Any, device: torch.device | None) -> Leaf:

@@ -14,7 +14,8 @@ from torch_tfops._torch.torchscript import refuse_tracing
 from torch_tfops._torch.tracing import holds, may_hold
 from torch_tfops.tensor_array import _compiled, _nest
 from torch_tfops.tensor_array._compiled import Slices, Step, Stepped
-from torch_tfops.tensor_array._copies import copies, take_step
+from torch_tfops.tensor_array._copies import copies, take_step, variables
+from torch_tfops.tensor_array._indexing import rebinding
 from torch_tfops.tensor_array._nest import State
 
 
@@ -50,7 +51,7 @@ def map_fn(
     elems, xs = _as_elements(op, elems)
 
     def step(state: State, slices: Slices) -> Stepped:
-        result = fn(_nest.rebuild(elems, copies(slices)))
+        result = fn(_nest.rebuild(elems, variables(slices)))
         template = result if signature is None else signature
         values = _nest.as_leaves(
             op, "fn's result", _nest.match(op, "fn's result", template, result), xs
@@ -155,7 +156,7 @@ def _accumulate(
 
     def step(state: State, slices: Slices) -> Stepped:
         def call_fn(old: State) -> State:
-            result = fn(_nest.rebuild(template, old), _nest.rebuild(elems, copies(slices)))
+            result = fn(_nest.rebuild(template, old), _nest.rebuild(elems, variables(slices)))
             return _nest.next_state(op, "fn's result", template, old, result)
 
         new = take_step(call_fn, state)
@@ -164,9 +165,10 @@ def _accumulate(
     state: State
     if initializer is not None:
         values = _nest.leaves(initializer)
-        state = copies([_nest.number_like(op, "initializer", value, xs[0]) for value in values])
+        state = variables([_nest.number_like(op, "initializer", value, xs[0]) for value in values])
     elif holds(xs[0].shape[0] > 0):
-        state = [x[-1 if reverse else 0].clone() for x in xs]
+        first = [x[-1:] if reverse else x[:1] for x in xs]
+        state = variables([_only_row(x) if emits else x[0] for x in first])
         xs = [x[:-1] if reverse else x[1:] for x in xs]
     elif emits:
         return _nest.rebuild(elems, [x.clone() for x in xs])
@@ -175,11 +177,11 @@ def _accumulate(
 
     if not emits:
         return _nest.rebuild(template, _run(op, step, state, xs, reverse, False)[0])
-    first = [leaf.unsqueeze(0).clone() for leaf in _nest.tensors(op, "initializer", state)]
+    start = _nest.tensors(op, "initializer", state)
     if may_hold(xs[0].shape[0] > 0):
         rows = _run(op, step, state, xs, reverse, True)[1]
     else:
-        rows = [_no_rows(leaf[0], xs) for leaf in first]
+        rows = [_no_rows(leaf, xs) for leaf in start]
     if initializer is None:
         pairs = zip(first, rows, strict=True)
         rows = [join(torch.cat, [rest, row] if reverse else [row, rest]) for row, rest in pairs]
@@ -201,6 +203,7 @@ def _run(
 
     # One unbind has one backward pass, where indexing would fill a whole gradient at each step.
     steps = list(zip(*[x.unbind() for x in xs], strict=True))
+    step = rebinding(step) if torch.compiler.is_dynamo_compiling() else step
     template = None
     rows: list[list[Tensor]] = []
     for slices in reversed(steps) if reverse else steps:
@@ -214,6 +217,13 @@ def _run(
             rows.append(copies(leaves))
     columns = zip(*(reversed(rows) if reverse else rows), strict=True)
     return state, _nest.rebuild(template, [_stack(op, column) for column in columns])
+
+
+def _only_row(rows: Tensor) -> Tensor:
+    """An exported program may be given no rows, although it was traced with some."""
+    if tracing.is_compiling() and tracing.is_exporting():
+        rows = torch.cat([rows, rows.new_zeros((1, *rows.shape[1:]))])
+    return rows[0]
 
 
 def _stack(op: str, rows: tuple[Tensor, ...]) -> Tensor:

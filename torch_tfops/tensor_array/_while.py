@@ -11,7 +11,7 @@ from torch_tfops._torch import tracing
 from torch_tfops._torch.loops.operator import attempt
 from torch_tfops._torch.torchscript import refuse_tracing
 from torch_tfops.tensor_array import _compiled, _eager, _nest
-from torch_tfops.tensor_array._copies import copies, take_step
+from torch_tfops.tensor_array._copies import take_step, variables
 from torch_tfops.tensor_array._nest import State
 from torch_tfops.tensor_array._ops import check_integers
 
@@ -32,7 +32,8 @@ def while_loop(
 
     Under vmap, each member stops at its own step. Under `torch.compile` and `torch.export`, the
     loop is one node of the graph, and its variables must keep their dtypes and shapes. The body
-    gets copies of the variables, so it may change them in place, as with `i += 1`.
+    gets copies of the variables, so it may change them in place. As in TensorFlow, `x += y`
+    rebinds a variable, and leaves its old value as it was.
 
     Args:
         cond: Returns a bool, or a bool tensor with one element.
@@ -68,13 +69,15 @@ def while_loop(
         raise ValueError(f"{_OP}: loop_vars must hold at least one value, got {loop_vars}")
     limit = _as_limit(maximum_iterations)
     is_flat = all(map(_nest.is_leaf, loop_vars))  # then a step need not walk any nest
+    kinds = [Tensor if isinstance(leaf, Tensor) else type(leaf) for leaf in start]
 
     def going(state: State) -> Tensor:
         return _as_predicate(cond(*(state if is_flat else _nest.rebuild(loop_vars, state))))
 
     def call_body(state: State) -> State:
         result = body(*(state if is_flat else _nest.rebuild(loop_vars, state)))
-        if is_flat and type(result) is tuple and [*map(type, result)] == [*map(type, state)]:
+        is_alike = is_flat and type(result) is tuple and len(result) == len(kinds)
+        if is_alike and all(map(isinstance, result, kinds)):
             return [*result]
         if len(loop_vars) == 1 and not _nest.is_like(loop_vars, result):
             result = (result,)
@@ -85,7 +88,7 @@ def while_loop(
 
     def run() -> State:
         if not tracing.is_compiling():
-            return _eager.run_while(going, step, copies(start), limit)
+            return _eager.run_while(going, step, variables(start), limit)
         return attempt(_OP, trace)
 
     def trace() -> State:

@@ -169,7 +169,7 @@ void set_transpose(const std::string& name, const std::string& transpose, py::tu
 }
 
 bool is_ordinary_tensor(PyObject* value) {
-  return THPVariable_CheckExact(value) && nothing_watches() &&
+  return has_plain_tensor_type(value) && nothing_watches() &&
          !at::impl::torch_function_mode_enabled() && is_plain(THPVariable_Unpack(value));
 }
 
@@ -200,6 +200,9 @@ PyObject* copy_of(PyObject*, PyObject* value) {
 PYBIND11_MODULE(tfops_accelerator, module) {
   module.def("accelerate", &tfops::accelerate);
   module.def("set_transpose", &tfops::set_transpose);
+  module.def("set_loop_variable_type", [](pybind11::type type) {
+    tfops::loop_variable_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
+  });
   static PyMethodDef quick[] = {
       {"is_ordinary", tfops::is_ordinary, METH_O}, {"copy_of", tfops::copy_of, METH_O}, {}};
   PyModule_AddFunctions(module.ptr(), quick);

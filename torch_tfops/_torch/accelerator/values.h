@@ -17,12 +17,19 @@ inline std::optional<int64_t> exact_integer(PyObject* object) {
   return overflows ? std::nullopt : std::optional(value);
 }
 
+// The class of an eager loop's variables, which differs from Tensor only in `+=` and its kin.
+inline PyTypeObject* loop_variable_type = nullptr;
+
+inline bool has_plain_tensor_type(PyObject* object) {
+  return THPVariable_CheckExact(object) || Py_TYPE(object) == loop_variable_type;
+}
+
 // Takes only the very type that the schema names. Python's rules know what to do with any other.
 inline bool push(Stack& stack, Parameter parameter, PyObject* object) {
   if (object == Py_None) return stack.emplace_back(), parameter.is_optional;
   switch (parameter.kind) {
     case c10::TypeKind::TensorType:
-      if (!THPVariable_CheckExact(object)) return false;
+      if (!has_plain_tensor_type(object)) return false;
       return stack.emplace_back(THPVariable_Unpack(object)), true;
     case c10::TypeKind::IntType: {
       const auto value = exact_integer(object);

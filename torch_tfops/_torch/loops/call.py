@@ -59,12 +59,7 @@ class Loop(NamedTuple):
         return [
             *(empty(x, x.shape) for x in self.state),
             *(empty(x, x.shape[1:]) for x in self.sliced),
-            *(
-                torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
-                if isinstance(x, Tensor)
-                else x
-                for x in self.closed_over
-            ),
+            *map(like, self.closed_over),
         ]
 
     def sample_rows(self) -> Sequence[Tensor]:
@@ -95,8 +90,15 @@ def loop_at(node: Node) -> Loop | None:
     return loop._replace(body=getattr(node.graph.owning_module, loop.body.target))
 
 
-def empty(like: Tensor, shape: Sequence[Any]) -> Tensor:
-    return torch.empty(shape, dtype=like.dtype, device=like.device)
+def empty(model: Tensor, shape: Sequence[Any]) -> Tensor:
+    return torch.empty(shape, dtype=model.dtype, device=model.device)
+
+
+def like(x: Any) -> Any:
+    """A new tensor with the same shape and strides. Any other value stays as it is."""
+    if not isinstance(x, Tensor):
+        return x
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
 
 
 def guess(size: Any) -> int:

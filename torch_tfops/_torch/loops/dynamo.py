@@ -8,18 +8,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.nn.functional import embedding, embedding_bag
 
 from torch_tfops._torch import lazy
 from torch_tfops._torch.autograd import Op
-from torch_tfops._torch.loops import rows
+from torch_tfops._torch.loops import graphs, growth, rows
 from torch_tfops._torch.loops.call import NAME, Loop, empty
+from torch_tfops._torch.loops.effects import Effects, effects_of
+from torch_tfops._torch.loops.joint import Joint
 from torch_tfops._torch.tracing import dynamo_output, is_exporting, run_while_tracing
 
 ATTEMPT = "tfops_attempt"
 # What a traced body calls in place of a function.
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
+
+_ROUNDED_DIVISION = torch.ops.aten.div.Tensor_mode
+_TAKE_ANY_VALUES = {
+    *("sum", "mean", "max", "min", "amax", "amin", "argmax", "argmin", "any", "all"),
+    *("linalg_vector_norm", "mm", "mv", "dot", "cat", "stack", "_to_copy", "device"),
+    *("full", "zeros_like", "scalar_tensor", "lift_fresh_copy"),
+}
 
 
 @functools.cache
@@ -31,10 +40,9 @@ def teach() -> None:
         )
 
 
-def _example(tensor: Tensor, dims: int) -> Tensor:
-    # Without a gradient, Dynamo would trace only the forward pass of an `autograd.Function`.
+def _example(tensor: Tensor, dims: int, is_learned: bool) -> Tensor:
     can_learn = torch.is_grad_enabled() and (tensor.is_floating_point() or tensor.is_complex())
-    return empty(tensor, tensor.shape[dims:]).requires_grad_(can_learn)
+    return empty(tensor, tensor.shape[dims:]).requires_grad_(can_learn and is_learned)
 
 
 def _trace_loop(self: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -43,17 +51,62 @@ def _trace_loop(self: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> 
     args = [argument.realize() for argument in args]
     options = [argument.as_python_constant() for argument in args[2:6]]
     loop = Loop.parse(*args[:2], *options, *args[6:])
+    graph, structure, lifted = _trace_with_gradients(self, tx, loop)
+    body = GraphModule(dict(output.nn_modules), graph)
+    effects = effects_of(body, [_fake(node) for node in graphs.inputs_of(graph)])
+    written = rows.keep_in_step(graph, effects)
+    if any(effects.memory[node] in written for node in graphs.inputs_of(graph)):
+        _give_up("A compiled loop allows no input mutation, but its body changes an outer tensor.")
+    if "is_branch" in kwargs and all(map(_cannot_fail, effects.ops)):
+        return loop.body.call_function(tx, list(loop.state), {})
+    for part in (x for x in body.modules() if isinstance(x, GraphModule)):
+        for node in part.graph.nodes:
+            _ask_for_a_dense_gradient(node)
+        part.recompile()
+    operands = [*(argument.as_proxy() for argument in args[6:]), *lifted]
+    if _may_run_eagerly(tx) and "limit" in kwargs:
+        steps, limit = (_fake(x.realize().as_proxy()) for x in (loop.steps, kwargs["limit"]))
+        if not growth.fits(graph, [x.node for x in operands[: len(loop.state)]], limit):
+            _give_up("A TensorArray may grow by more than one element in each step.")
+        _try_derivative(Loop.parse(body, steps, *options, *map(_fake, operands)), effects)
+    name = output.install_subgraph("body", body)
+    proxies = tracing.make_attr(tx, name), loop.steps.as_proxy(), *options, *operands
+    return tracing._call_function_and_unflatten_output(
+        tx, self.value, proxies, {}, None, structure, None
+    )
 
-    def example(tensor: Any, dims: int) -> Any:
-        proxy = output.create_proxy("call_function", _example, (tensor.as_proxy(), dims), {})
-        return lazy.wrap_fx_proxy(tx, proxy)
+
+def _trace_with_gradients(self: Any, tx: Any, loop: Loop) -> tuple[Graph, Any, Any]:
+    """Traces again while more of the carry comes to need a gradient.
+
+    On a tensor that needs none, Dynamo keeps only the forward pass of an `autograd.Function`. On
+    one that does, torch refuses `out=` and running statistics. An export may be trained later.
+    """
+    learned = [is_exporting() or _fake(x.as_proxy()).requires_grad for x in loop.operands]
+    while True:
+        found = _trace_body(self, tx, loop, learned)
+        carry = graphs.outputs_of(found[0])[: len(loop.state)]
+        new = [p for p, node in enumerate(carry) if _fake(node).requires_grad and not learned[p]]
+        if not new:
+            return found
+        learned = [is_learned or place in new for place, is_learned in enumerate(learned)]
+
+
+def _trace_body(self: Any, tx: Any, loop: Loop, learned: list[bool]) -> tuple[Graph, Any, Any]:
+    """Its graph, the structure of its results, and the proxies that it closes over."""
+    tracing, output = lazy.hop_tracing, tx.output
+
+    def example(place: int, tensor: Any) -> Any:
+        args = tensor.as_proxy(), int(place >= len(loop.state)), learned[place]
+        return lazy.wrap_fx_proxy(tx, output.create_proxy("call_function", _example, args, {}))
 
     with tracing.discard_graph_changes(tx):
-        examples = [example(x, 0) for x in loop.state] + [example(x, 1) for x in loop.sliced]
+        examples = [example(*pair) for pair in enumerate(loop.operands)]
+    side_effects = output.side_effects
     (_, structure), graph, lifted = tracing.speculate_subgraph(
         tx,
         loop.body,
-        [*examples, *loop.closed_over],
+        examples,
         {},
         NAME,
         source_target=self.value,
@@ -62,21 +115,53 @@ def _trace_loop(self: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> 
         supports_input_mutation=False,
         supports_aliasing=True,
     )
-    rows.keep_in_step(graph)
+    # Dynamo swaps in a copy, but objects keep the old one, where their later assignments are lost.
+    vars(side_effects).update(vars(output.side_effects))
+    output.side_effects = side_effects
     for node in graph.nodes:
         node.target = SUBSTITUTES.get(node.target, node.target)
         if str(node.target) == "tag_activation_checkpoint" and is_exporting():
             node.target = _without_checkpoint
-    body = GraphModule(dict(output.nn_modules), graph)
-    for part in (x for x in body.modules() if isinstance(x, GraphModule)):
-        for node in part.graph.nodes:
-            _ask_for_a_dense_gradient(node)
-        part.recompile()
-    name = output.install_subgraph("body", body)
-    proxies = tracing.make_attr(tx, name), *(argument.as_proxy() for argument in args[1:]), *lifted
-    return tracing._call_function_and_unflatten_output(
-        tx, self.value, proxies, {}, None, structure, None
+    return graph, structure, lifted
+
+
+def _fake(traced: Any) -> Any:
+    node = traced.node if isinstance(traced, Proxy) else traced
+    return node.meta["example_value"] if isinstance(node, Node) else node
+
+
+def _cannot_fail(op: Any) -> bool:
+    """Whether this ATen op takes any values. Indexing and integer division are among the rest."""
+    if not isinstance(op, Op) or op._opname in ("remainder", "fmod") or op is _ROUNDED_DIVISION:
+        return False
+    return op.is_view or torch.Tag.pointwise in op.tags or op._opname in _TAKE_ANY_VALUES
+
+
+def _try_derivative(loop: Loop, effects: Effects) -> None:
+    """Random numbers that backward cannot keep would show only when Dynamo has finished."""
+    calls = [node.target for node in loop.body.graph.nodes]
+    may_draw = torch.ops.higher_order.cond in effects.ops or any(
+        torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) for op in effects.ops
     )
+    has_own_derivative = any(str(call) == "autograd_function_apply" for call in calls)
+    is_trained = any(isinstance(x, Tensor) and x.requires_grad for x in loop.operands)
+    if (may_draw or has_own_derivative) and is_trained and torch.is_grad_enabled():
+        try:
+            with lazy.enable_python_dispatcher():
+                Joint(loop)
+        except NotImplementedError as error:
+            _give_up(str(error))
+
+
+def _give_up(reason: str) -> None:
+    lazy.hop_tracing.unimplemented(
+        gb_type="Loop cannot be compiled", context=NAME, explanation=reason, hints=[]
+    )
+
+
+def _may_run_eagerly(tx: Any) -> bool:
+    root = tx.output.root_tx
+    return not (root.one_graph or root.error_on_graph_break)
 
 
 def _without_checkpoint(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -105,7 +190,7 @@ def _attempt(self: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> Any
         return function.call_function(tx, [], {})
     except (lazy.Unsupported, lazy.ObservedException) as error:
         root = tx.output.root_tx
-        if not (root.one_graph or root.error_on_graph_break) and tx.output.is_root_tracer():
+        if _may_run_eagerly(tx) and tx.output.is_root_tracer():
             while tx.f_globals.get("__name__", "").startswith("torch_tfops.") and tx is not root:
                 tx = tx.parent
             if not tx.f_globals.get("__name__", "").startswith("torch_tfops."):

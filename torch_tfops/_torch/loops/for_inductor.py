@@ -14,7 +14,7 @@ from torch_tfops._torch.loops import in_place
 from torch_tfops._torch.loops.call import NAME, Loop, loop_at, operator
 from torch_tfops._torch.loops.stacks import Stacks
 from torch_tfops._torch.rewriting import value
-from torch_tfops._torch.tracing import pytree
+from torch_tfops._torch.tracing import is_known, pytree
 
 aten = torch.ops.aten
 
@@ -75,7 +75,7 @@ def _lower(node: Node) -> None:
 def _put(base: Tensor, indices: Sequence[Any], rows: Tensor, accumulate: bool = False) -> Tensor:
     """Inductor adds atomically, one number at a time, which a single index does not need."""
     if accumulate and all(
-        x is None or (x.shape in ((), (1,)) and x.dtype != torch.bool) for x in indices
+        x is None or (is_known(x.numel() == 1) and x.dtype != torch.bool) for x in indices
     ):
         rows, accumulate = aten.index(base, indices) + rows, False
     return aten.index_put_(base, indices, rows, accumulate)

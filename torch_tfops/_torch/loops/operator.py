@@ -15,7 +15,8 @@ from torch_tfops._torch.loops import derivative, dynamo, for_inductor, graphs, r
 from torch_tfops._torch.loops.call import NAME, Loop, apart, are_fake, new_length
 from torch_tfops._torch.loops.portable import portable
 from torch_tfops._torch.lowering import is_lowering, keeps_gradients
-from torch_tfops._torch.tracing import is_transformed
+from torch_tfops._torch.rewriting import notice_compilers
+from torch_tfops._torch.tracing import is_compiling, is_transformed
 
 _DYNAMO = "torch._dynamo.variables.higher_order_ops"
 
@@ -39,8 +40,10 @@ class _Attempt(_KnownToDynamo):
 
 
 class _Loop(_KnownToDynamo):
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any, **_for_dynamo: Any) -> Any:
         _register_rules()
+        if is_compiling():
+            notice_compilers()
         args = tuple(map(_resolved, args))
         loop = Loop.parse(*args)
         if is_transformed() and not are_fake(loop.operands):
@@ -55,16 +58,40 @@ LOOP = _Loop(NAME)
 attempt = _Attempt(dynamo.ATTEMPT)
 
 
-def trace(body: Callable[..., Any], state: Any, sliced: Any, reverse: bool) -> Any:
-    """Runs a body that closes over tensors, and returns its state and then any nest of rows."""
-    args: Any = body, reverse, len(state), len(sliced), *state, *sliced
-    return _call(*args) if is_dynamo_compiling() else lazy.call_in_dynamo(_call, *args)
+def trace(
+    body: Callable[..., Any], state: Any, sliced: Any = (), reverse: bool = False, limit: Any = None
+) -> Any:
+    """Runs a body that closes over tensors, and returns its state and then any nest of rows.
+
+    `limit` is the most steps that a loop without slices can take, if that is known.
+    """
+    return _in_dynamo(_call, body, reverse, limit, len(state), len(sliced), *state, *sliced)
 
 
-def _call(body: Any, reverse: bool, carried: int, sliced: int, *operands: Tensor) -> Any:
+def both(first: Tensor, second: Callable[[], Tensor]) -> Tensor:
+    """`first & second()`, where `second` runs only if `first` holds, unless it cannot fail."""
+    return _in_dynamo(_branch, second, first) & first
+
+
+def _in_dynamo(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args) if is_dynamo_compiling() else lazy.call_in_dynamo(function, *args)
+
+
+def _call(body: Any, reverse: bool, limit: Any, carried: int, sliced: int, *operands: Any) -> Any:
     # Found here, since Dynamo takes no argument that is a size and depends on data.
     steps = operands[carried].shape[0] if sliced else None
-    return LOOP(body, steps, reverse, 0, carried, sliced, *operands)
+    limit = steps if sliced else limit
+    return LOOP(body, steps, reverse, 0, carried, sliced, *operands, limit=limit)
+
+
+def _branch(predicate: Callable[[], Tensor], is_taken: Tensor) -> Tensor:
+    """A loop of one step or none. Unlike `torch.cond`, it may close over aliases."""
+
+    def body(goes: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.zeros_like(goes), predicate().to(goes.device)
+
+    with torch.no_grad():
+        return LOOP(body, None, False, 0, 2, 0, is_taken, is_taken.clone(), is_branch=True)[1]
 
 
 def _resolved(x: Any) -> Any:

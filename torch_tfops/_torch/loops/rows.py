@@ -3,70 +3,48 @@
 Otherwise `h[i][0] = 1` would be lost, and a row would miss a later change of `h`.
 """
 
-import operator
-from typing import Any
+from collections.abc import Hashable
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
-from torch_tfops._torch import lazy
-from torch_tfops._torch.tracing import changes_in_place
+from torch_tfops._torch.loops.effects import Effects
 
 aten = torch.ops.aten
 
 READ = aten.index.Tensor  # Dynamo records the user's own indexing as `getitem`
 
 
-def keep_in_step(graph: Graph) -> None:
-    """After each change in Dynamo's graph of a body, copies it to the rows and their tensors."""
-    nodes, reads = list(graph.nodes), {}
-    last_use = {_memory(x): p for p, node in enumerate(nodes) for x in node.all_input_nodes}
-    outer = {_memory(node) for node in nodes if node.op == "placeholder"}
-    for place, node in enumerate(nodes):
+def keep_in_step(graph: Graph, effects: Effects) -> set[Hashable]:
+    """After each write in Dynamo's graph of a body, copies it to the rows and their tensors.
+
+    Returns all the memory that the body then writes.
+    """
+    nodes, memory = list(graph.nodes), effects.memory
+    last_use = {memory[x]: p for p, node in enumerate(nodes) for x in node.all_input_nodes}
+    reads: dict[Hashable, Node] = {}  # by the memory of the rows
+    written: set[Hashable] = set()
+
+    def source(rows: Hashable) -> Hashable:
+        return memory[reads[rows].all_input_nodes[0]]
+
+    def is_used_after(place: int, rows: Hashable) -> bool:
+        inner = (other for other in reads if source(other) == rows)
+        return last_use.get(rows, 0) > place or any(is_used_after(place, x) for x in inner)
+
+    for place, node in enumerate(nodes[:-1]):
         if node.target is READ:
-            reads[_memory(node)] = node
-        if (changed := _changed_by(node)) is None:
-            continue
-        touched = [_memory(changed)]
+            reads[memory[node]] = node
+        touched = set(effects.writes[node])
         with graph.inserting_before(nodes[place + 1]):
-            while (read := reads.get(touched[-1])) is not None:
-                graph.call_function(aten.index_put_.default, (*read.args, read))
-                touched.append(_memory(read.args[0]))
-            for memory, read in reads.items():
-                if memory not in touched and _memory(read.args[0]) in touched:
-                    touched.append(memory)
-                    if _is_needed(memory, place, last_use, reads):
+            for rows, read in reversed(reads.items()):
+                if rows in touched:
+                    graph.call_function(aten.index_put_.default, (*read.args, read))
+                    touched.add(source(rows))
+            for rows, read in reads.items():
+                if source(rows) in touched and rows not in touched:
+                    touched.add(rows)
+                    if is_used_after(place, rows):
                         graph.call_method("copy_", (read, graph.call_function(READ, read.args)))
-        if not outer.isdisjoint(touched):
-            lazy.hop_tracing.unimplemented(
-                gb_type="Encountered input mutation in a loop",
-                context=str(node),
-                explanation="A compiled loop's body must not change an outer tensor.",
-                hints=["Make it a loop variable."],
-            )
-
-
-def _is_needed(memory: Any, place: int, last_use: dict[Any, int], reads: dict[Any, Node]) -> bool:
-    """Whether anything after `place` uses these rows, or rows of them."""
-    inner = [key for key, read in reads.items() if _memory(read.args[0]) == memory]
-    return last_use.get(memory, 0) > place or any(
-        _is_needed(key, place, last_use, reads) for key in inner
-    )
-
-
-def _memory(node: Any) -> Any:
-    fake = node.meta.get("example_value")
-    if not isinstance(fake, Tensor) or fake.layout != torch.strided:
-        return node
-    return torch.func.debug_unwrap(fake).untyped_storage()._cdata
-
-
-def _changed_by(node: Node) -> Any:
-    """An op that works in place returns its argument."""
-    if node.target is operator.setitem:
-        return node.args[0]
-    fake = node.meta.get("example_value")
-    if not isinstance(fake, Tensor) or not changes_in_place(fake):
-        return None
-    return next((x for x in node.all_input_nodes if x.meta.get("example_value") is fake), None)
+        written |= touched
+    return written

@@ -3,6 +3,7 @@
 Inside it, the gradient of `xs.T[i]` or `xs[0]` would cost as much as all of `xs` in every step.
 """
 
+import functools
 import operator
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from torch_tfops._torch.loops import graphs
-from torch_tfops._torch.loops.call import Loop
+from torch_tfops._torch.loops.call import Loop, apart
+from torch_tfops._torch.loops.effects import Effects, effects_of
 
 # By the name of the method, the function or the op. None can fail on some values, or make a NaN.
 _VIEWS = {
@@ -31,7 +33,8 @@ def with_views_outside(loop: Loop) -> Loop:
 
 
 def _split(loop: Loop) -> Any:
-    graph, _ = graphs.copy_of(loop.body)
+    graph, copies = graphs.copy_of(loop.body)
+    originals = {copy: node for node, copy in copies.items()}
     inputs = graphs.inputs_of(graph)
     outer, moved = Graph(), {}
     for node in inputs[len(loop.state) + len(loop.sliced) :]:
@@ -40,10 +43,14 @@ def _split(loop: Loop) -> Any:
         x for x, given in zip(inputs, loop.operands, strict=True) if isinstance(given, Tensor)
     }
     views = []
+    effects = functools.cache(lambda: _effects(loop))
     for node in graph.nodes:
         if node.target is torch._C._set_grad_enabled:
             break
         if _is_view(node, tensors) and all(x in moved for x in node.all_input_nodes):
+            # A reshape may give a copy, which the body is free to change.
+            if effects().memory[originals[node]] in effects().written:
+                continue
             moved[node] = outer.node_copy(node, moved.__getitem__)
             tensors.add(node)
             views.append(node)
@@ -57,6 +64,12 @@ def _split(loop: Loop) -> Any:
                 node.replace_all_uses_with(graph.placeholder(f"{node.name}_view"))
         graph.erase_node(node)
     return GraphModule(loop.body, graph), GraphModule(torch.nn.Module(), outer)
+
+
+def _effects(loop: Loop) -> Effects:
+    with apart(loop.operands):
+        examples = loop.examples()
+    return effects_of(loop.body, examples)
 
 
 def _is_view(node: Node, tensors: set[Node]) -> bool:

@@ -5,6 +5,7 @@ import contextlib
 import runpy
 import sys
 import time
+import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ import torch
 from torch_tfops.convert._model import Model
 
 _SOURCE, _STATE = "model.py", "state_dict.pt"
+# What a user's file imports from these must not replace Keras's own layer or function of that name.
+_LIBRARIES = "keras", "tf_keras", "tensorflow", "numpy", "scipy", "torch"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -92,12 +95,23 @@ def _read_sample(path: Path) -> dict[str, Any]:
 
 
 def _run_file(path: Path | None) -> dict[str, Any]:
-    """Its public classes and functions. It may import the files beside it, as a script can."""
+    """It may import the files beside it, as a script can."""
     if path is None:
         return {}
     sys.path.append(str(path.absolute().parent))
-    names = runpy.run_path(str(path))
-    return {name: x for name, x in names.items() if callable(x) and not name.startswith("__")}
+    return runpy.run_path(str(path))
+
+
+def _custom_objects(path: Path | None) -> dict[str, Any]:
+    """A file's classes and functions, and its dict `custom_objects`, for any other names."""
+    names = _run_file(path)
+    own = {
+        name: value
+        for name, value in names.items()
+        if isinstance(value, (type, types.FunctionType))
+        and str(value.__module__).partition(".")[0] not in _LIBRARIES
+    }
+    return own | dict(names.get("custom_objects", {}))
 
 
 @contextlib.contextmanager
@@ -130,6 +144,6 @@ def _loaded(options: argparse.Namespace, report: Callable[[str], None]) -> Itera
             with sources.saved_model(found, options.signature, options.training) as model:
                 yield modes.configured(model, **chosen).taking(options.inputs)
         else:
-            loaded = sources.keras_object(found, _run_file(options.code), options.trust_code)
+            loaded = sources.keras_object(found, _custom_objects(options.code), options.trust_code)
             model = keras_models.keras_model(loaded, bool(options.training), None)
             yield modes.configured(model, **chosen).taking(options.inputs)

@@ -221,6 +221,7 @@ def _convert(
     check: bool,
     sample: _Sample,
 ) -> ConvertedModule:
+    from torch_tfops.convert._reading import eager_mode  # isort: skip
     from torch_tfops.convert import _cutting
     from torch_tfops.convert._checking.comparison import compare
     from torch_tfops.convert._pipeline import instantiate, translate
@@ -229,14 +230,16 @@ def _convert(
     if not isinstance(sample, Mapping | None):
         raise TypeError(f"{loader}: sample must be a dict of inputs, got {type(sample).__name__}")
     model = model.taking([inputs] if isinstance(inputs, str) else inputs)
-    cut = _cutting.cut(model)
-    model = model if cut is None else cut.model
-    module = instantiate(*translate(model))
-    for verdict in compare(model, module, sample or {}, cut) if check else ():
+    with eager_mode():
+        cut = _cutting.cut(model)
+        model = model if cut is None else cut.model
+        module = instantiate(*translate(model))
+        verdicts = compare(model, module, sample or {}, cut) if check else []
+        if cut is not None and cut_to is not None:
+            cut.save(cut_to)
+    if cut is not None and cut_to is None:
+        warnings.warn(f"{loader}: {cut.description()}", stacklevel=3)
+    for verdict in verdicts:
         if verdict.doubt is not None:
             warnings.warn(f"{loader}: {verdict}. Pass `sample`, or `check=False`.", stacklevel=3)
-    if cut is not None and cut_to is not None:
-        cut.save(cut_to)
-    elif cut is not None:
-        warnings.warn(f"{loader}: {cut.description()}", stacklevel=3)
     return module

@@ -118,7 +118,9 @@ class _Comparison:
         params, arguments = self.root.params, self.reference.arguments
         fixed = {} if ready else samples.by_place(given, arguments, params)
         groups: Iterable[list[Sample]] = (
-            [ready] if ready else itertools.chain(proven, samples.pairs(params, arguments, fixed))
+            [ready]
+            if ready
+            else itertools.chain(proven, samples.pairs(self.root, arguments, fixed))
         )
         refusal, doubt, trials = None, None, 0
         too_small = []

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_tfops.convert._graph import Node, Type
+from torch_tfops.convert._graph import Node, Region, Type, ancestors, walk
 from torch_tfops.convert._model import Sparse
 from torch_tfops.convert._reading.protos import as_torch
 from torch_tfops.convert._state import identifier
@@ -57,14 +57,16 @@ def by_place(
 
 
 def pairs(
-    params: list[Node], arguments: dict[str, Any], given: dict[int, Tensor]
+    root: Region, arguments: dict[str, Any], given: dict[int, Tensor]
 ) -> Iterator[list[Sample]]:
     """Two samples at a time, of equal shapes. There is only one if `given` holds every input."""
+    params, keys = root.params, _table_keys(root)
     free = [x.op == "_Input" and place not in given for place, x in enumerate(params)]
     if not any(free):
         yield [[given.get(place) for place in range(len(params))]]
         return
-    generator, seen = torch.Generator().manual_seed(0), []
+    generator = torch.Generator().manual_seed(0)
+    seen: list[list[list[int]]] = []
     batches = [len(x) for x in given.values() if x.ndim]
     for sizes in _SIZES:
         sizes = sizes._replace(batch=batches[0]) if batches else sizes
@@ -75,10 +77,14 @@ def pairs(
         for bounds in _RANGES:
             pair = []
             for _ in range(2):
-                sample = [
+                sample: Sample = [
                     _random(_dtype(x.types[0]), shape, bounds, generator) if is_free else None
                     for x, shape, is_free in zip(params, shapes, free, strict=True)
                 ]
+                for place, known in keys.items() if bounds is _RANGES[0] else ():
+                    if free[place]:
+                        rows = torch.randint(len(known), shapes[place], generator=generator)
+                        sample[place] = known[rows].to(_dtype(params[place].types[0]))
                 for nest in arguments.values():
                     _make_consistent(nest, sample)
                 pair.append([given.get(place, x) for place, x in enumerate(sample)])
@@ -109,12 +115,22 @@ def nudged(sample: Sample, sign: int) -> Sample:
     return list(map(nudge, sample))
 
 
+def _table_keys(root: Region) -> dict[int, Tensor]:
+    """By an input's place, the keys of a table that it is looked up in. Others give the default."""
+    return {
+        root.params.index(source): keys
+        for node in walk(root)
+        if node.op == "_Lookup" and (keys := node.inputs[1].constant) is not None and len(keys)
+        for source in ancestors([node.inputs[0].node]).intersection(root.params)
+    }
+
+
 def _dtype(type: Type) -> torch.dtype:
     return type.dtype if isinstance(type.dtype, torch.dtype) else torch.float32
 
 
 def _shape(type: Type, sizes: _Sizes) -> list[int]:
-    shape = [None] * sizes.rank if type.shape is None else list(type.shape)
+    shape: list[int | None] = [None] * sizes.rank if type.shape is None else list(type.shape)
     if len(shape) == 4 and shape[3] is None and sizes.other > 32:
         shape[3] = 3  # an image's channels
     return [

@@ -19,6 +19,7 @@ from torch_tfops.convert._graph import Node, Variable, split_tensor_name, walk
 from torch_tfops.convert._passes.plumbing import simplify
 from torch_tfops.convert._reading.parsing import Parser
 from torch_tfops.convert._reading.protos import as_torch
+from torch_tfops.convert._reading.restoring import cudnn_parameters
 
 VARIABLE_OPS = "VarHandleOp", "VariableV2", "Variable"
 PART = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
@@ -94,7 +95,11 @@ class Checkpoint:
                 f"convert: the graph's Savers restore {variable!r} from any of "
                 f"{[key for key, _ in keys]}. To choose, convert `saver.export_meta_graph()`."
             )
-        return values[0] if values else None
+        return values[0] if values else self._packed.get(variable)
+
+    @cached_property
+    def _packed(self) -> dict[str, Any]:
+        return cudnn_parameters(self.meta_graph, self.path)
 
     def value_of(self, node: Node, array: Any = None) -> Variable | None:
         """`array` replaces the stored value."""

@@ -1,29 +1,40 @@
 """Finds the inputs and the output of a graph that was given without their names."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any
 
 from torch_tfops.convert._reading import protos
 from torch_tfops.convert._reading.subgraphs import Index, node_name
 
 _CANDIDATES_SHOWN = 20
+_PLACEHOLDERS = "Placeholder", "PlaceholderV2"
+_QUEUES = re.compile("IteratorGetNext|QueueDequeue")
 # What trains, saves, logs or checks a model, and is no part of its result.
 _BOOKKEEPING_OPS = re.compile(r"Assign|Apply|Save|Restore|Summary|^(Assert|NoOp|Initialize)")
 _BOOKKEEPING_SCOPES = re.compile(
-    r"(^|/)(gradients|gradient_tape|AssignMovingAvg|Assert|report_uninitialized\w+?)(_\d+)?(/|$)"
+    r"(^|/)(gradients|gradient_tape|AssignMovingAvg|Assert|assert_\w+?|report_uninitialized\w+?)(_\d+)?(/|$)"
 )
 # These have outputs that nothing reads in any graph with control flow or updates.
 _LEFTOVERS = re.compile(r"^(Ref)?(Switch|Exit|Enter|NextIteration)$|^(Resource)?Scatter[A-MO-Z]")
 _PIVOTS = re.compile(r"/(switch_[tf]|pred_id)$")
 
 
-def placeholders(index: Index, results: list[str], is_left_out: Callable[[Any], bool]) -> list[str]:
-    """Those that the results need, in the graph's order. One with a default keeps it."""
-    nodes = index.upstream(results)
-    return [
-        x.name for x in nodes if x.op in ("Placeholder", "PlaceholderV2") and not is_left_out(x)
+def inputs_for(index: Index, results: list[str], switches: Collection[str]) -> list[str]:
+    """The placeholders that the results need, in the graph's order. One with a default keeps it.
+
+    An input pipeline ends at the tensors that its iterator or queue gives, which are inputs too.
+    """
+    queues = {name for name, node in index.nodes.items() if _QUEUES.match(node.op)}
+    defaults = [
+        node.name
+        for node in index.nodes.values()
+        if node.op == "PlaceholderWithDefault" and node_name(node.input[0]) in queues
     ]
+    given = [x for node in index.upstream(results, defaults) for x in node.input]
+    given = [x for x in given if x in defaults or (node_name(x) in queues and x[0] != "^")]
+    plain = [x.name for x in index.upstream(results, given) if x.op in _PLACEHOLDERS]
+    return [name for name in dict.fromkeys(plain + given) if name not in switches]
 
 
 def sole_sink(index: Index) -> str:
@@ -32,18 +43,17 @@ def sole_sink(index: Index) -> str:
     for node in index.nodes.values():
         for source in node.input:
             users.setdefault(node_name(source), []).append(node.name)
-    fed = [name for name, node in index.nodes.items() if node.op.startswith("Placeholder")]
-    model = {name for name in _downstream(fed, users) if not _is_bookkeeping(index.nodes[name])}
+    fed = [name for name, node in index.nodes.items() if _is_fed(node)]
+    model = _downstream(fed, users, index)
     ends = [
         name
         for name, node in index.nodes.items()
         if name in model and name not in fed and _is_result(node) and model.isdisjoint(users[name])
     ]
-    # A loss is used, by its gradient. So it comes after the tensors that nothing at all uses.
-    unused = [name for name in ends if not users[name]]
-    if len(sinks := unused or ends) == 1:
-        return sinks[0]
-    candidates = list(dict.fromkeys(unused + ends))
+    # Bookkeeping uses the others, which are mostly a loss, and a batch norm's statistics.
+    candidates = [name for name in ends if not users[name]] or ends
+    if len(candidates) == 1:
+        return candidates[0]
     more = len(candidates) - _CANDIDATES_SHOWN
     inputs = [name for name in fed if model.intersection(users[name])]
     raise ValueError(
@@ -53,13 +63,18 @@ def sole_sink(index: Index) -> str:
     )
 
 
-def _downstream(names: list[str], users: dict[str, list[str]]) -> set[str]:
+def _downstream(names: list[str], users: dict[str, list[str]], index: Index) -> set[str]:
+    """As far as the bookkeeping."""
     found, pending = set(), list(names)
     while pending:
-        if (name := pending.pop()) not in found:
+        if (name := pending.pop()) not in found and not _is_bookkeeping(index.nodes[name]):
             found.add(name)
             pending += users[name]
     return found
+
+
+def _is_fed(node: Any) -> bool:
+    return bool(node.op.startswith("Placeholder") or _QUEUES.match(node.op))
 
 
 def _is_bookkeeping(node: Any) -> bool:

@@ -84,7 +84,7 @@ def graph_def(
         raise ValueError("convert: outputs must name at least one tensor")
     if inputs is None:
         left_out = switches(meta_graph.graph_def)  # these follow `train()` and `eval()`
-        inputs = endpoints.placeholders(index, results + updates, lambda x: x.name in left_out)
+        inputs = endpoints.inputs_for(index, results + updates, left_out)
     fed = _as_names("inputs", inputs)
     keys = inputs if isinstance(inputs, Mapping) else [x.removesuffix(":0") for x in fed]
     structure: Any = 0 if isinstance(outputs, str) else tuple(range(len(results)))

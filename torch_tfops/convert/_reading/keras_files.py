@@ -2,8 +2,8 @@
 
 import contextlib
 import json
-import os
 import re
+import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -26,13 +26,20 @@ def load(path: Path, objects: Mapping[str, Any], trust_code: bool) -> Any:
     with _blaming(path):
         version, config = _read_header(path)
     keras = _keras_for(version, path)
+    # Keras knows a registered class as `package>Name`.
+    objects = {
+        keras.saving.get_registered_name(x): x for x in objects.values() if isinstance(x, type)
+    } | {**objects}
+    original = json.dumps(config)
     for entry in _entries(config):
-        _check_entry(entry, path, keras, objects, trust_code)
-    objects = {"Lambda": _replaceable_lambda(keras, objects), **objects}
-    if version == 2:
-        objects.setdefault("Embedding", _embedding_of_floats(keras))
+        _adapt(entry, objects, version)
+        _check_version(objects.get(entry["class_name"]), version, path, "your layer")
+        if not trust_code:
+            _refuse_code(entry, path, keras, objects)
+    edited = json.dumps(config)
     scope = keras.utils.custom_object_scope(objects)  # Keras 2 passes them to some layers only
-    with _named_for_keras(path) as named, _blaming(path), scope:
+    with tempfile.TemporaryDirectory() as folder, _blaming(path), scope:
+        named = _for_keras(path, Path(folder), None if edited == original else edited)
         return keras.models.load_model(named, objects, compile=False, safe_mode=not trust_code)
 
 
@@ -68,7 +75,7 @@ def _read_header(path: Path) -> tuple[int, Any]:
         with h5py.File(path) as file:
             attributes = dict(file.attrs)
         config = json.loads(attributes["model_config"])
-        kinds = (str(entry["class_name"]) for entry in _entries(config))
+        kinds = (entry["class_name"] for entry in _entries(config))
         if attributes.get("backend") in ("theano", b"theano") and any("Conv" in x for x in kinds):
             raise ValueError("it was trained on Theano, whose convolutions flip their kernels")
         return _major(attributes.get("keras_version", "2")), config
@@ -104,77 +111,53 @@ def _keras_for(version: int, path: Path) -> Any:
 def _entries(config: Any) -> Iterator[dict[str, Any]]:
     """Each object that a configuration describes, but for those that only `compile` uses."""
     if isinstance(config, dict):
-        if "class_name" in config:
+        if isinstance(config.get("class_name"), str):
             yield config
         config = [value for key, value in config.items() if key != "compile_config"]
     for item in config if isinstance(config, list) else ():
         yield from _entries(item)
 
 
-def _check_entry(
-    entry: dict[str, Any], path: Path, keras: Any, objects: Mapping[str, Any], trust_code: bool
-) -> None:
-    kind, config = str(entry["class_name"]), entry.get("config")
+def _adapt(entry: dict[str, Any], objects: Mapping[str, Any], version: int) -> None:
+    kind, config = entry["class_name"], entry.get("config")
+    if not isinstance(config, dict):
+        return
+    # Keras 2.0 stored the dtype of the ids, where later releases read that of the table.
+    if kind == "Embedding" and config.get("dtype") in ("int32", "int64"):
+        config["dtype"] = "float32"
+    # Stored bytecode runs only on the Python version that wrote it, so the user may replace it.
+    if kind == "Lambda" and config.get("name") in objects:
+        name, config["output_shape"] = config["name"], None
+        if version == 2:
+            config.update(function=name, function_type="function", output_shape_type="raw")
+        else:
+            config["function"] = {"module": "builtins", "class_name": "function", "config": name}
+
+
+def _refuse_code(entry: dict[str, Any], path: Path, keras: Any, objects: Mapping[str, Any]) -> None:
+    kind, config = entry["class_name"], entry.get("config")
     options = config if isinstance(config, dict) else {}
-    name = str(config) if kind == "function" else str(entry.get("registered_name") or kind)
-    if name in objects or kind in objects:
-        own = objects.get(name, objects.get(kind))
-        return _check_version(own, _version_of(keras.Model), path, f"your class {kind}")
-    if trust_code:
-        return None
-    if kind == "Lambda" and not any(x in objects for x in _lambda_names(options)):
+    function = options.get("function")
+    function = function.get("config") if isinstance(function, dict) else function
+    has_bytecode = any(key.endswith("_type") and x == "lambda" for key, x in options.items())
+    # A Lambda may also name a function of any module, with its arguments.
+    if has_bytecode or (kind == "Lambda" and str(function) not in objects):
         raise ValueError(
             f"convert: {str(path)!r} holds Python code, in the Lambda layer "
             f"{options.get('name')!r}. If you trust the file, pass --trust-code or "
             "trust_code=True. Or give a function with the layer's name in --code or "
             "`custom_objects`, which then replaces that code."
         )
-    if kind == "TFOpLambda" and _OUTSIDE.search(str(options.get("function"))):
+    if kind == "TFOpLambda" and _OUTSIDE.search(str(function)):
         raise NotImplementedError(
-            f"convert: {str(path)!r} calls tf.{options['function']}. File access and Python "
-            "callbacks are never run."
+            f"convert: {str(path)!r} calls tf.{function}. File access and Python callbacks are "
+            "never run."
         )
     # Keras would import the module that the file names.
-    is_foreign = str(entry.get("module") or "keras").partition(".")[0] not in _LIBRARIES
-    if is_foreign and keras.saving.get_registered_object(name) is None:
+    name = str(config) if kind == "function" else str(entry.get("registered_name") or kind)
+    is_known = name in objects or keras.saving.get_registered_object(name) is not None
+    if not is_known and str(entry.get("module") or "keras").partition(".")[0] not in _LIBRARIES:
         raise ValueError(_needs_code(path, f"It uses {name!r}, of the module {entry['module']!r}"))
-    return None
-
-
-def _lambda_names(config: Mapping[str, Any]) -> list[str]:
-    """The layer's name, and that of its function if the file holds no more than the name."""
-    function = config.get("function")
-    function = function.get("config") if isinstance(function, dict) else function
-    return [x for x in (config.get("name"), function) if isinstance(x, str)]
-
-
-def _replaceable_lambda(keras: Any, objects: Mapping[str, Any]) -> Any:
-    """Stands for the class. Stored bytecode runs only on the Python version that wrote it."""
-
-    def from_config(cls: Any, config: dict[str, Any]) -> Any:
-        function = next((objects[x] for x in _lambda_names(config) if x in objects), None)
-        if function is None:
-            return keras.layers.Lambda.from_config(config)
-        # Each of these may be bytecode too, and Keras can do without them.
-        stored = "function", "module", "output_shape", "mask"
-        if any(key.startswith("mask") and config[key] not in (None, "raw") for key in config):
-            raise ValueError(f"the Lambda layer {config['name']!r} also stores a mask function")
-        kept = {key: value for key, value in config.items() if not key.startswith(stored)}
-        return keras.layers.Lambda(function, **kept)
-
-    return type("Lambda", (keras.layers.Lambda,), {"from_config": classmethod(from_config)})
-
-
-def _embedding_of_floats(keras: Any) -> Any:
-    """Keras 2.0 stored the dtype of the ids, where later releases read that of the table."""
-
-    def from_config(cls: Any, config: dict[str, Any]) -> Any:
-        is_of_ids = config.get("dtype") in ("int32", "int64")
-        return keras.layers.Embedding.from_config(
-            config | {"dtype": "float32"} if is_of_ids else config
-        )
-
-    return type("Embedding", (keras.layers.Embedding,), {"from_config": classmethod(from_config)})
 
 
 def _version_of(kind: Any) -> int:
@@ -203,15 +186,22 @@ def _needs_code(path: Path, cause: str) -> str:
     )
 
 
-@contextlib.contextmanager
-def _named_for_keras(path: Path) -> Iterator[str]:
-    """Keras goes by a file's extension."""
-    with tempfile.TemporaryDirectory() as folder:
-        if path.is_file():
-            link = Path(folder, "model.h5" if h5py.is_hdf5(path) else "model.keras")
-            link.symlink_to(path.absolute())
-            path = link
-        yield os.fspath(path)
+def _for_keras(path: Path, folder: Path, config: str | None) -> str:
+    """The file under the extension that Keras goes by. With another `config`, it is a copy."""
+    is_hdf5 = path.is_file() and h5py.is_hdf5(path)
+    named = folder / ("model.h5" if is_hdf5 else "model.keras" if path.is_file() else "model")
+    if config is None:
+        named.symlink_to(path.absolute())
+    elif is_hdf5:
+        with h5py.File(shutil.copyfile(path, named), "r+") as file:
+            file.attrs["model_config"] = config
+    elif path.is_dir():
+        (shutil.copytree(path, named) / "config.json").write_text(config, encoding="utf-8")
+    else:
+        with zipfile.ZipFile(path) as source, zipfile.ZipFile(named, "w") as copy:
+            for name in source.namelist():
+                copy.writestr(name, config if name == "config.json" else source.read(name))
+    return str(named)
 
 
 @contextlib.contextmanager

@@ -132,8 +132,9 @@ class StoredGraph:
                 result.attr["T"].type = dtype.as_datatype_enum
         with tf.Graph().as_default() as graph:
             if is_differentiable:
-                _give_functions_gradients(part)
-            tf.import_graph_def(part, name="")
+                _import_with_gradients(part, graph)
+            else:
+                tf.import_graph_def(part, name="")
             fed = {graph.get_tensor_by_name(f"{stand_ins[x]}:0"): y for x, y in inputs.items()}
             yield graph, fed
 
@@ -172,8 +173,11 @@ def _read(tensor: Any) -> Any:
     return tf.raw_ops.ReadVariableOp(resource=tensor, dtype=tensor.op.get_attr("dtype"))
 
 
-def _give_functions_gradients(graph_def: Any) -> None:
+def _import_with_gradients(graph_def: Any, graph: Any) -> None:
     """As `tf.saved_model.load` does. A function that is only imported cannot be differentiated."""
     functions = function_deserialization.load_function_def_library(graph_def.library)
     for node in graph_def.node:
         function_deserialization.fix_node_def(node, functions, "")
+    tf.import_graph_def(graph_def, name="")
+    renamed = {tf.compat.as_bytes(function.name): function for function in functions.values()}
+    function_deserialization._restore_gradient_functions(graph, renamed, {})

@@ -8,13 +8,14 @@ import tensorflow as tf
 
 from torch_tfops.convert._graph import split_tensor_name
 from torch_tfops.convert._reading import protos
+from torch_tfops.convert._table.registry import is_built_in
 
 # Ops that reach outside the process. Some of them claim to have no state.
 _OUTSIDE = re.compile("File|PyFunc|ImmutableConst|Save|Restore|Remap|Dataset|Debug|Rpc|Abort")
 # Ops whose state stays in memory. Any other op with state is presumed to reach outside.
 _IN_MEMORY = re.compile(
     "Var|Assign|Resource|Table|TensorArray|Stack|Random|Multinomial|TruncatedNormal|Rng|Assert"
-    "|CheckNumerics|Print|Cudnn|CountUpTo|^(StatefulPartitionedCall|If|While|Case)$"
+    "|CheckNumerics|Print|Cudnn|DisableCopyOnRead|^(StatefulPartitionedCall|If|While|Case)$"
 )
 
 
@@ -94,4 +95,5 @@ def _callees(node: Any) -> Iterator[str]:
 
 def _stays_in_memory(op: str) -> bool:
     definition = protos.definition(op)
-    return definition is None or not definition.is_stateful or bool(_IN_MEMORY.search(op))
+    is_stateful = definition is not None and definition.is_stateful
+    return not is_stateful or is_built_in(op) or bool(_IN_MEMORY.search(op))

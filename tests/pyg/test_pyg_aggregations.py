@@ -99,14 +99,13 @@ def test_an_infinite_max_by_ptr():
 
 @pytest.mark.parametrize("name", ["Sum", "Max", "Softmax"])
 def test_indices_out_of_range(name):
-    (ours, theirs), x = both(name, {}), torch.randn(7, 2)
+    ours, x = both(name, {})[0], torch.randn(7, 2)
     with pytest.raises(ValueError, match=r"invalid 'dim_size' \(got '5'"):
         ours(x, INDEX, dim_size=5)
     with pytest.raises(ValueError, match=r"index must be 1-D, got shape \[7, 2\]"):
         ours(x, INDEX[:, None].expand(7, 2))
     with pytest.raises(ValueError, match="must start at 0"):
         ours(x, ptr=PTR[1:])
-    assert_close(ours(x, INDEX - 1), theirs(x, INDEX)[1:])
 
 
 def test_inside_other_aggregations():
@@ -164,3 +163,23 @@ def test_the_message_when_it_is_missing(monkeypatch):
     monkeypatch.delitem(sys.modules, "torch_tfops.pyg")
     with pytest.raises(ImportError, match="needs PyTorch Geometric: pip install torch-geometric"):
         importlib.import_module("torch_tfops.pyg")
+
+
+@pytest.mark.parametrize("name", ["Sum", "Mean", "Max", "Mul", "Std", "Softmax", "PowerMean"])
+def test_a_negative_index_is_an_error(name):
+    module = getattr(pyg, f"{name}Aggregation")()
+    with pytest.raises(IndexError, match="index must not be negative, got -1 at position 1"):
+        module(torch.ones(3, 2), torch.tensor([0, -1, 1]), dim_size=2)
+
+
+def test_pygs_fused_aggregation_takes_ours():
+    from torch_geometric.nn.aggr.fused import FusedAggregation
+
+    names = "Sum", "Mean", "Min", "Max", "Mul", "Var", "Std"
+    modules = [getattr(pyg, f"{name}Aggregation")() for name in names]
+    x, index = torch.randn(9, 2), torch.tensor([0, 3, 1, 0, 1, 3, 3, 0, 1])
+    assert_close(FusedAggregation(modules)(x, index), [module(x, index) for module in modules])
+    assert FusedAggregation([pyg.VarAggregation(semi_grad=True)]).semi_grad
+    with pytest.raises(ValueError, match="not fusable"):
+        FusedAggregation([pyg.SoftmaxAggregation()])
+    assert stock.MultiAggregation(modules).fused_aggr is None  # so ours still run

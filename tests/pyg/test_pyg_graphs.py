@@ -123,3 +123,72 @@ def test_a_grouping_dies_with_its_graph(groupings):
     del graph
     gc.collect()
     assert [order() for order in groupings] == [None, None]
+
+
+def test_two_checkpointed_layers_with_learned_weights():
+    """Only the second layer's rows need a gradient, so only it groups the edges by source."""
+    layers, x, graph = both("GraphConv"), features(NODES).detach(), edges()
+    weights = features(width=EDGES)
+
+    def gradient(layer):
+        hidden = checkpoint(layer, x, graph, weights, use_reentrant=False)
+        out = checkpoint(layer, hidden, graph, weights, use_reentrant=False)
+        return torch.autograd.grad(out.sin().sum(), weights)
+
+    assert_close(gradient(layers[1]), gradient(layers[0]))
+
+
+@pytest.mark.parametrize("name", ["SAGEConv", "GraphConv", "GATConv", "TransformerConv"])
+def test_a_negative_target_is_an_error(name):
+    layer, x, graph = both(name)[1], features(NODES), edges()
+    graph[1, 3] = -1
+    with pytest.raises(IndexError, match="a target must not be negative, got -1"):
+        layer(x, graph)
+    with pytest.raises(IndexError):
+        torch.vmap(layer, (None, 0))(x, torch.stack([edges(), graph]))
+    torch.compiler.reset()
+    with pytest.raises(IndexError):
+        torch.compile(layer, backend="eager", fullgraph=True)(x, graph)
+
+
+@pytest.mark.filterwarnings("ignore:.*[Ss]parse")
+@pytest.mark.parametrize("aggr", ["mul", "std"])
+@pytest.mark.parametrize("name", ["SAGEConv", "GraphConv", "GCNConv", "TransformerConv"])
+def test_gradients_through_a_coo_matrix(name, aggr):
+    layers = [getattr(module, name)(WIDTH, WIDTH, aggr=aggr).double() for module in (stock, pyg)]
+    layers[1].load_state_dict(layers[0].state_dict())
+    pairs = edges().unique(dim=1)
+    x, values = features(NODES), torch.rand(pairs.shape[1]).double()
+    # PyG's normalisation has no gradient in a matrix's values.
+    inputs = [x] if name == "GCNConv" else [x, values.requires_grad_()]
+
+    def gradients(layer):
+        matrix = torch.sparse_coo_tensor(pairs, values, (NODES, NODES)).coalesce()
+        out = layer(layer(x, matrix), matrix)
+        return out, torch.autograd.grad(out.sin().sum(), inputs, materialize_grads=True)
+
+    assert_close(gradients(layers[1]), gradients(layers[0]))
+
+
+@pytest.mark.filterwarnings("ignore:.*[Ss]parse")
+def test_an_uncoalesced_matrix_is_not_taken_for_a_coalesced_one():
+    layers, x = both("GraphConv"), features(NODES)
+    matrix = torch.sparse_coo_tensor(edges(), torch.rand(EDGES).double(), (NODES, NODES))
+    assert_close(layers[1](x, matrix), layers[0](x, matrix.coalesce()))
+    assert not matrix.is_coalesced()
+    with pytest.raises(RuntimeError, match="uncoalesced"):
+        pyg.GraphConv(WIDTH, WIDTH, aggr="mul").double()(x, matrix)
+
+
+@pytest.mark.filterwarnings("ignore:.*[Ss]parse")
+@pytest.mark.parametrize("aggr", ["sum", "max"])
+def test_edge_features_in_a_coo_matrix_get_their_gradient(aggr):
+    pairs, x = edges().unique(dim=1), features(NODES)
+    values = features(pairs.shape[1])
+
+    def gradients(module):
+        matrix = torch.sparse_coo_tensor(pairs, values, (NODES, NODES, WIDTH)).coalesce()
+        layer = module.GINEConv(torch.nn.Identity(), aggr=aggr).double()
+        return torch.autograd.grad(layer(layer(x, matrix), matrix).sin().sum(), (x, values))
+
+    assert_close(gradients(pyg), gradients(stock))

@@ -24,6 +24,7 @@ from torch_tfops.pyg._aggregations import (
     SumAggregation,
     VarAggregation,
 )
+from torch_tfops.pyg._aggregations import admit_to_fused_aggregation as _admit_to_fused_aggregation
 from torch_tfops.pyg._attention import GATConv, GATv2Conv, TransformerConv
 from torch_tfops.pyg._layers import GCNConv, GINConv, GINEConv, GraphConv, SAGEConv
 
@@ -50,3 +51,4 @@ __all__ = [
 for _name in __all__:
     globals()[_name].__module__ = __name__  # which pickles name
 _refuse_scripting(__name__)
+_admit_to_fused_aggregation()

@@ -1,12 +1,15 @@
 """Aggregations that reduce with the segment ops."""
 
+import functools
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch_geometric.nn import aggr
+from torch_geometric.nn.aggr.fused import FusedAggregation
 
 from torch_tfops import segment
+from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops._torch.torchscript import refuse_tracing
 
 # These need no grouping of the ids. The unsorted min and max would turn infinities into limits.
@@ -15,6 +18,20 @@ _UNSORTED = {
     "mean": segment.unsorted_segment_mean,
     "prod": segment.unsorted_segment_prod,
 }
+
+
+def without_negatives(op: str, name: str, index: Tensor, count: int) -> Tensor:
+    """PyG refuses a negative index, whose row the segment ops would drop.
+
+    Where the values cannot be read here, one becomes `count`, which those ops refuse too.
+    """
+    if not (is_ordinary(index) and index.is_cpu):
+        return (index if index.itemsize >= 4 else index.long()).masked_fill(index < 0, count)
+    if index.numel() > 0 and (lowest := int(index.min())) < 0:
+        raise IndexError(
+            f"{op}: {name} must not be negative, got {lowest} at position {int(index.argmin())}"
+        )
+    return index
 
 
 def reduce_by_index(rows: Tensor, index: Tensor, count: int, reduction: str) -> Tensor:
@@ -45,6 +62,7 @@ class _Aggregation(aggr.Aggregation):
         if index is None:
             out = segment.segment_reduce(rows, _from_ptr(ptr), reduction)
         else:
+            index = without_negatives(type(self).__name__, "index", index, dim_size)
             out = reduce_by_index(rows, index, dim_size, reduction)
         if out.dtype != x.dtype:  # a mean of integers
             out = out.to(torch.get_default_dtype())
@@ -150,3 +168,24 @@ def _from_ptr(ptr: Tensor | None) -> segment.Segments:
     if ptr is None:
         raise ValueError("an aggregation needs index or ptr, got neither")
     return segment.Segments.from_offsets(ptr)
+
+
+def _as_pygs(module: Any) -> Any:
+    if type(module) is VarAggregation:
+        return aggr.VarAggregation(module.semi_grad)
+    is_ours = isinstance(module, _Aggregation) and type(module).__module__ == "torch_tfops.pyg"
+    return str(module) if is_ours else module
+
+
+def admit_to_fused_aggregation() -> None:
+    """PyG's `FusedAggregation` takes only its own exact classes, and computes them by itself.
+
+    Listing ours among those would make every `MultiAggregation` of ours bypass the segment ops.
+    """
+    build = FusedAggregation.__init__
+
+    @functools.wraps(build)
+    def build_from_ours_too(self: Any, aggrs: Any) -> None:
+        build(self, list(map(_as_pygs, aggrs)) if isinstance(aggrs, (list, tuple)) else aggrs)
+
+    FusedAggregation.__init__ = build_from_ours_too

@@ -32,6 +32,7 @@ class GATConv(conv.GATConv):
     """
 
     propagate = _fusing.propagate
+    _collect = _fusing.collect
 
     def edge_updater(self, edge_index: Any, size: Any = None, **arguments: Any) -> Tensor:
         by_source, by_target = arguments["alpha"]
@@ -71,6 +72,7 @@ class GATv2Conv(conv.GATv2Conv):
     """PyG's layer, fused as `GATConv` is. Only projected edge features have a row for each edge."""
 
     propagate = _fusing.propagate
+    _collect = _fusing.collect
     edge_updater = _fusing.edge_updater
 
     def forward(
@@ -99,6 +101,7 @@ class TransformerConv(conv.TransformerConv):
     """
 
     propagate = _fusing.propagate
+    _collect = _fusing.collect
 
     # PyG's own `forward` keeps the attention on the layer, which a compiled loop does not allow.
     def forward(

@@ -87,6 +87,20 @@ def edge_updater(layer: Any, edge_index: Any, size: Any = None, **arguments: Any
     return conv.MessagePassing.edge_updater(layer, edge_index, size, **_by_row(layer, arguments))
 
 
+def collect(layer: Any, names: Any, edge_index: Any, size: Any, arguments: Any) -> Any:
+    """PyG's general `_collect` marks a COO matrix as coalesced, even one that is not.
+
+    That also counts as a change in place, to indices that autograd may have saved.
+    """
+    if isinstance(edge_index, Tensor) and edge_index.layout == torch.sparse_coo:
+        if any(name.endswith(("_i", "_j")) for name in names):
+            edge_index.indices()  # which refuses an uncoalesced matrix, as PyG's own layers do
+            edge_index = edge_index.to_sparse_csr()
+        else:
+            edge_index = edge_index.clone()
+    return conv.MessagePassing._collect(layer, names, edge_index, size, arguments)
+
+
 def _by_row(layer: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """The generated methods send the first of a pair in either flow. The general ones take a pair
     in the order of the rows of edge_index.

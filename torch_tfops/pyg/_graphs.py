@@ -12,6 +12,7 @@ from torch_geometric.utils import to_edge_index
 
 from torch_tfops._core.arguments import as_size
 from torch_tfops._torch.autograd import is_ordinary
+from torch_tfops.pyg._aggregations import without_negatives
 from torch_tfops.segment._edges._ops import SOFTMAX
 from torch_tfops.segment._edges._primitives import Gather
 from torch_tfops.segment._edges._terms import Edges
@@ -53,7 +54,7 @@ def read_edges(
     elif edge_index.layout != torch.strided:
         if source == 1 or not _is_adjacency_matrix(edge_index):
             return None
-        (pairs, values), source, size = to_edge_index(edge_index), 1, edge_index.shape
+        (pairs, values), source, size = _entries(edge_index), 1, edge_index.shape
     if pairs.dtype not in (torch.int32, torch.int64) or pairs.ndim != 2 or pairs.shape[0] != 2:
         return None
     counts: list[Any] = [None, None]
@@ -66,6 +67,11 @@ def read_edges(
                 return None
             counts[side] = rows.shape[layer.node_dim]
     return EdgeList(pairs, source, counts[0], counts[0] if counts[1] is None else counts[1], values)
+
+
+def _entries(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """PyG's helper sets a flag on a COO matrix, which autograd takes for a change in place."""
+    return (matrix.indices(), matrix.values()) if matrix.is_sparse else to_edge_index(matrix)
 
 
 def _is_adjacency_matrix(matrix: Tensor) -> bool:
@@ -93,16 +99,19 @@ class Graph:
                 picks = is_kept.nonzero()[:, 0]
                 self._picks = picks[(pairs[0] * edges.num_sources + pairs[1])[picks].argsort()]
             elif not is_compact:
-                self._is_kept, pairs = is_kept, pairs.masked_fill(~is_kept, -1)
+                self._is_kept = is_kept
             elif is_loop.any():
                 self._picks = is_kept.nonzero()[:, 0]
             if self._picks is not None:
                 pairs = torch.stack([row.index_select(0, self._picks) for row in pairs])
-        rows = pairs.unbind()
-        self._sources, self._targets = rows[edges.source_row], rows[1 - edges.source_row]
+        sources, targets = pairs[edges.source_row], pairs[1 - edges.source_row]
+        targets = without_negatives("edge_index", "a target", targets, edges.num_targets)
+        if self._is_kept is not None:
+            sources, targets = (row.masked_fill(~self._is_kept, -1) for row in (sources, targets))
+        self._sources, self._targets = sources, targets
         self._num_sources, self._is_compact = edges.num_sources, is_compact
         self._by_target = self._grouped(self._targets, edges.num_targets)
-        self._by_source: tuple[Any, ...] = self._sources, None, None
+        self._by_source: tuple[Any, ...] | None = None
 
     def with_loops(self, rows: Tensor, loop_rows: Tensor) -> Tensor:
         """A row for each edge, from those of the given edges and of the added loops."""
@@ -128,12 +137,15 @@ class Graph:
         return SOFTMAX["segment_softmax"](scores, self._targets, None, *self._by_target)
 
     def from_nodes(self, table: Tensor) -> tuple[Any, ...]:
-        """The last arguments of a graph op that reads `table` by source."""
-        if self._by_source[1] is None and table.requires_grad and torch.is_grad_enabled():
-            sources = self._sources.masked_fill(self._targets < 0, -1)
-            self._by_source = sources, *self._grouped(sources, self._num_sources)
-        sources, *grouping = self._by_source
-        return sources, self._targets, *self._by_target, *grouping
+        """The last arguments of a graph op that reads `table` by source.
+
+        They do not depend on earlier calls, since a checkpoint's two runs must save alike.
+        """
+        if not (table.requires_grad and torch.is_grad_enabled()):
+            return self._sources, self._targets, *self._by_target, None, None
+        if self._by_source is None:
+            self._by_source = self._grouped(self._sources, self._num_sources)
+        return self._sources, self._targets, *self._by_target, *self._by_source
 
     def from_edges(self) -> tuple[Any, ...]:
         """Those of an op whose data has a row for each edge."""

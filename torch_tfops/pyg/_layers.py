@@ -65,18 +65,21 @@ class SAGEConv(conv.SAGEConv):
     """
 
     propagate = _propagate
+    _collect = _fusing.collect
 
 
 class GraphConv(conv.GraphConv):
     """PyG's layer, fused as `SAGEConv` is, with its edge weights too."""
 
     propagate = _propagate
+    _collect = _fusing.collect
 
 
 class GINConv(conv.GINConv):
     """PyG's layer, fused as `SAGEConv` is."""
 
     propagate = _propagate
+    _collect = _fusing.collect
 
 
 class GINEConv(conv.GINEConv):
@@ -88,6 +91,8 @@ class GINEConv(conv.GINEConv):
         >>> layer(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]]), torch.randn(2, 4)).shape
         torch.Size([3, 32])
     """
+
+    _collect = _fusing.collect
 
     def propagate(self, edge_index: Any, size: Any = None, **arguments: Any) -> Tensor:
         out = self._fused(edge_index, size, arguments["x"], arguments.get("edge_attr"))
@@ -129,6 +134,7 @@ class GCNConv(conv.GCNConv):
     """PyG's layer, fused as `SAGEConv` is. PyG still computes the normalised weights."""
 
     propagate = _propagate
+    _collect = _fusing.collect
 
     def forward(self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
         """As PyG's, but the grouping outlives the normalised edges that each call makes."""

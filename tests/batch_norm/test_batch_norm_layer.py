@@ -232,3 +232,42 @@ def test_buffers_of_any_strides_move_once(step, device):
     layer.moving_variance = torch.ones(2 * step, device=device)[::step]
     layer(torch.tensor([[1.0, 0.0], [7.0, 4.0]], device=device))
     assert (layer.moving_mean.tolist(), layer.moving_variance.tolist()) == ([2, 1], [5, 2.5])
+
+
+@pytest.mark.parametrize("unbiased_variance", [False, True])
+@pytest.mark.parametrize("shape", [(0, 2), (3, 0, 2)])
+def test_an_empty_batch_leaves_the_statistics(shape, unbiased_variance):
+    layer = BatchNormalization(unbiased_variance=unbiased_variance)
+    layer.set_weights([[1, 1.0], [0, 0.0], [3, 4.0], [5, 6.0]])
+    layer(torch.empty(shape)).sum().backward()
+    assert [buffer.tolist() for buffer in layer.buffers()] == [[3, 4], [5, 6]]
+    assert [weight.grad.tolist() for weight in layer.parameters()] == [[0, 0], [0, 0]]
+
+
+def test_a_channel_with_nothing_kept_leaves_its_statistics():
+    layer, x = BatchNormalization(momentum=0.5), torch.tensor([[2.0, 5.0], [6.0, 9.0]])
+    layer(x, mask=[[True, False], [True, False]])
+    assert [buffer.tolist() for buffer in layer.buffers()] == [[2, 0], [2.5, 1]]
+
+
+def test_a_compiled_batch_that_turns_out_empty_leaves_the_statistics():
+    layer, x = BatchNormalization(momentum=0.5, num_features=1), torch.tensor([[2.0], [6.0]])
+    torch.compiler.reset()
+    compiled = torch.compile(lambda keep: layer(x[keep]), backend="aot_eager", fullgraph=True)
+    for keep in [True, True], [False, False]:
+        compiled(torch.tensor(keep))
+        assert [buffer.tolist() for buffer in layer.buffers()] == [[2], [2.5]]
+
+
+def test_recomputed_statistics_give_no_weight_to_a_batch_with_nothing_kept():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = BatchNormalization()
+
+        def forward(self, x):
+            return self.layer(x, mask=x[:, 0] > 0)
+
+    model = Model()
+    update_statistics(torch.tensor([[[1.0], [3.0]], [[0.0], [0.0]], [[8.0], [0.0]]]), model)
+    assert [buffer.tolist() for buffer in model.buffers()] == [[5], [0.5]]

@@ -183,3 +183,11 @@ def test_a_synchronized_layer_is_one_layer_on_the_whole_batch(mesh, split, maske
         torch.distributed.all_reduce(grad)
     expected, *others = run(slice(None), False)
     assert_close((out, grads, statistics), (expected[own], *others))
+
+
+@on_ranks(2)
+def test_a_batch_that_is_empty_on_every_rank_leaves_the_statistics(mesh):
+    layer = tfops.nn.BatchNormalization(momentum=0.5, synchronized=True)
+    layer(torch.empty(0, 1)).sum().backward()
+    assert [buffer.item() for buffer in layer.buffers()] == [0, 1]
+    assert layer.gamma.grad.item() == 0

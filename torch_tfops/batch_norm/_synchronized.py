@@ -18,23 +18,26 @@ def has_other_ranks(group: Any) -> bool:
 
 def moments_of_all_ranks(
     x: Tensor, mask: Tensor | None, axis: int, count: Tensor, group: Any
-) -> tuple[Tensor, Tensor]:
-    """`count` is this rank's, for each channel. Gradients reach the `x` of every rank."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, variance and count of each channel, given this rank's `count`.
+
+    Gradients reach the `x` of every rank.
+    """
     if mask is None:
         mean, variance = _ops.MOMENTS(widened(x), other_axes(x, [axis]))
     else:
         _, mean, variance = _ops.LAYER_TRAINING(x, None, None, mask, 1.0, [axis])
 
     def stack(own: Tensor) -> Tensor:
+        nonlocal count
         ranks = torch.arange(distributed.get_world_size(group), device=own.device)
         is_own = (ranks == distributed.get_rank(group))[:, None, None]
-        return sum_of_all_ranks(torch.where(is_own, own, 0), group)
+        parts = _AllReduce.apply(torch.where(is_own, own, 0), group)
+        count = parts[:, 2].detach().sum(0)  # which spares a second collective
+        return parts
 
-    return merged_moments(stack, mean, variance, count)
-
-
-def sum_of_all_ranks(tensor: Tensor, group: Any) -> Tensor:
-    return _AllReduce.apply(tensor, group)
+    mean, variance = merged_moments(stack, mean, variance, count)
+    return mean, variance, count
 
 
 class _AllReduce(torch.autograd.Function):

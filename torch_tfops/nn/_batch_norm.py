@@ -25,14 +25,11 @@ from torch_tfops._core.checks import check_beside, check_tensor
 from torch_tfops._core.dtypes import widened
 from torch_tfops._dtensor.detection import alike, is_dtensor
 from torch_tfops._torch.autograd import is_ordinary
+from torch_tfops._torch.tracing import is_static
 from torch_tfops.batch_norm import _checks, _ops
 from torch_tfops.batch_norm._channels import per_channel, total
 from torch_tfops.batch_norm._running_primitives import attempt_training_in_place
-from torch_tfops.batch_norm._synchronized import (
-    has_other_ranks,
-    moments_of_all_ranks,
-    sum_of_all_ranks,
-)
+from torch_tfops.batch_norm._synchronized import has_other_ranks, moments_of_all_ranks
 
 __all__ = ["BatchNormalization"]
 
@@ -45,7 +42,8 @@ class BatchNormalization(LazyModuleMixin, Module):
     """Keras's batch normalisation layer.
 
     In training it normalises by the batch's mean and biased variance, and moves `moving_mean` and
-    `moving_variance` towards them. After `eval()` it normalises by those two buffers.
+    `moving_variance` towards them, unless the batch is empty. After `eval()` it normalises by
+    those two buffers.
 
     Args:
         axis: The axis of the channels. Inputs may have any rank.
@@ -147,24 +145,28 @@ class BatchNormalization(LazyModuleMixin, Module):
 
         group = self.process_group
         is_shared = self.synchronized and not is_dtensor(x) and has_other_ranks(group)
-        if is_ordinary(x) and mask is None and not is_shared and self._are_own(mean, variance):
+        size = x.numel()
+        has_elements = mask is None and not is_shared and is_static(size) and size > 0
+        if has_elements and is_ordinary(x) and self._are_own(mean, variance):
             elements = per_channel(x, [axis]) if self.unbiased_variance else 1
             options = 1.0 - self.momentum, elements, self.epsilon, [axis]
             out = attempt_training_in_place(x, gamma, beta, mean, variance, *options)
             if out is not None:
                 return out
-        count: Any = _count(x, mask, axis) if is_shared or self.unbiased_variance else None
+        count: Any = _count(x, mask, axis) if self.unbiased_variance or not has_elements else None
         if is_shared:
-            mean, variance = moments_of_all_ranks(x, mask, axis, count, group)
+            mean, variance, count = moments_of_all_ranks(x, mask, axis, count, group)
             out = _ops.LAYER_INFERENCE(x, mean, variance, gamma, beta, self.epsilon, [axis])
         else:
             out, mean, variance = _ops.LAYER_TRAINING(x, gamma, beta, mask, self.epsilon, [axis])
+        if count is not None:
+            count = alike(count, variance)
         if self.unbiased_variance:
-            count = alike(sum_of_all_ranks(count, group) if is_shared else count, variance)
             variance = variance * (count.to(variance.dtype) / (count - 1).clamp(min=1))
         for moving, new in (self.moving_mean, mean), (self.moving_variance, variance):
             old = widened(moving) * self.momentum
-            moving.copy_(old.add(alike(new.detach(), old), alpha=1 - self.momentum))
+            moved = old.add(alike(new.detach(), old), alpha=1 - self.momentum)
+            moving.copy_(moved if has_elements else moved.where(alike(count > 0, old), moving))
         return out
 
     def get_weights(self) -> list[np.ndarray[Any, Any]]:

@@ -48,22 +48,27 @@ def update_statistics(
 def _average_statistics(layer: BatchNormalization, undo: ExitStack) -> None:
     """The average is kept apart, since in a buffer of a half type it would stall."""
     total: Any = 0
-    count = 0
+    count: Any = 0
+    before = torch.empty(0)
 
     def clear(*_: Any) -> None:
+        nonlocal before
         for buffer in layer.buffers():  # or an old NaN would stay, even with a weight of 0
             buffer.nan_to_num_()
+        before = torch.stack([*layer.buffers()])
 
-    def add(layer: Any, args: Any, out: Tensor) -> None:
+    def add(layer: Any, args: Any, kwargs: Any, out: Tensor) -> None:
         nonlocal total, count
         batch = widened(torch.stack([*layer.buffers()]))
-        if out.numel() > 0 or not batch.isnan().any():  # other ranks may have had elements
-            total, count = total + batch, count + 1
-        if count > 0:
-            for buffer, average in zip(layer.buffers(), total / count, strict=True):
-                buffer.copy_(average)
+        # With a mask or an empty batch, only a change tells that some rank had elements.
+        is_masked = kwargs.get("mask", args[2] if len(args) > 2 else None) is not None
+        has_moved = (batch != before).any(0) | (out.numel() > 0 and not is_masked)
+        total, count = total + batch.where(has_moved, 0), count + has_moved.long()
+        averages = torch.where(count > 0, total / count, batch)
+        for buffer, average in zip(layer.buffers(), averages, strict=True):
+            buffer.copy_(average)
 
     undo.callback(setattr, layer, "momentum", layer.momentum)
     layer.momentum = 0.0
     undo.enter_context(layer.register_forward_pre_hook(clear))
-    undo.enter_context(layer.register_forward_hook(add))
+    undo.enter_context(layer.register_forward_hook(add, with_kwargs=True))

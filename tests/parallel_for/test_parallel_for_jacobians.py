@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 import torch_tfops as tfops
+from torch_tfops._torch import retained
 
 each_way = pytest.mark.parametrize(
     "options", [{}, {"parallel_iterations": 2}, {"use_pfor": False}], ids=str
@@ -186,3 +187,30 @@ torch.testing.assert_close(found, (w @ x).cos().unsqueeze(1) * w)
 def test_the_heap_does_not_grow_with_the_chunks():
     """In a process of its own, whose peak no other test has raised. All chunks take 1,200 MB."""
     assert int(subprocess.check_output([sys.executable, "-c", PEAK_GROWTH])) < 100
+
+
+@pytest.mark.parametrize("options", [{}, {"parallel_iterations": 1}, {"use_pfor": False}], ids=str)
+@pytest.mark.parametrize("function", [tfops.jacobian, tfops.batch_jacobian])
+def test_a_retained_gradient_is_left_alone(function, options):
+    x = torch.tensor([[1.0, 2.0]], requires_grad=True)
+    hidden = 3 * x
+    hidden.retain_grad()
+    out = hidden.square()
+    for passes in 1, 2:
+        assert function(out, x, **options).view(2, 2).tolist() == [[18, 0], [0, 36]]
+        out.sum().backward(retain_graph=True)
+        assert hidden.grad.tolist() == [[6 * passes, 12 * passes]]
+    hidden.grad = None
+    function(out, x, **options).sum().backward()  # which is 6 * hidden
+    assert hidden.grad.tolist() == [[6, 6]]
+
+
+def test_a_gradient_that_was_retained_before_the_first_jacobian(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "retain_grad", torch._C.TensorBase.retain_grad)
+    retained._start_noting.cache_clear()
+    x = torch.ones(2, requires_grad=True)
+    hidden = 3 * x
+    hidden.retain_grad()
+    tfops.jacobian(hidden.square(), x)
+    retained._start_noting.cache_clear()
+    assert hidden.grad is None

@@ -200,8 +200,11 @@ def test_a_constant_result_has_rows_of_its_own(chunk):
 
 
 def test_a_loop_never_starts_from_changed_elements():
-    with pytest.raises(ValueError, match="changed its argument in place"):
-        tfops.vectorized_map(lambda row: REFUSED["a branch"](row.add_(1)), torch.ones(3, 4))
+    def function(i):
+        i += 1
+        return i.item()
+
+    assert tfops.pfor(function, 3).tolist() == [1, 2, 3]
 
 
 def test_a_list_of_batched_numbers_as_our_argument_loops():
@@ -212,3 +215,30 @@ def test_a_list_of_batched_numbers_as_our_argument_loops():
 def test_a_failure_on_the_stand_in_for_no_rows_says_so():
     with pytest.raises(ValueError, match=r"with no iterations.* a call on zeros.* by zero"):
         tfops.vectorized_map(lambda row: 6 // int(row), torch.ones(0))
+
+
+@pytest.mark.parametrize("mode", ["vmap", "chunks", "loop", "compiled"])
+def test_the_function_may_change_its_arguments(mode):
+    def function(pair):
+        row, shared = pair
+        shared += 1
+        row += shared
+        return -row if mode == "loop" and row < 0 else row * row
+
+    def call(*elems):
+        chunk = 1 if mode == "chunks" else None
+        return tfops.vectorized_map(function, elems, warn=False, parallel_iterations=chunk)
+
+    if mode == "compiled":
+        call = torch.compile(call, backend="aot_eager", fullgraph=True)
+    rows, shared = torch.tensor([[1.0], [2.0]], requires_grad=True), torch.tensor([[10.0]])
+    out = call(rows, shared)
+    assert out.tolist() == [[144], [169]]
+    assert torch.autograd.grad(out.sum(), rows)[0].tolist() == [[24], [26]]
+    assert (rows.tolist(), shared.tolist()) == ([[1], [2]], [[10]])
+
+
+def test_a_returned_row_is_no_view_of_elems():
+    elems = torch.ones(2, 3)
+    tfops.vectorized_map(lambda row: row, elems).zero_()
+    assert elems.sum() == 6

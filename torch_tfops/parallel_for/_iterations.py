@@ -12,12 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_tfops._core.arguments import Size, as_size, as_tensor
 from torch_tfops._torch.torchscript import refuse_tracing
-from torch_tfops._torch.tracing import (
-    changes_in_place,
-    is_compiling,
-    pytree,
-    traced_whole_or_not_at_all,
-)
+from torch_tfops._torch.tracing import is_compiling, pytree, traced_whole_or_not_at_all
 from torch_tfops.parallel_for._heap import trimming
 
 Body = Callable[..., Any]
@@ -42,7 +37,6 @@ class Iterations:
         if is_compiling():
             return self.vectorized(chunk_size)
         is_empty = len(self.stacks[0]) == 0
-        changes = list(map(changes_in_place, self.stacks))
         try:
             return self.vectorized(chunk_size)
         except Exception as error:
@@ -52,14 +46,9 @@ class Iterations:
             refusal = str(error)
         if is_empty:
             return self._without_rows(may_loop)
-        if changes != list(map(changes_in_place, self.stacks)):
-            raise ValueError(
-                f"{self.op}: the function changed its argument in place, so a loop cannot start "
-                f"again after vmap's refusal: {refusal}"
-            )
         # Only running the body without vmap tells whether the error is its own.
         try:
-            result = self.looped() if may_loop else self.body(*(stack[0] for stack in self.stacks))
+            result = self.looped() if may_loop else self._call(*(stack[0] for stack in self.stacks))
         except NeedsAllIterations:
             raise ValueError(
                 f"{self.op}: this function fails under vmap, and a loop cannot run its reductions: "
@@ -77,7 +66,7 @@ class Iterations:
 
     def looped(self) -> Any:
         rows = zip(*(stack.unbind() for stack in self.stacks), strict=True)
-        body = trimming(self.body)
+        body = trimming(self._call)
         parts = [self._flattened(body(*row)) for row in rows]
 
         def outline(leaves: list[Any], structure: Any) -> Any:
@@ -105,6 +94,10 @@ class Iterations:
         ]
         return _joined([leaves for leaves, _ in parts], parts[0][1], torch.cat)
 
+    def _call(self, *row: Tensor) -> Any:
+        """On copies, so that `row += 1` changes neither the caller's data nor a second run's."""
+        return self.body(*(x.clone() for x in row))
+
     def _without_rows(self, may_loop: bool) -> Any:
         stand_in = replace(self, stacks=[x.new_zeros(1, *x.shape[1:]) for x in self.stacks])
         try:
@@ -121,7 +114,7 @@ class Iterations:
 
         # vmap returns only tensors, and at least one.
         def tensors_of(*row: Tensor) -> list[Tensor]:
-            leaves, structure = self._flattened(self.body(*row))
+            leaves, structure = self._flattened(self._call(*row))
             seen.append(([leaf is None for leaf in leaves], structure))
             return [row[0] if leaf is None else leaf for leaf in leaves] or [row[0]]
 

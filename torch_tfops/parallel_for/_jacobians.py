@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.arguments import Size, as_flag
+from torch_tfops._torch.retained import keeping_grads, retaining_behind
 from torch_tfops._torch.tracing import is_transformed, pytree, transform_level
 from torch_tfops.parallel_for._iterations import Iterations, as_chunk_size
 
@@ -79,12 +80,14 @@ def _rows(
         return [None] * len(inputs)
     shape, is_recorded = output.shape[batch_dims:], torch.is_grad_enabled()
     positions = torch.arange(math.prod(shape), device=output.device)
+    retaining = retaining_behind(output)
 
     def gradients(position: Tensor) -> list[Tensor | None]:
         upstream = (positions == position).to(output.dtype).view(shape).expand_as(output)
-        found = torch.autograd.grad(
-            output, inputs, upstream, retain_graph=True, create_graph=is_recorded, allow_unused=True
-        )
+        with keeping_grads(retaining):
+            found = torch.autograd.grad(
+                output, inputs, upstream, True, create_graph=is_recorded, allow_unused=True
+            )
         return [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in found]
 
     if len(positions) == 0:

@@ -22,7 +22,8 @@ def vectorized_map(
 ) -> Any:
     """Calls `fn` on each row of `elems`, all at once, and stacks the results.
 
-    Each row draws its own random numbers. An error of `fn`'s own is raised as it is.
+    `fn` gets copies, which it may change. Each row draws its own random numbers. An error
+    of `fn`'s own is raised as it is.
 
     Args:
         fn: Takes a nest like `elems`, and returns a nest of tensors, numbers and None.
@@ -58,7 +59,8 @@ def vectorized_map(
 
     def body(*row: Tensor) -> Any:
         found = dict(zip(stacks, row, strict=True))
-        return fn(pytree.tree_unflatten([found.get(i, x) for i, x in enumerate(shared)], structure))
+        copies = [found.get(i) if x is None else x.clone() for i, x in enumerate(shared)]
+        return fn(pytree.tree_unflatten(copies, structure))
 
     return Iterations(op, body, list(stacks.values())).run(*options)
 

@@ -99,3 +99,18 @@ def test_a_list_takes_a_dtype_that_holds_all_its_items():
         tfops.right_shift(torch.ones(1, dtype=torch.int8), [torch.tensor(300)])
     with pytest.raises(TypeError, match="x must be a tensor, array or list"):
         tfops.square([torch.ones(1), torch.ones(2)])
+
+
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)]
+)
+def test_a_later_change_to_an_array_does_not_alter_a_compiled_gradient(backend):
+    def function(x, ids, targets):
+        return tfops.unsorted_segment_sum(tfops.squared_difference(x, targets), ids, 2)
+
+    torch.compiler.reset()
+    x, ids, targets = torch.ones(3, requires_grad=True), np.array([0, 1, 1]), np.zeros(3, "f")
+    out = torch.compile(function, backend=backend, fullgraph=True)(x, ids, targets)
+    ids[:], targets[:] = 0, 5
+    out.backward(torch.tensor([1.0, 10.0]))
+    assert x.grad.tolist() == [2, 20, 20]

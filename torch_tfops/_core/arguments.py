@@ -18,8 +18,15 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torch_tfops._core.dtypes import INTEGERS, LIMITS, join
+from torch_tfops._core.snapshot import Snapshot
 from torch_tfops._torch.torchscript import refuse_tracing
-from torch_tfops._torch.tracing import assert_on_device, holds, is_compiling, values_of
+from torch_tfops._torch.tracing import (
+    assert_on_device,
+    holds,
+    is_compiling,
+    is_exporting,
+    values_of,
+)
 
 TensorLike = Tensor | npt.ArrayLike
 Size = int | torch.SymInt | np.integer[Any] | Tensor
@@ -170,10 +177,12 @@ def _convert(value: Any, dtype: torch.dtype | None, device: torch.device | None)
         # that rounds to infinity.
         rounded = _convert(value, dtype, torch.device("cpu"))
         return torch.full((), rounded.item(), dtype=rounded.dtype, device=device)
-    if isinstance(value, _NUMPY_VALUES) and not is_compiling():
+    if isinstance(value, _NUMPY_VALUES) and not is_dynamo_compiling():
         return torch.as_tensor(_copy_of_array(value), dtype=dtype, device=device)
     if isinstance(value, _NUMPY_VALUES):
-        return torch.as_tensor(value, dtype=dtype, device=device)
+        shared = torch.as_tensor(value, dtype=dtype, device=device)
+        may_be_saved = shared.ndim > 0 and torch.is_grad_enabled() and not is_exporting()
+        return Snapshot.overload(shared) if may_be_saved else shared
     if not _holds_arrays(value):  # `as_tensor` would cut a symbolic int in a list to 32 bits
         return torch.tensor(value, dtype=dtype, device=device)
     if dtype is None:

@@ -1,5 +1,7 @@
 """What the original lacks: higher and forward derivatives, vmap, compile and export."""
 
+import io
+
 import pytest
 import torch
 from torch.export import Dim
@@ -200,3 +202,37 @@ def test_onnx():
         inputs[0][member][1][1] = -1
         with pytest.raises(Exception, match="out of data bounds"):
             run(inputs)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("is_dynamic", [False, True])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_the_torchscript_exporter_to_onnx(dim, is_dynamic):
+    runtime = pytest.importorskip("onnxruntime")
+    if torch.__version__ >= "2.16":
+        pytest.skip("this torch has no TorchScript")
+
+    class Model(torch.nn.Module):
+        def forward(self, x, index, indptr):
+            return (
+                *scatter.scatter_max(x, index, dim, dim_size=6),
+                *scatter.scatter_min(x, index, dim),
+                *scatter.segment_max_csr(x, indptr),
+                scatter.scatter_softmax(x, index, dim, dim_size=6),
+                scatter.scatter_mul(x, index, dim, dim_size=6),
+                scatter.scatter_mean(x, index, dim, dim_size=4).exp(),
+                scatter.scatter_mean(x, index, dim).exp(),
+            )
+
+    def arguments(*shape):
+        index = torch.arange(shape[dim]).flip(0) % 3
+        return {"x": torch.randn(shape), "index": index, "indptr": torch.tensor([0, 2, 2, 5])}
+
+    file, given = io.BytesIO(), arguments(5, 3)
+    axes = {"x": {0: "rows", 1: "columns"}, "index": {0: "length"}} if is_dynamic else None
+    options = {"input_names": list(given), "dynamic_axes": axes, "dynamo": False}
+    torch.onnx.export(Model(), tuple(given.values()), file, **options)
+    given = arguments(7, 4) if is_dynamic else arguments(5, 3)
+    feed = {name: tensor.numpy() for name, tensor in given.items()}
+    found = runtime.InferenceSession(file.getvalue()).run(None, feed)
+    assert_close(tuple(map(torch.from_numpy, found)), Model()(**given))

@@ -28,7 +28,7 @@ def take(
     src: Tensor, index: Tensor, dim: int, size: int | None, is_mean: bool, may_drop: bool, op: str
 ) -> Tensor:
     slots = checked_slots(src, index, dim, src.size(dim), may_drop, op)
-    table = torch.cat([src, src.new_zeros(_resized(src, dim, 1))], dim) if may_drop else src
+    table = torch.cat([src, _zeros(src, _resized(src, dim, 1))], dim) if may_drop else src
     if is_mean:
         table = (widened(table) / _counts(slots, dim, table.size(dim))).to(src.dtype)
     return table.gather(dim, slots.expand(_resized(src, dim, slots.size(dim)))).contiguous()
@@ -42,15 +42,15 @@ def extremum(
     shape = _resized(src, dim, count + int(may_drop))
     if src.is_floating_point():
         keys = widened(src.detach()) * (1 if largest else -1)
-        best = keys.new_full(shape, -torch.inf)
-        best = best.scatter_reduce(dim, slots, keys.masked_fill(keys != keys, -torch.inf), "amax")
+        best = keys.new_full(shape, -torch.inf).view(shape)
+        best = _reduced(best, dim, slots, keys.masked_fill(keys != keys, -torch.inf), "amax")
     else:
         keys = src.long() if largest else ~src.long()
-        best = keys.new_full(shape, -9223372036854775807 - 1)
-        best = best.scatter_reduce(dim, slots, keys, "amax")
+        best = keys.new_full(shape, -9223372036854775807 - 1).view(shape)
+        best = _reduced(best, dim, slots, keys, "amax")
     positions = aligned(torch.arange(length, device=src.device), src.dim(), dim).expand_as(src)
     candidates = positions.masked_fill(keys != best.gather(dim, slots), length)
-    winners = (slots.new_zeros(shape) + length).scatter_reduce(dim, slots, candidates, "amin")
+    winners = _reduced(_zeros(slots, shape) + length, dim, slots, candidates, "amin")
     winners = _without_spare(winners, dim, count, may_drop)
     return take(src, winners, dim, None, False, True, op), winners
 
@@ -59,8 +59,9 @@ def product(src: Tensor, index: Tensor, dim: int, size: int | None, op: str) -> 
     count = extent(index) if size is None else size
     slots = checked_slots(src, index, dim, count, False, op).expand_as(src)
     factors = widened(src)
-    ones = factors.new_ones(_resized(src, dim, count))
-    return ones.scatter_reduce(dim, slots, factors, "prod").to(src.dtype)
+    shape = _resized(src, dim, count)
+    ones = factors.new_ones(shape).view(shape)
+    return _reduced(ones, dim, slots, factors, "prod").to(src.dtype)
 
 
 def run_ids(indptr: Tensor, length: int | None, op: str) -> Tensor:
@@ -146,9 +147,19 @@ def _resized(like: Tensor, dim: int, size: int) -> list[int]:
     return shape
 
 
+def _zeros(like: Tensor, shape: list[int]) -> Tensor:
+    """Without the view, the TorchScript exporter to ONNX takes all such tables to be one size."""
+    return like.new_zeros(shape).view(shape)
+
+
 def _sum(values: Tensor, slots: Tensor, dim: int, count: int) -> Tensor:
-    totals = values.new_zeros(_resized(values, dim, count))
+    totals = _zeros(values, _resized(values, dim, count))
     return totals.scatter_add(dim, slots.expand_as(values), values)
+
+
+def _reduced(table: Tensor, dim: int, slots: Tensor, values: Tensor, reduce: str) -> Tensor:
+    """The TorchScript exporter to ONNX gives `scatter_reduce` a wrong shape, unless it is 1-D."""
+    return table.scatter_reduce(dim, slots, values, reduce).view(table.shape)
 
 
 def _counts(slots: Tensor, dim: int, count: int) -> Tensor:

@@ -102,8 +102,7 @@ def test_ties_and_zeros(info):
 def test_infinities_and_nans(info):
     if info.name.endswith("grad") or "norm" in info.name:
         return  # where every gradient in the point is infinite or NaN
-    largest = 1e300 if info.name.endswith("softmax") else INF
-    for values in [-INF, -INF, LOWEST, 0, 1, NAN], [-INF, -INF, -INF, 1], [largest, -2, 3, 1, 0.5]:
+    for values in [-INF, -INF, LOWEST, 0, 1, NAN], [-INF, -INF, -INF, 1], [INF, -2, 3, 1, 0.5]:
         check(info.function, [drawn_from(values, x) for x in info.sample(size=3)])
 
 
@@ -173,12 +172,31 @@ def test_the_gradient_of_a_product_is_right_and_has_no_derivative():
         found.sum().backward()
 
 
-def test_tied_infinities_in_a_softmax_get_nan():
+def test_tied_infinities_in_a_softmax_get_their_gradient():
     x = torch.tensor([INF, INF, 1, INF, 2], requires_grad=True)
     out = lowered(tfops.unsorted_segment_softmax)(x, [0, 0, 0, 1, 1], 2)
     assert out.tolist() == [0.5, 0.5, 0, 1, 0]
     (found,) = torch.autograd.grad(out, x, torch.arange(5.0))
-    assert_close(found, torch.tensor([NAN, NAN, 0, 0, 0]), equal_nan=True)
+    assert_close(found, torch.tensor([-0.25, 0.25, 0, 0, 0]))
+
+
+@pytest.mark.parametrize(
+    ("function", "point", "expected"),
+    [
+        (tfops.sqrt, 0.0, -INF),
+        (tfops.rsqrt, 0.0, INF),
+        (tfops.rsqrt, 1e-30, INF),
+        (tfops.reciprocal, 1e-30, INF),
+        (tfops.reciprocal, -1e-30, -INF),
+    ],
+)
+def test_the_second_derivative_where_the_first_is_infinite(function, point, expected):
+    x = torch.tensor([point, point], requires_grad=True)
+    (slopes,) = torch.autograd.grad(
+        lowered(function)(x), x, torch.tensor([2.0, 0]), create_graph=True
+    )
+    assert slopes[0].isinf() and slopes[1] == 0
+    assert torch.autograd.grad(slopes, x, torch.ones(2))[0].tolist() == [expected, 0]
 
 
 def test_a_long_sum_does_not_stall():

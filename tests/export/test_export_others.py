@@ -145,3 +145,36 @@ def test_a_scan_whose_derivative_needs_a_size():
     program = torch.export.export(model, (torch.randn(3, 5, 4),), dynamic_shapes=sizes)
     for form in program, tfops.export.lower(program):
         assert_close(Onnx(form)(other), [call(other)])
+
+
+def test_convolutions_that_pack_their_input():
+    narrow, wide = torch.randn(1, 1, 3, 3), torch.randn(2, 2, 3, 3)
+
+    def call(x):
+        batch, height, width, _ = x.shape
+        return (
+            tfops.conv2d(x, narrow, 2, "SAME"),
+            tfops.conv2d(x, wide, 3, "SAME"),
+            tfops.conv2d(x, wide, [1, 2], "SAME"),
+            tfops.conv2d_transpose(x, narrow, [batch, 2 * height, 2 * width, 3], 2),
+        )
+
+    check(call, [torch.randn(2, 9, 8, 3)], [torch.randn(3, 7, 13, 3)])
+
+
+@pytest.mark.parametrize("backend", [None, pytest.param("inductor", marks=pytest.mark.exhaustive)])
+def test_tied_infinities_of_a_softmax_get_their_gradient(backend):
+    def call(x, ids):
+        functions = tfops.unsorted_segment_softmax, tfops.unsorted_segment_logsumexp
+        return [function(x, ids, 1) for function in functions]
+
+    x, ids = torch.tensor([torch.inf, torch.inf, 1], requires_grad=True), torch.tensor([0, 0, 0])
+    program = tfops.export.lower(export(call, [x, ids]))
+    module = torch.compile(program.module()) if backend else program.module()
+    shares, total = module(x, ids)
+    assert (shares.tolist(), total.tolist()) == ([0.5, 0.5, 0], [torch.inf])
+    (grad,) = torch.autograd.grad(
+        [shares, total], x, [torch.tensor([1.0, 2, 3]), torch.tensor([8.0])]
+    )
+    assert grad.tolist() == [4 - 0.25, 4 + 0.25, 0]
+    assert Onnx(program)(x, ids)[0].tolist() == [0.5, 0.5, 0]

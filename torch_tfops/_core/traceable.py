@@ -54,3 +54,16 @@ def change_of(x: Tensor) -> Tensor:
 def with_gradient_of(changes: Tensor, result: Tensor) -> Tensor:
     """Returns `result`, if `changes` is 0 or else equals it, as a sum of `change_of` would."""
     return result.detach() - (0 - changes)  # adding 0.0 would lose the sign of -0.0
+
+
+def zeros_with_gradient_of(x: Tensor) -> Tensor:
+    """As `change_of`, but 0 at an infinity too, which no arithmetic can give with a gradient.
+
+    A scatter keeps one of the values that share a place, and yet gives each of them the gradient.
+    """
+    zeros = torch.zeros_like(x)
+    values = torch.stack([zeros, x, zeros], -1)  # so a zero stays, in either order of writing
+    places = torch.zeros_like(values, dtype=torch.int64)
+    kept = zeros.unsqueeze(-1).scatter(-1, places, values).squeeze(-1)
+    # If a runtime keeps an infinity after all, the value is still 0, and the gradient NaN.
+    return torch.where(kept == 0, kept * (1 + kept.detach()), 0)

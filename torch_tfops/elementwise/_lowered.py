@@ -25,6 +25,8 @@ def unary(x: Tensor, formula: str) -> Tensor:
     # Where the slope is not finite, torch would turn a gradient of 0 into NaN.
     is_steep = ~_portable.of_power(point, torch.ones_like(point), formula).isfinite()
     linear = _times_slope(point, wide - wide.detach(), formula)
+    if not x.is_complex():
+        linear = linear + _infinite_curvature(point, wide.where(is_steep, 0), formula)
     usual = _portable.unary(wide.masked_fill(is_steep, 1), formula)
     return torch.where(is_steep, point + linear, usual).to(x.dtype)
 
@@ -40,6 +42,14 @@ def power(x: Tensor, y: Tensor) -> Tensor:
     if keeps_gradients() and y.dtype in dtypes.INEXACT:  # a base with no logarithm counts as 1
         y = torch.where(x != 0 if x.is_complex() else x > 0, y, y.detach())
     return _portable.power(x, y)
+
+
+def _infinite_curvature(y: Tensor, x: Tensor, formula: str) -> Tensor:
+    """Zeros with a slope of 0, whose higher derivatives overflow with the signs of those of `y`."""
+    x = x.nan_to_num(0, 0, 0)
+    side = torch.where(y < 0, -1, 1)
+    change = (x - x.detach()) * -side * torch.finfo(x.dtype).max ** 0.75
+    return (change.exp() - 1 - change) * (-1 if formula == "sqrt" else side)
 
 
 def _times_slope(y: Tensor, grad: Tensor, formula: str) -> Tensor:

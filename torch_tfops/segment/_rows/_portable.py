@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
-from torch_tfops._core.traceable import add_at, change_of, with_gradient_of
+from torch_tfops._core.traceable import add_at, change_of, with_gradient_of, zeros_with_gradient_of
 from torch_tfops._torch.lowering import is_lowering, keeps_gradients
 from torch_tfops.segment._checks import op_name
 from torch_tfops.segment._ids._portable import checked_ids
@@ -90,9 +90,6 @@ def winners(data: Tensor, ids: Tensor, count: int, largest: bool) -> Tensor:
 def logsumexp(data: Tensor, ids: Tensor, count: int) -> Tensor:
     slots = _slots(ids, count, "logsumexp")
     largest, _, totals = _exponentials(data, slots, count)
-    if keeps_gradients():  # which infinite elements share
-        infinities = _among_ties(data, data.isposinf(), slots, count)
-        largest = with_gradient_of(_sum(infinities, slots, count), largest)
     return (largest + totals.log())[:count].clone()
 
 
@@ -100,11 +97,7 @@ def softmax(data: Tensor, ids: Tensor, count: int) -> Tensor:
     slots = _slots(ids, count, "softmax")
     _, terms, totals = _exponentials(data, slots, count)
     divisors = totals.masked_fill(totals == 0, 1)[slots]
-    out = terms / divisors
-    if keeps_gradients():  # none can pass from a number to tied infinities, so give them NaN, not 0
-        never_used = data * torch.where(data.isposinf() & (divisors > 1), torch.nan, 0)
-        out = torch.where(never_used > 0, never_used, out)
-    return zero_dropped(out, ids)
+    return zero_dropped(terms / divisors, ids)
 
 
 def softmax_vjp(grad: Tensor, softmax: Tensor, ids: Tensor, count: int) -> Tensor:
@@ -120,7 +113,9 @@ def _exponentials(data: Tensor, slots: Tensor, count: int) -> tuple[Tensor, Tens
     if keeps_gradients():  # of which dropped and masked rows get none, whatever comes back
         data = data.masked_fill(data.isneginf() | per_row(slots == count, data), -torch.inf)
     shift = largest[slots]
-    terms = torch.where((data == shift) & (shift == torch.inf), 0, data - shift).exp()
+    is_top = (data == shift) & (shift == torch.inf)
+    at_top = zeros_with_gradient_of(data.where(is_top, 0)) if keeps_gradients() else 0
+    terms = torch.where(is_top, at_top, data - shift).exp()
     return largest, terms, _sum(terms, slots, count)
 
 

@@ -320,3 +320,13 @@ def test_portable_forms_and_fake_kernels_match_the_kernels(reduction, device):
     for op, args in calls.ours:
         assert_close(PRIMITIVES[op._opname].portable(*args), op(*args))
         torch.library.opcheck(op, args, test_utils=["test_schema", "test_faketensor"])
+
+
+@pytest.mark.parametrize("from_offsets", [False, True])
+def test_changing_the_ids_that_it_returns_leaves_a_segments_unchanged(from_offsets):
+    segments = (
+        tfops.Segments.from_offsets([0, 1, 3]) if from_offsets else tfops.Segments([0, 1, 1], 2)
+    )
+    segments.segment_ids.zero_()
+    assert segments.segment_ids.tolist() == [0, 1, 1]
+    assert tfops.segment_reduce([1.0, 2.0, 4.0], segments, "sum").tolist() == [1, 6]

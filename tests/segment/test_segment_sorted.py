@@ -305,3 +305,27 @@ def test_the_sparse_gradient_refuses_all_else():
         with pytest.raises(RuntimeError, match="sparse_gradient=True"):
             call()
     assert grad(lambda x: lookup(x).sum())(table).to_dense().tolist() == [[4, 4], [0, 0], [4, 4]]
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 2), (3, 1, 2)], ids=str)
+@pytest.mark.parametrize("reduction", ["mean", "sqrt_n"])
+def test_a_zero_denominator_gives_zero_for_rows_that_are_not_finite(reduction, shape):
+    table = torch.tensor([torch.inf, torch.nan, 5.0]).view(3, 1, 1).repeat(1, 2, 2)
+    weights = torch.tensor([0.0, 0.0, 2.0]).view(3, *[1] * (len(shape) - 1)).expand(shape)
+    expected = torch.tensor([0.0, 5.0]).view(2, 1, 1).expand(2, 2, 2)
+
+    def average(table, **options):
+        function = getattr(tfops, f"sparse_segment_{reduction}")
+        return function(table, [0, 1, 2], [0, 0, 1], weights=weights, **options)
+
+    assert_close(average(table), expected)
+    assert_close(torch.vmap(average)(table[None])[0], expected)
+    if len(shape) < 3:
+        assert_close(average(table, sparse_gradient=True), expected)
+    if len(shape) == 1:
+        ids, factors = (
+            torch.sparse_coo_tensor([[0, 0, 1], [0, 1, 0]], values, check_invariants=True)
+            for values in ([0, 1, 2], weights)
+        )
+        combiner = reduction.replace("_", "")
+        assert_close(tfops.embedding_lookup_sparse(table, ids, factors, combiner), expected)

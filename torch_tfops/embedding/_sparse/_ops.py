@@ -14,7 +14,7 @@ from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops.embedding._lookup import as_factors, integers, look_up
 from torch_tfops.embedding._primitives import Bags, CheckedRange
 from torch_tfops.segment import _checks
-from torch_tfops.segment._edges._gathering import weighted_form
+from torch_tfops.segment._edges._gathering import weighted_form, zero_void
 from torch_tfops.segment._edges._primitives import Gather
 from torch_tfops.segment._edges._sparse_primitives import Distinct
 from torch_tfops.segment._edges._terms import Edges
@@ -147,8 +147,9 @@ def _combine(
     dtype, is_cut = shards[0].dtype, len(shards) > 1
     if is_cut and weights is None and reduction != "sum":  # no shard sees a whole bag
         weights = ids.new_ones((ids.shape[0], 1), dtype=dtypes.accumulator(dtype))
+    is_void = None
     if weights is not None:
-        gather, weights, reduction = weighted_form(gather, weights, reduction)
+        gather, weights, reduction, is_void = weighted_form(gather, weights, reduction)
     # Rows are copied to be clipped, or so that the shards' sums are rounded only once.
     copies = max_norm is not None or (is_cut and dtype in dtypes.FLOATS - dtypes.FULL_FLOATS)
     out, start = None, 0
@@ -163,7 +164,7 @@ def _combine(
             part = look_up(own, shard, weights, reduction, sparse_gradient)
         out, start = part if out is None else out + part, start + shard.shape[0]
     assert out is not None
-    return dtypes.cast(out, dtype)
+    return dtypes.cast(zero_void(out, is_void), dtype)
 
 
 def _through_used_rows(

@@ -1,11 +1,15 @@
 """What the sorted, sparse and grouped ops share: from checked edges to calls of the primitives."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
 from torch_tfops._core.checks import check_beside
 from torch_tfops._dtensor.detection import has_sharded_rows
+from torch_tfops._torch.autograd import is_ordinary
+from torch_tfops._torch.tracing import larger
 from torch_tfops.segment import _checks
 from torch_tfops.segment._edges._primitives import Gather, messages
 from torch_tfops.segment._ids._portable import sizes_from
@@ -21,8 +25,9 @@ def reduce_edges(
     empty_value: float | None = None,
 ) -> Tensor:
     """`weights` come from `as_heads`. Empty segments of a min or max are 0 by default."""
+    is_void = None
     if weights is not None:
-        indexed, weights, reduction = weighted_form(gather, weights, reduction)
+        indexed, weights, reduction, is_void = weighted_form(gather, weights, reduction)
         if gather.edges.indices is None and has_sharded_rows(data):  # indices would gather them
             table, weights = messages(gather, data.to(weights.dtype), weights), None
         else:  # only sums have weighted kernels for half types
@@ -36,7 +41,7 @@ def reduce_edges(
         out = gather.reduce(torch.view_as_real(data.resolve_conj()), None, reduction)
         out = torch.view_as_complex(out)
     else:
-        out = gather.reduce(table, weights, reduction)
+        out = zero_void(gather.reduce(table, weights, reduction), is_void)
     return fill_empty(gather, out if table is data else out.to(data.dtype), empty_value)
 
 
@@ -98,25 +103,39 @@ def checked_weights(gather: Gather, data: Tensor, weights: Tensor, rank: int = 0
     return weights.view(*shape, *[1] * missing) if missing else weights
 
 
-def weighted_form(gather: Gather, weights: Tensor, reduction: str) -> tuple[Gather, Tensor, str]:
-    """What the primitive takes: edges with indices, and an average as a sum with other weights."""
+def weighted_form(
+    gather: Gather, weights: Tensor, reduction: str
+) -> tuple[Gather, Tensor, str, Tensor | None]:
+    """What the primitive takes: edges with indices, and an average as a sum with other weights.
+
+    The last result is for `zero_void`: by segment and head, whether the denominator is 0.
+    """
+    is_void = None
     if reduction in ("mean", "sqrt_n"):
-        weights, reduction = _normalized(gather.of_own_rows(), weights, reduction), "sum"
-    return gather.through_indices(), weights, reduction
+        (weights, is_void), reduction = _normalized(gather.of_own_rows(), weights, reduction), "sum"
+    return gather.through_indices(), weights, reduction, is_void
 
 
-def _normalized(gather: Gather, weights: Tensor, reduction: str) -> Tensor:
+def zero_void(out: Tensor, is_void: Tensor | None) -> Tensor:
+    """The weights of those averages are 0, which an infinite or NaN row would turn into NaN."""
+    if is_void is None:
+        return out
+    width = math.prod(out.shape[1:]) // larger(is_void.shape[1], 1)
+    return out.masked_fill(is_void.unsqueeze(2).expand(-1, -1, width).reshape(out.shape), 0)
+
+
+def _normalized(gather: Gather, weights: Tensor, reduction: str) -> tuple[Tensor, Tensor | None]:
     ids = gather.edges.ids
     is_dropped = ids.unsqueeze(1) < 0 if gather.edges.may_drop else None
     if is_dropped is not None:
         weights = weights.masked_fill(is_dropped, 0)
     totals = gather.reduce(weights if reduction == "mean" else weights.square())
+    is_void = totals == 0
+    if reduction == "sqrt_n":
+        totals = totals.masked_fill(is_void, 1).sqrt()
     # A denominator of zero gives 0, with no gradient.
-    totals = torch.where(totals == 0, torch.inf, totals) if reduction == "mean" else _root(totals)
-    divisors = Spread.op(totals, ids, "sum")
-    return weights / (divisors if is_dropped is None else divisors.masked_fill(is_dropped, 1))
-
-
-def _root(totals: Tensor) -> Tensor:
-    is_zero = totals == 0
-    return torch.where(is_zero, torch.inf, totals.masked_fill(is_zero, 1).sqrt())
+    divisors = Spread.op(torch.where(is_void, torch.inf, totals), ids, "sum")
+    weights = weights / (divisors if is_dropped is None else divisors.masked_fill(is_dropped, 1))
+    # Usually only empty segments are void, and those are 0 already.
+    can_look = is_ordinary(divisors) and divisors.is_cpu and divisors.numel() > 0
+    return weights, None if can_look and divisors.detach().max().item() < math.inf else is_void

@@ -18,6 +18,7 @@ from torch_tfops.segment._edges._gathering import (
     reduce_edges,
     segment_sizes,
     weighted_form,
+    zero_void,
 )
 from torch_tfops.segment._edges._primitives import Gather
 from torch_tfops.segment._edges._sparse_primitives import SparseLookup
@@ -91,10 +92,11 @@ def _sparse(
     gather = _sorted_gather(op, data, indices, segment_ids, num_segments)
     if not sparse_gradient:
         return reduce_weighted(gather, data, weights, reduction)
-    weights = as_heads(gather, data, weights)
+    weights, is_void = as_heads(gather, data, weights), None
     if weights is not None:
-        gather, weights, reduction = weighted_form(gather, weights, reduction)
-    return SparseLookup.op(data, weights, gather.num_segments, *gather.edges, reduction, op)
+        gather, weights, reduction, is_void = weighted_form(gather, weights, reduction)
+    out = SparseLookup.op(data, weights, gather.num_segments, *gather.edges, reduction, op)
+    return zero_void(out, is_void)
 
 
 def _grouped(

@@ -24,7 +24,7 @@ def statistic(
 ) -> Tensor:
     """`weights` come from `as_heads`."""
     if weights is not None:
-        gather, weights, _ = weighted_form(gather, weights, "sum")
+        gather, weights, *_ = weighted_form(gather, weights, "sum")
     if name in ("argmax", "argmin"):
         table = data if weights is None else widened(data)
         best = _extremum(gather, table, weights, name.removeprefix("arg"))

@@ -79,9 +79,11 @@ def _sum(
 ) -> Tensor:
     shape = _row_shape(data, weights)
     table_shape, weight_shape = zip(*[(1, 1), *runs][-2:], strict=True)
-    gather, weights, _ = weighted_form(gather, weights.flatten(1), reduction)
+    gather, weights, _, is_void = weighted_form(gather, weights.flatten(1), reduction)
     table = dtypes.widened(data).reshape(data.shape[0], *table_shape)
     weights = weights.unflatten(1, weight_shape)
     formula = Formula(index_factor=table, edge_factor=weights)
     out = sum_onto("id", formula, gather, *_row_shape(table, weights))
+    if is_void is not None:
+        out = out.masked_fill(is_void.unflatten(1, weight_shape), 0)
     return dtypes.cast(out.reshape(gather.num_segments, *shape), data.dtype)

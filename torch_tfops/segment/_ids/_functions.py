@@ -50,8 +50,8 @@ class Segments:
 
     @property
     def segment_ids(self) -> Tensor:
-        """The id of each row, as int64. Do not change it in place."""
-        return self._ids
+        """A copy of the id of each row, as int64."""
+        return self._ids.clone()
 
     @property
     def num_segments(self) -> int:

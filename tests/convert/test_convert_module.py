@@ -190,6 +190,19 @@ def test_the_command_writes_nothing_for_a_bad_model(command, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_the_command_lists_custom_gradients(command, tmp_path):
+    def function(weight, x):
+        with tf.name_scope("reverse"):
+            return tf.custom_gradient(lambda y: (tf.sin(y), tf.negative))(x * weight)
+
+    save(tmp_path / "saved", function, tf.TensorSpec([None]))
+    printed, failure = command("saved", "first")
+    assert failure is None and "custom gradients: 'reverse/IdentityN'" in printed
+    printed, failure = command("saved", "second", "--true-gradients")
+    assert failure is None and "Their forward ops are differentiated" in printed
+    assert "for inference only" in command("saved", "third", "--training")[1]
+
+
 def test_the_command_takes_a_sample(command, tmp_path):
     with tf.Graph().as_default() as graph:
         tf.reshape(tf.compat.v1.placeholder(tf.float32, [None], "x"), [7], "y")

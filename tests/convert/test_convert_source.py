@@ -96,6 +96,32 @@ def test_shared_layers_and_tied_weights():
     assert module.source.count("= self.shared(") == 2
 
 
+def test_layers_that_differ_in_sizes_share_a_class():
+    x = keras.Input([12])
+    y = layers.Reshape([2, 6], name="second")(layers.Reshape([3, 4], name="first")(x))
+    module = assert_same_model(keras.Model(x, layers.Dense(2)(y)), [torch.randn(2, 12)])
+    assert type(module.first) is type(module.second) and module.second.shape == [2, 6]
+
+
+def test_a_state_dict_keeps_the_names_of_release_2():
+    """Among them are those of constants, even one that a batch norm no longer reads."""
+    keras_2 = pytest.importorskip("tf_keras")
+    x = keras_2.Input([2, 2, 20])
+    y = keras_2.layers.BatchNormalization(scale=False, name="norm")(x)
+    y = keras_2.layers.Lambda(lambda x: x * tf.range(20.0), name="ramp")(y)
+    y = keras_2.layers.Dense(2, name="block/dense")(keras_2.layers.Dropout(0.5)(y))
+    module = convert.from_keras(keras_2.Model(x, y, name="net"), check=False)
+    assert set(module.state_dict()) == {
+        "norm.moving_variance",
+        "block.dense.bias",
+        "norm.beta",
+        "constants.net_norm_Const",
+        "block.dense.kernel",
+        "norm.moving_mean",
+        "constants.net_ramp_range",
+    }
+
+
 def test_scopes_nest_as_they_did_in_tf1(tmp_path):
     v1, prefix = tf.compat.v1, str(tmp_path / "model")
     with tf.Graph().as_default(), v1.Session() as session:

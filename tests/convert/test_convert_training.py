@@ -73,6 +73,16 @@ def test_dropout_follows_the_mode(library):
     assert_dropout_follows_the_mode(module, 0.25)
 
 
+@BOTH_KERASES
+def test_dropout_of_whole_channels(library):
+    model = library.Sequential([library.Input([3, 800]), library.layers.SpatialDropout1D(0.25)])
+    module, x = convert.from_keras(model), torch.ones(5, 3, 800)
+    assert torch.equal(module(x), x)
+    y = module.train()(x)
+    assert (y == y[:, :1]).all() and y.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert float((y == 0).float().mean()) == pytest.approx(0.25, abs=0.04)
+
+
 def test_dropout_that_is_always_on_stays_on():
     x = keras.Input([80])
 
@@ -236,6 +246,13 @@ def test_a_loss_that_cannot_be_converted_raises_only_when_it_is_asked_for():
         module(torch.ones(1, 3), return_loss=True)
 
 
+def test_a_constraint_that_cannot_be_traced_raises_only_when_it_is_asked_for():
+    layer = keras.layers.Dense(2, kernel_constraint=lambda w: np.abs(w.numpy()))
+    module = convert.from_keras(keras.Sequential([keras.Input([3]), layer]), check=False)
+    with pytest.raises(NotImplementedError, match="constraints were left out"):
+        module.apply_constraints()
+
+
 def test_the_true_gradient():
     @tf.custom_gradient
     def clipped(x):
@@ -359,3 +376,19 @@ def test_a_frozen_function_gets_the_names_of_keras(library):
     function = tf.function(lambda x: model(x)).get_concrete_function(tf.TensorSpec([1, 4], "int32"))
     module = convert.from_function(convert_variables_to_constants_v2(function))
     assert parameter_names(module) == {f"net.{x}" for x in by_path(model.trainable_variables)}
+
+
+def test_unnamed_constants_are_told_apart_by_their_values():
+    random = np.random.default_rng(0)
+    kernel = random.normal(size=[64, 40]).astype("float16").astype("float32")
+    basis = np.cos(np.outer(np.arange(40), np.arange(64)) * 0.0123 + np.arange(64)).astype(
+        "float32"
+    )
+    bands = np.triu(np.tril(random.random([64, 64]), 1)).astype("float32")
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [None, 64], "x") * random.random(64).astype("float32")
+        with tf.name_scope("layer"):
+            y = x @ kernel + random.normal(size=40).astype("float32")
+        tf.identity(tf.tanh(y) @ basis @ bands, "result")
+    module = convert.from_graph_def(graph.as_graph_def(), "x", "result")
+    assert parameter_names(module) == {"layer.kernel", "layer.bias"}

@@ -44,8 +44,11 @@ class ConvertedModule(torch.nn.Module):
 
 
 def _reduce_layer(layer: Any) -> tuple[Any, ...]:
-    source = sys.modules[layer.__module__]._Converted.source
-    return ConvertedModule._empty_layer, (source, type(layer).__name__), layer.__getstate__()
+    kind, state = type(layer), layer.__getstate__()
+    converted = getattr(sys.modules.get(kind.__module__), "_Converted", None)
+    if converted is None:  # the user's own subclass
+        return object.__new__, (kind,), state
+    return ConvertedModule._empty_layer, (converted.source, kind.__name__), state
 
 
 def _run(source: str) -> Any:

@@ -106,14 +106,22 @@ def _dropout(node: Node, used_by: Users, keeps_draws: bool) -> None:
         if list(terms.values()) != [1] or not 0 < rate < 1 or ("rate" in found and shift):
             continue
         draw: Any = next(iter(terms))
-        if draw.node.op != "RandomUniform" or not is_shape_of(draw.node.inputs[0], x):
-            continue
         is_zero = "zero" not in found or found["zero"].equals(0)
         scale = 1 / (1 - rate) if "factor" in found else 1 - rate
-        if is_zero and _are_close(_as_number(other), scale) and _feeds_only(draw, node, used_by):
-            if keeps_draws:
-                return become(draw.node, "_DropoutDraw", [x], rate=_shortest(rate))
-            return become(node, "_Dropout", [x], rate=_shortest(rate))
+        if draw.node.op != "RandomUniform" or not (
+            is_zero and _are_close(_as_number(other), scale)
+        ):
+            continue
+        if not _feeds_only(draw, node, used_by):
+            continue
+        [shape] = draw.node.inputs
+        if is_shape_of(shape, x) and keeps_draws:
+            become(draw.node, "_DropoutDraw", [x], rate=_shortest(rate))
+        elif is_shape_of(shape, x):
+            become(node, "_Dropout", [x], rate=_shortest(rate))
+        elif "rate" in found and not keeps_draws:  # which draws the same numbers as before
+            become(node, "_DropoutOfShape", [x, shape], rate=_shortest(rate))
+        return
 
 
 def _feeds_only(x: Output, end: Node, used_by: Users) -> bool:

@@ -55,13 +55,13 @@ def _known(x: Output) -> Any:
 
 
 def draws_noise(root: Region) -> bool:
-    return any("Random" in node.op or node.op == "_Dropout" for node in walk(root))
+    return any("Random" in node.op or "Dropout" in node.op for node in walk(root))
 
 
 def is_for_training(root: Region) -> bool:
     """Whether it has dropout, or a batch norm that takes the statistics of the batch."""
     return any(
-        node.op in ("_Dropout", "_DropoutDraw", "_BatchNormTraining")
+        node.op.startswith(("_Dropout", "_BatchNormTraining"))
         or is_batch_norm_in_training(node)
         or ("Random" in node.op and "dropout" in node.name.lower())
         or (node.op.startswith("Assign") and "moving_" in _variable_name(node))

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_tfops.convert._graph import (
@@ -52,10 +53,19 @@ _REARRANGING = (
     *("Reshape", "ExpandDims", "Squeeze", "Transpose", "Cast", "Split", "SplitV", "Unpack"),
     *("StridedSlice", "Slice", "Concat", "ConcatV2", "Pack", "FakeQuantWithMinMaxVars"),
 )
+_LARGE_PRIME = 2**31 - 1  # whose multiples scatter over any tensor
 _PASSING = "Identity", "Enter", "RefEnter", "Switch", "RefSwitch"
 _WEIGHT = re.compile(r"kernel|weight|bias|gamma|beta|embedding|(^|[/_])[wbu]\d*(_\d+)*$", re.I)
 _STATISTIC = re.compile(r"(moving|running|pop\w*)_?(mean|var|std)|(^|/)(mean|var\w*ce)$", re.I)
-_READ = re.compile(r"(/[^/]+)?/ReadVariableOp(_\d+)?(/resource)?$|/embedding_lookup(_\d+)?/\d+$")
+_DESIGNED = re.compile("stft|dft|fft|dct|fourier|mel_|cqt|sobel|blur|anchor|prior", re.I)
+_READ = re.compile(r"/ReadVariableOp(_\d+)?(/resource)?$|/embedding_lookup(_\d+)?/\d+$")
+# The end of a name that tells only of ops, not of a layer. Folding gives a constant such a name.
+_OPS = re.compile(
+    r"(/(MatMul|BiasAdd|Conv\dD|Cast|Tensordot|[eE]insum|batchnorm|convolution|depthwise|ExpandDims"
+    r"|Reshape|Squeeze|[tT]ranspose|FusedBatchNorm\w*|[mM]ul|[aA]dd|[sS]ub|Neg|split|while|GatherV2"
+    r"|strided_slice|unstack|concat|\w*PartitionedCall|input/|Shape|[rR]ead|[^/]*__cf__[^/]*)"
+    r"(_\d+)*)+$"
+)
 # The names that TensorFlow makes up for an op's operand, or for a constant that it has folded.
 _MADE_UP = re.compile(
     r"(^|/)((const|unknown|\d+)(_\d+)?|(matmul|add|mul|sub|\w*div)\w*/[abxy]|conv\w*/filter"
@@ -114,19 +124,23 @@ class _Finder:
 
     def _is_weight(self, node: Node, use: tuple[Node, str] | None) -> bool:
         value = node.attrs["value"]
-        if node.name in self.were_read or _READ.search(node.name):
+        if node.name in self.were_read:
             return value.ndim > 0 or use is not None
         if use is None or value.ndim == 0:
             return False
         (user, role), last = use, node.name.rpartition("/")[2]
         is_named = bool(_WEIGHT.search(last) or _STATISTIC.search(last))
         is_named = is_named and not _MADE_UP.search(node.name)
+        # Where reads are left, any other constant is the author's own, unless it was folded.
+        may_be_learned = not self.were_read or bool(_OPS.search(node.name))
+        may_be_learned = may_be_learned and not _DESIGNED.search(node.name)
         if user.op in _BY_CHANNEL:
             is_vector = value.numel() == max(value.shape) == value.shape[-1]
-            is_named = is_named or (not self.were_read and _looks_learned(value))
-            return is_named and is_vector and self._follows_weight(user)
-        if is_named or self.were_read:
-            return is_named or ("__cf__" in node.name and _looks_learned(value))
+            is_likely = is_named or (may_be_learned and _looks_learned(value))
+            is_in_layer = "batchnorm" in node.name or self._follows_weight(user)
+            return is_likely and is_vector and is_in_layer
+        if is_named or not may_be_learned:
+            return is_named
         if role in ("bias", *_NORM.values()):
             return self._follows_weight(user) if role == "bias" else len(value.unique()) > 1
         return value.ndim > 1 and _looks_learned(value)
@@ -143,16 +157,24 @@ class _Finder:
         return any(node.name in self.found for node in sources)
 
     def _variable(self, node: Node, use: tuple[Node, str] | None, used_by: Users) -> Variable:
-        name, role = node.name.removesuffix("/read"), use[1] if use else "weight"
-        if _READ.search(name):
-            # Keras's own scopes, such as `batchnorm`, are not part of a variable's name.
-            scope = re.sub(r"/(batchnorm|Tensordot|convolution|Conv1D)$", "", _READ.sub("", name))
-            name = f"{scope}/{role}" if scope else role
+        name, role = node.name, use[1] if use else "weight"
+        if _READ.search(name) or _OPS.search(name):
+            name = self._in_layer(_READ.sub("", name), role)
         elif _MADE_UP.search(name):
             user = use[0] if use else next(filter(None, used_by[node[0]]), node)
-            name = f"{user.name.rpartition('/')[0] or user.name}/{role}"
+            name = self._in_layer(user.name.rpartition("/")[0] or user.name, role)
         is_statistic = role.startswith("moving") or _STATISTIC.search(name)
         return Variable(self.names.fresh(name), node.attrs["value"], not is_statistic)
+
+    def _in_layer(self, op: str, role: str) -> str:
+        """Keras's name for the weight that has this role, in the layer of that op."""
+        # A layer `conv1d_2` may hold a scope `conv1d`.
+        scope = re.sub(r"(^|/)(\w+?)(_\d+)?/\2$", r"\1\2\3", _OPS.sub("", op))
+        if role == "kernel" and f"{scope}/depthwise_kernel" in self.names.counts:
+            role = "pointwise_kernel"
+        elif f"{scope}/{role}" in self.names.counts and re.search("lstm|gru|rnn", scope):
+            role = f"recurrent_{role}"
+        return f"{scope}/{role}"
 
 
 def _is_float(x: Output) -> bool:
@@ -175,22 +197,20 @@ def _uses(x: Output, used_by: Users, computed: set[Node]) -> Iterator[tuple[Node
     """The ops that take a constant as a weight, with its role there."""
     for user in filter(None, used_by.get(x, ())):
         if role := _ROLES.get(user.op, {}).get(user.inputs.index(x)) or _BY_CHANNEL.get(user.op):
-            yield user, role
+            yield user, "depthwise_kernel" if user.attrs.get("is_depthwise") else role
         elif user not in computed or (user.op in ("Reshape", "Cast") and user.inputs[0] == x):
             for output in user.outputs:
                 yield from _uses(output, used_by, computed)
 
 
 def _looks_learned(value: Tensor) -> bool:
-    """Designed filters repeat their values, but for the sign. Learned ones hardly ever do."""
-    flat = value.flatten()
-    sample = flat[:: max(len(flat) // 4096, 1) | 1][:8192].abs().float()
-    if (
-        bool((sample * 16 == (sample * 16).round()).all())
-        or float((sample == 0).sum()) > len(sample) / 2
-    ):
-        return False
-    return len(sample.unique()) > 0.75 * len(sample)
+    """Learned values hardly repeat, and are mostly small. A sinusoid's are mostly near its peak."""
+    sizes = value.flatten().abs().float()
+    # Few enough that values which were stored as float16 still differ.
+    sample = sizes[torch.arange(min(len(sizes), 256), device="cpu") * _LARGE_PRIME % len(sizes)]
+    is_round = bool((sample * 16 == (sample * 16).round()).all())
+    is_sinusoid = value.ndim > 1 and len(sample) == 256 and sample.mean() > 0.58 * sample.max()
+    return not (is_round or is_sinusoid) and len(sample.unique()) > 0.75 * len(sample)
 
 
 def demote_recurrent_state(root: Region) -> None:

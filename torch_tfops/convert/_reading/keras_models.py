@@ -20,7 +20,7 @@ NOT_LAYERS = "TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer", "InstanceMeth
 def keras_model(model: Any, training: bool, input_signature: Sequence[Any] | None) -> Model:
     if not (callable(model) and hasattr(model, "trainable_variables")):
         raise TypeError(f"convert: expected a Keras model, got {type(model).__name__}")
-    if not all(isinstance(_unwrapped(x), tf.Variable) for x in model.variables):
+    if not all(isinstance(_unwrapped(x), tf.Variable) for x in _weights(model)):
         raise ValueError("convert: Keras must run on TensorFlow: set KERAS_BACKEND=tensorflow")
     nest = _specs_of(model) if input_signature is None else input_signature
     if isinstance(nest, (list, tuple)) and len(nest) == 1:
@@ -40,10 +40,14 @@ def keras_model(model: Any, training: bool, input_signature: Sequence[Any] | Non
         others, why_one_mode = [], "it returns other results in its other mode"
     found.training, found.why_one_mode = training, why_one_mode
     found.other_mode = others[0] if others else None
-    found.methods = {
-        LOSS_METHOD: _weight_loss(traces, [found, *others]),
-        CONSTRAINTS_METHOD: _constraints(model, variables),
-    }
+    if failures := [trace.loss_failure for trace in traces if trace.loss_failure]:
+        found.left_out[LOSS_METHOD] = failures[0]
+    else:
+        found.methods[LOSS_METHOD] = _weight_loss(traces, [found, *others])
+    try:
+        found.methods[CONSTRAINTS_METHOD] = _constraints(model, variables)
+    except Exception as error:  # from the user's own constraint
+        found.left_out[CONSTRAINTS_METHOD] = _untraceable(error)
     found.layer_types = _layer_types(model)
     found.arguments = _named_arguments(model, nest, input_signature is None, found.arguments)
     return found
@@ -55,15 +59,12 @@ class _Trace:
     def __init__(self, model: Any, nest: Any, training: bool) -> None:
         self.model, self.nest, self.training = model, nest, training
 
+        self.loss_failure: str | None = None
+        self.other_loss: str | None = None
+
         def call(*values: Any) -> Any:
             results = self.call(*values)
-            terms = [tf.convert_to_tensor(x) for x in getattr(model, "losses", ())]
-            inputs = {x.op for x in tf.nest.flatten(values, expand_composites=True)}
-            of_weights = [x for x in terms if _is_of_weights_alone(x, inputs)]
-            others = [x for x in terms if not any(x is y for y in of_weights)]
-            self.count = len(of_weights)
-            self.weight_loss, self.other_loss = _total(of_weights), _total(others)
-            self.whole_loss = _total(terms)
+            self._sum_losses(values)
             return results
 
         with right_on_free_lengths(model):
@@ -72,8 +73,24 @@ class _Trace:
     def call(self, *values: Any) -> Any:
         return self.model(tf.nest.pack_sequence_as(self.nest, values), training=self.training)
 
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def _sum_losses(self, values: Any) -> None:
+        inputs = {x.op for x in tf.nest.flatten(values, expand_composites=True)}
+        try:
+            terms = [tf.convert_to_tensor(x) for x in getattr(self.model, "losses", ())]
+            of_weights = [x for x in terms if _is_of_weights_alone(x, inputs)]
+            others = [x for x in terms if not any(x is y for y in of_weights)]
+            self.weight_loss, self.whole_loss = _total(of_weights), _total(terms)
+            self.count, self.other_loss = len(of_weights), _total(others)
+        except Exception as error:  # from the user's own regulariser
+            self.loss_failure = _untraceable(error)
+
     def as_model(self, variables: dict[int, Variable]) -> Model:
         return replace(function(self.concrete, variables, self.call), loss=self.other_loss)
+
+
+def _untraceable(error: Exception) -> str:
+    return f"TensorFlow cannot trace them: {type(error).__name__}"
 
 
 def _total(terms: list[Any]) -> str | None:
@@ -148,8 +165,13 @@ def _variables(model: Any) -> dict[int, Variable]:
             as_torch(_unwrapped(x).numpy()),
             id(x) in trainable,
         )
-        for x in model.variables
+        for x in _weights(model)
     }
+
+
+def _weights(model: Any) -> list[Any]:
+    """Keras 2 also lists the handlers of its lookup tables as variables."""
+    return [x for x in model.variables if hasattr(x, "assign")]
 
 
 def _layer_types(model: Any) -> dict[str, str]:

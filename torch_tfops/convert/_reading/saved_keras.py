@@ -5,6 +5,7 @@ configuration. The graph of a mode is the signature's graph, with a call of that
 """
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -148,10 +149,9 @@ class _Signature:
         self.arguments = [self.call.input[params.index(x)] for x in calls[0].input if x in params]
         self.nodes = objects.nodes() | dict(zip(bound, self.call.input[count:], strict=True))
         # With the model's name before them, nodes have the same names as in the signature.
-        scopes = [
-            x.name.partition("/")[0] for x in self.index.functions[name].node_def if "/" in x.name
-        ]
-        self.scope = max(scopes, key=scopes.count, default="model")
+        nodes = self.index.functions[name].node_def
+        scopes = Counter(x.name.partition("/")[0] for x in nodes if "/" in x.name)
+        self.scope = max(scopes, key=scopes.__getitem__, default="model")
 
     def in_mode(self, training: bool) -> Model:
         meta_graph = copied(self.model.reference.meta_graph)

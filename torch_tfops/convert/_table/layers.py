@@ -9,12 +9,20 @@ from torch_tfops.convert._table.normalization import normalize_batch
 from torch_tfops.convert._table.registry import op
 from torch_tfops.convert._table.state import assign
 
-DRAWING = "_Dropout", "_DropoutDraw"  # these are never folded
+DRAWING = "_Dropout", "_DropoutDraw", "_DropoutOfShape"  # these are never folded
 
 
 @op("_Dropout")
 def dropout(x: Tensor, *, rate: float) -> Tensor:
     return functional.dropout(x, rate)
+
+
+@op("_DropoutOfShape")
+@helper
+def broadcast_dropout(x: Tensor, mask_shape: list[int], *, rate: float) -> Tensor:
+    """One mask of that shape broadcasts over `x`, so whole channels or examples are dropped."""
+    is_kept = torch.rand(mask_shape, dtype=x.dtype, device=x.device) >= rate
+    return torch.where(is_kept, x / (1 - rate), 0.0)
 
 
 @op("_DropoutDraw")

@@ -12,7 +12,7 @@ from torch_tfops.convert._writing.expressions import literal
 from torch_tfops.convert._writing.layers import Layer
 
 # These become arguments of the constructor, so that many layers share one class.
-_OPTIONS = "strides", "padding", "dilations"
+_OPTIONS = "strides", "padding", "dilations", "rate", "shape"
 
 
 class Attributes:
@@ -32,21 +32,20 @@ class Attributes:
         self.options: dict[str, str] = {}
         self.has_anchor = False
 
+    def is_copied(self, path: str) -> bool:
+        """Whether it is a small constant, of which each layer has its own copy."""
+        return path in self.state.items and self.state.items[path].label is not None
+
     def spelled(self, path: str) -> str:
-        item = self.state.items.get(path)
-        if item is None or item.label is None:
+        if not self.is_copied(path):
             return f"self.{self._relative(path)}"
+        item = self.state.items[path]
         if (source := _as_source(item.value)) not in self.constants:
-            self.constants[source] = self.fresh(item.label)
+            self.constants[source] = self.fresh(str(item.label))
         return f"self.{self.constants[source]}"
 
     def option(self, key: str, value: Any) -> str | None:
-        if (
-            key not in _OPTIONS
-            or not self.layer.path
-            or self.layer.children
-            or not _is_plain(value)
-        ):
+        if key not in _OPTIONS or not self.layer.is_simple or not _is_plain(value):
             return None
         if key not in self.options and self.fresh(key) == key:
             self.options[key] = literal(value)
@@ -66,10 +65,9 @@ class Attributes:
     def constructor(self) -> tuple[dict[str, str], list[str]]:
         """Its arguments, with their values for this layer, and its statements."""
         arguments, lines = {}, []
+        if self.has_anchor and not self.layer.path:
+            lines.append("# `.to()` moves an empty anchor, which gives the device and float dtype.")
         if self.has_anchor:
-            lines.append(
-                "# `.to()` moves this empty tensor, which gives the device and float dtype."
-            )
             lines.append(_literal_buffer(ANCHOR, f"torch.zeros(0, dtype={self.dtype})"))
         for name, (value, is_parameter, is_literal, _) in self.weights.items():
             if is_literal:
@@ -91,7 +89,11 @@ class Attributes:
 
 
 def _is_plain(value: Any) -> bool:
-    return all(map(_is_plain, value)) if isinstance(value, list) else isinstance(value, (int, str))
+    return (
+        all(map(_is_plain, value))
+        if isinstance(value, list)
+        else isinstance(value, (int, float, str))
+    )
 
 
 def _literal_buffer(name: str, source: str) -> str:

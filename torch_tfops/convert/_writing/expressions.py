@@ -55,6 +55,10 @@ class Speller:
             return self.named(value) or self.call(value)
         if isinstance(value, dict):
             return f"{{{', '.join(f'{self.value(k)}: {self.value(x)}' for k, x in value.items())}}}"
+        # A shape whose sizes are fixed, but for that of the batch.
+        is_shape = isinstance(value, list) and len(value) > 1 and _is_size(value[0])
+        if is_shape and (sizes := self.option("shape", value[1:])):
+            return f"[{self.value(value[0])}, *{sizes}]"
         if isinstance(value, (list, tuple)):
             items = ", ".join(map(self.value, value))
             if hasattr(value, "_fields"):
@@ -98,6 +102,10 @@ class Speller:
             self.preamble.need("collections")
             self.preamble.definitions[name] = f"{name} = collections.namedtuple({title}, {fields})"
         return tuples[type(value)]
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, fx.Node) and value.target == "size"
 
 
 def literal(value: Any) -> str:

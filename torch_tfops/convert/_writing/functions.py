@@ -69,9 +69,11 @@ class Function:
         return [line for statement in self.statements for line in statement.lines]
 
     def _parameter(self, key: Key, taken: set[str]) -> str:
+        if isinstance(key, str):
+            return self.variables.setdefault(key, self.names.fresh(key.rpartition(".")[2]))
         if self.call.layer.path:
             return self._allocate(key)
-        wanted = str(key if isinstance(key, str) else key.target)
+        wanted = str(key.target)
         name = self.variables[key] = wanted + "_" * (wanted in taken)
         self.names.counts[name] = 0
         if name == "x":  # which would otherwise be missing among the variables
@@ -84,9 +86,12 @@ class Function:
 
     def _named(self, x: Key) -> str | None:
         key = self._key(x)
-        if key not in self.variables and isinstance(key, str):
-            return self.attributes.spelled(key)
-        return self.variables.get(key)
+        if key in self.variables or not isinstance(key, str):
+            return self.variables.get(key)
+        container, _, name = key.partition(".")
+        if container in self.variables and not self.attributes.is_copied(key):
+            return f"{self.variables[container]}.{name}"
+        return self.attributes.spelled(key)
 
     def _reads(self, step: Step) -> Iterator[Key]:
         """The variables that a step uses. A call uses whatever its functions close over."""

@@ -16,6 +16,8 @@ from torch import fx
 from torch_tfops.convert._recording import define
 from torch_tfops.convert._state import State, identifier
 
+_MOST_SIMPLE_STEPS = 16
+
 Key = fx.Node | str  # a value: the node that computes it, or the path of an attribute
 
 
@@ -25,6 +27,12 @@ class Layer:
     scope: str  # its name in TensorFlow
     children: dict[str, "Layer"] = field(default_factory=dict)
     calls: dict[bool, list["Call"]] = field(default_factory=dict)  # by the value of `training`
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether it is a layer of a few ops, as most of Keras's are."""
+        sizes = [len(call.steps) for calls in self.calls.values() for call in calls]
+        return not self.children and 0 < max(sizes, default=0) <= _MOST_SIMPLE_STEPS
 
 
 @dataclass(eq=False)
@@ -91,12 +99,9 @@ class Tree:
             for name, run in itertools.groupby(nodes, lambda node: _name_at(node, len(scope)))
         ]
         paths = [name and self._path_called(name, run, owner) for name, run in runs]
-        # An RNN's cell is no call if its weights are also used inside the loop beside it.
-        loops = [
-            run for (_, run), path in zip(runs, paths, strict=True) if not path and _loops(run)
-        ]
-        looped = {x for run in loops for path in self._variables(run) for x in _parents(path)}
-        paths = [None if path in looped else path for path in paths]
+        if any(_loops(run) for (_, run), path in zip(runs, paths, strict=True) if not path):
+            # Outside its loop, an RNN's cell only prepares its weights, or takes a trial step.
+            paths = [None if path and "cell" in self.scopes[path] else path for path in paths]
         is_beside_layers = any(paths) or (bool(self.known) and self._is_model(owner))
         steps: list[fx.Node | Call] = []
         for (name, run), path in zip(runs, paths, strict=True):
@@ -128,8 +133,13 @@ class Tree:
         return [x for x in paths if x not in self.state.items or not self.state.items[x].label]
 
     def _variables(self, nodes: list[fx.Node]) -> list[str]:
-        others = {self.state.modules.get((name,)) for name in ("constants", "seeds")}
-        return [path for path in self._attributes(nodes) if path.partition(".")[0] not in others]
+        return [path for path in self._attributes(nodes) if path == self._holder(path)]
+
+    def _holder(self, path: str) -> str:
+        """What a layer is given in order to read an attribute: for constants, their container."""
+        container = path.partition(".")[0]
+        is_constant = container in (self.state.modules.get((x,)) for x in ("constants", "seeds"))
+        return container if is_constant else path
 
     def _path_called(self, name: str, run: list[fx.Node], owner: Layer) -> str | None:
         """The layer below `owner` that has this name, and whose variables the nodes use."""
@@ -160,7 +170,8 @@ class Tree:
         own = set(all_nodes(run))
         read = {x for node in own for x in node.all_input_nodes if x.op != "get_attr"} - own
         foreign = [x for x in self._attributes(run) if not is_within(x, layer.path)]
-        params = [*sorted(read, key=self.places.__getitem__), *foreign]
+        held = dict.fromkeys(map(self._holder, foreign))
+        params = [*sorted(read, key=self.places.__getitem__), *held]
         results = [node for node in run if not own.issuperset(node.users)]
         call = Call(layer, params, self._steps(run, scope, layer), results)
         layer.calls.setdefault(self.mode, []).append(call)

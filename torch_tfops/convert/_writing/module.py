@@ -29,6 +29,15 @@ _HEADER = '''\
 
 from __future__ import annotations
 '''
+_TITLES = {
+    **{op: op for op in ("Conv2D", "Conv3D")},
+    **{op: "BatchNormalization" for op in ("FusedBatchNorm", "FusedBatchNormV3", "_Normalize")},
+    "DepthwiseConv2dNative": "DepthwiseConv2D",
+    "Conv2DBackpropInput": "Conv2DTranspose",
+    "Conv3DBackpropInputV2": "Conv3DTranspose",
+    "_LayerNorm": "LayerNormalization",
+    "_Product": "Dense",
+}
 _DOCSTRINGS = {
     LOSS_METHOD: "The sum of the loss terms that depend on the weights alone.",
     CONSTRAINTS_METHOD: "Constrains the weights in place. Call it after each optimiser step.",
@@ -156,12 +165,21 @@ class _File:
         if lines or children:
             lines = ["super().__init__()", *lines, *children]
             methods.insert(0, _method("__init__", list(arguments), lines))
-        title, code = self.tree.kind(layer.scope), _joined(methods)
-        key = title or "", *code
+        title, code = self._title(layer), _joined(methods)
+        key = title, *code
         if key not in self.class_of:
-            name = self.class_of[key] = self._class_name(title or _as_title(layer.scope), code)
+            name = self.class_of[key] = self._class_name(title, code)
             self.classes[name] = _class(name, code)
         return f"{self.class_of[key]}({', '.join(f'{k}={x}' for k, x in arguments.items())})"
+
+    def _title(self, layer: Layer) -> str:
+        """Keras's class, or the one that its main op suggests, or else its name."""
+        steps = [step for calls in layer.calls.values() for step in calls[0].steps]
+        ops = {x.meta["op"] for x in steps if isinstance(x, fx.Node)} & _TITLES.keys()
+        titles = {_TITLES[op] for op in ops}
+        is_clear = len(titles) == 1 and layer.is_simple and self.weights[layer.path]
+        guess = titles.pop() if is_clear else _as_title(layer.scope)
+        return self.tree.kind(layer.scope) or guess
 
     def _class_name(self, title: str, code: list[str]) -> str:
         """A second `Dense` that ends in a ReLU is a `DenseRelu`."""

@@ -175,6 +175,15 @@ def test_rounding_is_no_mismatch():
         convert.from_function(tf.function(chaotic, [tf.TensorSpec([200])]))
 
 
+def test_a_gradient_that_is_all_rounding_is_no_mismatch():
+    layers = (
+        keras.layers.Dense(3, dtype="mixed_bfloat16"),
+        keras.layers.BatchNormalization(dtype="mixed_bfloat16"),
+    )
+    module = convert.from_keras(keras.Sequential([keras.Input([16, 2]), *layers]))
+    assert module(torch.ones(1, 16, 2)).dtype == torch.bfloat16
+
+
 def test_it_changes_nothing():
     layers = keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)
     model = keras.Sequential([keras.Input([8]), *layers])

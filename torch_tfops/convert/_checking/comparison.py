@@ -1,5 +1,6 @@
 """Searches for a sample that would show a wrong result, and compares the module on it."""
 
+import contextlib
 import copy
 import itertools
 import re
@@ -30,7 +31,7 @@ from torch_tfops.convert._signature import nested
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2  # as shares of a result's largest value
 _GRADIENT_TOLERANCE, _HALF_GRADIENT_TOLERANCE = 2e-2, 2e-1  # as shares of a gradient's norm
 _LEAST_VARIATION = 3  # in tolerances
-_ROUNDING_MARGIN = 10  # times what TensorFlow's own result moves by, when its input is nudged
+_ROUNDING_MARGIN = 10  # times what TensorFlow's own result moves by, when it is nudged
 _MOST_TRIALS = 8  # of samples that TensorFlow accepts, and whose results are not empty
 _BLIND_TO_VALUES = "Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"
 # The sizes of what these return may depend on values.
@@ -84,7 +85,7 @@ def compare(
         ready = None
         if cut is not None:
             try:
-                cut.check(own, given, folder)
+                whole_error = cut.check(own, given, folder)
                 ready = cut.samples(given)
             except NoSampleError as error:
                 return [Verdict(None, str(error).replace("convert: found", "there is"))]
@@ -93,6 +94,9 @@ def compare(
         for mode, single in modes.items():
             proven = [x.samples for x in verdicts if x.samples]
             verdicts.append(_Comparison(single, own, state, mode).judge(given, ready, proven))
+        if cut is not None:
+            note = f"Run in turn, the parts match the original model, to {whole_error:.1g}"
+            verdicts[0].notes.append(note)
         return verdicts
 
 
@@ -187,13 +191,16 @@ class _Comparison:
         sources = ancestors([result.node], lambda node: node.op not in _BLIND_TO_VALUES)
         return not sources.isdisjoint(self.root.params)
 
-    def _reset(self) -> None:
+    def _reset(self, nudge: int = 0) -> None:
         with torch.no_grad():
             for name, tensor in _tensors_of(self.module).items():
-                tensor.copy_(self.state[name])
+                is_moved = nudge and tensor.requires_grad
+                tensor.copy_(
+                    samples.nudged(self.state[name], nudge) if is_moved else self.state[name]
+                )
 
-    def _call(self, sample: Sample) -> dict[int, Tensor]:
-        self._reset()
+    def _call(self, sample: Sample, nudge: int = 0) -> dict[int, Tensor]:
+        self._reset(nudge)
         torch.default_generator.manual_seed(0)
         results = self.module(*nested(self.reference.arguments, sample).values())
         return dict(_leaves(self.structure, results))
@@ -207,19 +214,18 @@ class _Comparison:
             raise self._mismatch(self._first_difference(sample, error)) from error
         errors = {place: result_error(x, wanted[place]) for place, x in found.items()}
         suspects = [x for x in errors if errors[x] > self.tolerance * is_float(wanted[x])]
-        if suspects:
-            try:
-                nearby = [self.reference.results(samples.nudged(sample, x)) for x in (1, -1)]
-            except REFUSALS:
-                nearby = [wanted]
-            for place in suspects:
-                noise = max(result_error(x[place], wanted[place]) for x in nearby)
-                if errors[place] > _ROUNDING_MARGIN * noise:
-                    how = _difference(found[place], wanted[place])
-                    cause = self._first_difference(sample)
-                    raise self._mismatch(f"The result {self.labels[place]!r} {how}. {cause}")
+        noise = [0.0] * len(wanted)
+        with contextlib.suppress(*REFUSALS):
+            noise = self.reference.rounding_errors(sample) if suspects else noise
+        for place in suspects:
+            if errors[place] > _ROUNDING_MARGIN * noise[place]:
+                how, cause = (
+                    _difference(found[place], wanted[place]),
+                    self._first_difference(sample),
+                )
+                raise self._mismatch(f"The result {self.labels[place]!r} {how}. {cause}")
         worst = max(errors.values(), default=0.0)
-        return worst if worst <= self.tolerance else None
+        return worst if worst <= _LEAST_VARIATION * self.tolerance else None
 
     def _compare_gradients(self, group: list[Sample], verdict: Verdict) -> None:
         """A kink spoils one sample, but a wrong rule spoils them all."""
@@ -240,7 +246,7 @@ class _Comparison:
                 verdict.gradient_error = errors[name]
                 return
         # The sensitivity is the same on both sides, and the module's is the easier to measure.
-        (_, grad), (_, nearby) = ours[name], self._gradients(samples.nudged(sample, 1))[0][name]
+        (_, grad), (_, nearby) = ours[name], self._gradients(sample, nudge=1)[0][name]
         noise = float(((nearby - grad).norm() / grad.norm()).nan_to_num(0, 0))
         if errors[name] > _ROUNDING_MARGIN * noise:
             raise self._mismatch(
@@ -248,10 +254,14 @@ class _Comparison:
             )
         verdict.notes.append("The gradients are too sensitive to rounding to be compared")
 
-    def _gradients(self, sample: Sample) -> tuple[dict[str, Any], dict[int, Tensor]]:
+    def _gradients(
+        self, sample: Sample, nudge: int = 0
+    ) -> tuple[dict[str, Any], dict[int, Tensor]]:
         """By name, each float input and parameter with its gradient; and the results' gradients."""
         inputs = [
-            x.clone().requires_grad_() if x is not None and x.is_floating_point() else x
+            samples.nudged(x, nudge).requires_grad_()
+            if x is not None and x.is_floating_point()
+            else x
             for x in sample
         ]
         leaves = {
@@ -263,7 +273,7 @@ class _Comparison:
         self._reset()
         values = [x.detach().clone() for x in leaves.values()]
         with torch.enable_grad():
-            results = {k: x for k, x in self._call(inputs).items() if x.is_floating_point()}
+            results = {k: x for k, x in self._call(inputs, nudge).items() if x.is_floating_point()}
             generator = torch.Generator().manual_seed(0)
             upstream = {
                 place: torch.randn(x.shape, generator=generator).to(x.dtype)
@@ -284,7 +294,7 @@ class _Comparison:
         known = {fingerprint(value) for value, _ in ours.values()}
         errors: dict[str, float | None] = {}
         for theirs in self.reference.gradients(sample, upstream, lambda x: fingerprint(x) in known):
-            errors = gradient_errors(ours, theirs) | errors
+            errors = gradient_errors(ours, theirs, min(10 * self.tolerance, 0.1)) | errors
             if errors.keys() == ours.keys():
                 break
         return {name: error for name, error in errors.items() if error is not None}

@@ -45,18 +45,21 @@ def fingerprint(value: Any) -> int:
 
 
 def gradient_errors(
-    ours: Mapping[str, tuple[Tensor, Tensor]], theirs: list[tuple[Tensor, Tensor | None]]
+    ours: Mapping[str, tuple[Tensor, Tensor]],
+    theirs: list[tuple[Tensor, Tensor | None]],
+    smallest_share: float,
 ) -> dict[str, float | None]:
     """By name, a share of the gradient's norm, or None if TensorFlow gives no gradient.
 
     Both hold values with their gradients. One of ours for which they have no value is left out.
+    A norm counts as at least `smallest_share` of the largest.
     """
     peers: dict[int, list[tuple[Tensor, Tensor | None]]] = {}
     for value, grad in theirs:
         peers.setdefault(fingerprint(value), []).append((value, grad))
     # A gradient that is 0 in theory, as that of a bias before a batch norm, is all rounding.
     norms = [float(x.double().nan_to_num(0, 0, 0).norm()) for _, x in theirs if x is not None]
-    floor = max(1e-3 * max(norms, default=0), _SMALLEST_NORM)
+    floor = max(smallest_share * max(norms, default=0), _SMALLEST_NORM)
     errors: dict[str, float | None] = {}
     for name, (value, grad) in ours.items():
         candidates = []

@@ -13,7 +13,8 @@ import tensorflow as tf
 import torch
 from torch import Tensor
 
-from torch_tfops.convert._checking.samples import Sample
+from torch_tfops.convert._checking.errors import result_error
+from torch_tfops.convert._checking.samples import Sample, nudged
 from torch_tfops.convert._graph import Node, Region, ancestors, walk
 from torch_tfops.convert._model import Model
 from torch_tfops.convert._passes.seeds import RANDOM
@@ -65,6 +66,22 @@ class _Bounded(Interpreter):
         return super()._node(node, inputs)
 
 
+class _Nudging(Interpreter):
+    """Moves the weights by a rounding error."""
+
+    def __init__(self, draws: Log, sign: int) -> None:
+        super().__init__(draws)
+        self.sign = sign
+
+    def _node(self, node: Node, inputs: list[Any]) -> list[Any]:
+        results = super()._node(node, inputs)
+        if node.op == "_Variable" and results[0].dtype.is_floating:
+            results[0].assign(as_tensorflow(nudged(as_torch(results[0]), self.sign)))
+        elif node.op == "Const" and results[0].dtype.is_floating and results[0].ndim > 1:
+            return [as_tensorflow(nudged(as_torch(results[0]), self.sign))]
+        return results
+
+
 class Reference:
     def __init__(self, model: Model, root: Region) -> None:
         self.model, self.root = model, root
@@ -85,6 +102,17 @@ class Reference:
             return list(map(as_torch, self.model.run(_as_inputs(sample))))
         found = Interpreter(self._draws(sample)).region(self.root, _as_inputs(sample))
         return list(map(as_torch, found))
+
+    def rounding_errors(self, sample: Sample) -> list[float]:
+        """How far TensorFlow's own results move, if inputs and weights do in their last digits."""
+        draws, runs = self._draws(sample), []
+        for sign in 0, 1, -1:
+            inputs = _as_inputs([nudged(x, sign) for x in sample])
+            runs.append(map(as_torch, _Nudging(draws, sign).region(self.root, inputs)))
+        return [
+            max(result_error(x, exact) for x in nearby)
+            for exact, *nearby in zip(*runs, strict=True)
+        ]
 
     def gradients(
         self, sample: Sample, upstream: Mapping[int, Tensor], is_wanted: Callable[[Any], bool]
@@ -128,9 +156,8 @@ class Reference:
         inputs, run = _as_inputs(sample), self.model.run
         assert run is not None
         if self.model.reference is not None:
-            run(inputs)
             return self.model.reference.gradients(
-                {k: x.numpy() for k, x in grads.items()}, is_wanted
+                inputs, {k: x.numpy() for k, x in grads.items()}, is_wanted
             )
         with tf.GradientTape() as tape:
             tape.watch(floats := _floats(inputs))

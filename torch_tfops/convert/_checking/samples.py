@@ -68,8 +68,10 @@ def pairs(
     generator = torch.Generator().manual_seed(0)
     seen: list[list[list[int]]] = []
     batches = [len(x) for x in given.values() if x.ndim]
+    is_large = any(math.prod(_shape(x.types[0], _SIZES[0])) > _MOST_ELEMENTS for x in params)
     for sizes in _SIZES:
-        sizes = sizes._replace(batch=batches[0]) if batches else sizes
+        if batches or (is_large and sizes.batch == 2):
+            sizes = sizes._replace(batch=batches[0] if batches else 1)
         shapes = [_shape(x.types[0], sizes) if y else [] for x, y in zip(params, free, strict=True)]
         if shapes in seen or (seen and max(map(math.prod, shapes)) > _MOST_ELEMENTS):
             continue
@@ -102,17 +104,13 @@ def changed(sample: Sample) -> Sample:
     return list(map(change, sample))
 
 
-def nudged(sample: Sample, sign: int) -> Sample:
+def nudged(x: Any, sign: int) -> Any:
     """Moves each float by a few units in the last place. Whole numbers may be ids, and stay."""
-    generator = torch.Generator().manual_seed(0)
-
-    def nudge(x: Any) -> Any:
-        if x is None or not x.is_floating_point():
-            return x
-        step = max(torch.finfo(x.dtype).eps, 1e-6) * torch.randn(x.shape, generator=generator)
-        return torch.where(x == x.round(), x, (x * (1 + sign * step)).to(x.dtype))
-
-    return list(map(nudge, sample))
+    if not (isinstance(x, Tensor) and x.is_floating_point()):
+        return x
+    noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
+    step = sign * max(torch.finfo(x.dtype).eps, 1e-6) * noise
+    return torch.where(x == x.round(), x, (x * (1 + step)).to(x.dtype))
 
 
 def _table_keys(root: Region) -> dict[int, Tensor]:

@@ -31,7 +31,6 @@ class StoredGraph:
         is_saved_model = prefix is not None and Path(prefix).parts[-2:] == ("variables",) * 2
         self.assets = Path(str(prefix)).parents[1] / "assets" if is_saved_model else None
         self.asset_feeds = initializers.asset_feeds(meta_graph, self.assets)
-        self.values: list[Any] = []
 
     def value_of(self, node: Node) -> Variable | None:
         if node.op not in VARIABLE_OPS:
@@ -42,21 +41,20 @@ class StoredGraph:
         return self._tables.table_of(table, key_dtype, value_dtype)
 
     def run(self, values: Sequence[Any]) -> list[Any]:
-        self.values = [np.asarray(x) for x in values]
-        with self._imported(self.results) as (graph, fed), self._session(graph) as session:
+        with self._imported(self.results, values) as (graph, fed), self._session(graph) as session:
             return session.run(self.results, fed)
 
     def gradients(
-        self, upstream: Mapping[int, Any], is_wanted: Callable[[Any], bool]
+        self, inputs: Sequence[Any], upstream: Mapping[int, Any], is_wanted: Callable[[Any], bool]
     ) -> list[tuple[Any, Any]]:
-        """For the last run's inputs, the value and gradient of each wanted input or weight.
+        """The value and gradient of each wanted input or weight.
 
         `upstream` has the gradients of the results, by their places.
         """
         used = self.index.upstream(self.results, self.inputs)
         if any(node.op in ("Enter", "Switch", "RefSwitch") for node in used):
             raise NotImplementedError("an imported graph lacks the contexts of TF1's control flow")
-        with self._imported(self.results, is_differentiable=True) as (graph, fed):
+        with self._imported(self.results, inputs, is_differentiable=True) as (graph, fed):
             weights = [x.name for x in used if x.op in ("Const", *VARIABLE_OPS)]
             sources = [*fed, *(graph.get_tensor_by_name(f"{name}:0") for name in weights)]
             reads = {x: _read(x) for x in sources if _read(x).dtype.is_floating}
@@ -99,17 +97,17 @@ class StoredGraph:
             return {}
         names = [x.name for x in self.index.upstream(self.init_steps) if x.op in VARIABLE_OPS]
         try:
-            with self._imported([]) as (graph, _), self._session(graph) as session:
+            with self._imported([], []) as (graph, _), self._session(graph) as session:
                 return session.run({x: _read(graph.get_tensor_by_name(f"{x}:0")) for x in names})
         except tf.errors.OpError as error:
             raise ValueError(f"convert: the model's init op fails: {error.message}") from None
 
     @contextlib.contextmanager
     def _imported(
-        self, results: list[str], is_differentiable: bool = False
+        self, results: list[str], values: Sequence[Any], is_differentiable: bool = False
     ) -> Iterator[tuple[Any, dict[Any, Any]]]:
         """A graph with a new placeholder for each input, and the feeds for those."""
-        inputs = dict(zip(self.inputs, self.values, strict=True)) if results else {}
+        inputs = dict(zip(self.inputs, map(np.asarray, values), strict=False))
         if outside := self.index.reaching_outside(self.index.upstream(results, inputs)):
             raise NotImplementedError(f"the graph holds {sorted(outside)}, which are never run")
         targets = [*results, *self.init_steps, self.restore_op or ""]

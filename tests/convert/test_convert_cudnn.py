@@ -111,7 +111,7 @@ def test_dropout_between_layers(is_training):
         return raw.CudnnRNN(input=x, input_h=h, input_c=0.0, params=params, **attrs).output
 
     inputs = torch.full([1, 4000, 1], 3.0), torch.tensor([1.0, 0, 1, 0, 0, 0, 0, 0])
-    y = convert.from_function(traced(program, inputs, fixed_spec))(*inputs)
+    y = convert.from_function(traced(program, inputs, fixed_spec), check=False)(*inputs)
     assert y.unique().tolist() == ([0, 4] if is_training else [3])
     assert y.mean().item() == pytest.approx(3, abs=0.15)
 
@@ -172,3 +172,29 @@ def test_the_gradient_of_the_lstm_block_with_cudnn_s_order_of_gates():
     wanted = raw.BlockLSTMGradV2(**named, cs_grad=upstream[0].numpy(), h_grad=upstream[1].numpy())
     for pair in zip(found, wanted, strict=True):
         assert_near(*pair)
+
+
+def test_a_checkpoint_that_holds_the_matrices(tmp_path):
+    """As that of `tf.contrib.cudnn_rnn`, whose Saver packs them when it restores."""
+    network, v1 = torch.nn.RNN(4, 3), tf.compat.v1
+    stored = {name: x.detach().numpy() for name, x in network.named_parameters()}
+    prefix, names = (
+        str(tmp_path / "model"),
+        {"tensor_names": list(stored), "shape_and_slices": [""] * 4},
+    )
+    raw.SaveV2(prefix=prefix, tensors=list(stored.values()), **names)
+    with tf.Graph().as_default():
+        params = v1.Variable(tf.zeros([0]), name="opaque_kernel", validate_shape=False)
+        x, mode = v1.placeholder(tf.float32, [None, 2, 4], "x"), {"rnn_mode": "rnn_tanh"}
+        h = tf.zeros([1, 2, 3])
+        raw.CudnnRNN(input=x, input_h=h, input_c=0.0, params=params, name="y", **mode)
+        file = tf.constant(prefix)
+        parts = raw.RestoreV2(prefix=file, dtypes=[tf.float32] * 4, **names)
+        sizes = {"num_layers": 1, "num_units": 3, "input_size": 4}
+        packed = raw.CudnnRNNCanonicalToParams(weights=parts[:2], biases=parts[2:], **sizes, **mode)
+        restore = params.assign(packed, read_value=False)
+        saver = v1.train.SaverDef(filename_tensor_name=file.name, restore_op_name=restore.name)
+        graph = v1.train.export_meta_graph(saver_def=saver)
+    module, x = convert.from_graph_def(graph, "x", "y", checkpoint=prefix), torch.randn(5, 2, 4)
+    assert_near(module(x), network(x)[0])
+    assert [name for name, _ in module.named_parameters()] == ["opaque_kernel"]

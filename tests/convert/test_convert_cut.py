@@ -124,6 +124,17 @@ def labels_alone():
     return tf.function(model, [tf.TensorSpec([None, 2]), TEXTS]), given
 
 
+def transcript():
+    """The beam search has no torch form, and needs none in the end."""
+    w = weights(2, 4)
+
+    def model(x):
+        [best], _ = tf.nn.ctc_beam_search_decoder(9 * x @ w, [5], 3)
+        return {"text": tf.strings.reduce_join(tf.gather(LABELS, best.values))}
+
+    return tf.function(model, [tf.TensorSpec([5, 1, 2])]), {"x": torch.randn(5, 1, 2).numpy()}
+
+
 def branch_on_text():
     w = weights(2)
 
@@ -155,6 +166,7 @@ def call(function, values):
         (records_of_images, [(None, None, None, 3)], ["start"]),
         (hashed_numbers_beside_plain_ones, [(None,)], ["start"]),
         (labels_alone, [], ["end"]),
+        (transcript, [], ["end"]),
         (branch_on_text, [(None,)], ["start"]),
     ],
 )

@@ -22,12 +22,12 @@ _REASONS = {
     "WriteFile": "file access",
     "XlaCallModule": "compiled XLA code, as from jax2tf",
 }
-# Ops that compute on strings or their sparse and ragged containers. A `Proto` op may read a file.
+# Ops that read or make strings, or their sparse and ragged forms. A `Proto` op may read a file.
 _ON_STRINGS = re.compile(
     r"(?!.*(Proto|Dataset|Accumulator|Apply))"
     r"(String|Unicode|(Static)?Regex|Decode|Encode|Parse|Sparse|Ragged|Unique|(Des|S)erialize).*"
     r"|AsString|Substr|ReduceJoin|UnsortedSegmentJoin|Fingerprint|ExtractJpegShape"
-    r"|(DenseTo(Dense|Sparse))?Set(Operation|Size)"
+    r"|(DenseTo(Dense|Sparse))?Set(Operation|Size)|CTCBeamSearchDecoder"
 )
 _OURS = "Const", "_Input", "_Variable", "_If", "_Case", "_While"
 

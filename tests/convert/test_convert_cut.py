@@ -190,7 +190,7 @@ def test_the_parts_give_the_results_of_the_whole(build, takes, folders, tmp_path
         results |= call(tf.saved_model.load(tmp_path / "end"), given | results)
     for name, wanted in function(**given).items():
         if wanted.dtype == tf.string:
-            assert results[name].numpy().tolist() == wanted.numpy().tolist()
+            assert np.array_equal(results[name].numpy(), wanted.numpy())
         else:
             assert_near(torch.tensor(np.array(results[name])), wanted)
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import math
 import os
 import re
@@ -203,11 +204,11 @@ class CutModel:
         fixed = {places[label]: value for label, value in given.items()}
         is_whole = len(fixed) == len(self.labels)
         reason = "the results are empty, or do not vary with the input"
-        for size in _FREE_SIZES:
+        for lowest, size in itertools.product((0, -1), _FREE_SIZES):
             trials = []
             try:
                 for seed in range(1 if is_whole else 3):
-                    inputs = texts.sample(self.root, self.whole.arguments, size, seed)
+                    inputs = texts.sample(self.root, self.whole.arguments, size, lowest, seed)
                     for place, value in fixed.items():
                         inputs[place] = _as_given(value, self.root.params[place][0])
                     trials.append((inputs, list(map(np.asarray, self._reference(inputs)))))

@@ -24,8 +24,13 @@ _ENCODERS = {
 }
 
 
-def sample(root: Region, arguments: dict[str, Any], size: int, seed: int) -> list[Any]:
-    """A tensor for each parameter. `arguments` has their places, nested as the model takes them."""
+def sample(
+    root: Region, arguments: dict[str, Any], size: int, lowest: float, seed: int
+) -> list[Any]:
+    """A tensor for each parameter. `arguments` has their places, nested as the model takes them.
+
+    Floats lie between `lowest` and 1.
+    """
     random, batch = np.random.default_rng(seed), min(size, _BATCH)
     maker, inputs = _Texts(root, size, random), []
     for param in root.params:
@@ -39,7 +44,11 @@ def sample(root: Region, arguments: dict[str, Any], size: int, seed: int) -> lis
             continue
         keys = maker.known_keys(param[0])
         choices = np.arange(2) if keys is None or keys.dtype == object else keys
-        values = random.random(sizes) if dtype.is_floating_point else random.choice(choices, sizes)
+        values = (
+            random.uniform(lowest, 1, sizes)
+            if dtype.is_floating_point
+            else random.choice(choices, sizes)
+        )
         inputs.append(tf.cast(values, as_tensorflow_dtype(dtype)))
     for nest in arguments.values():
         if isinstance(nest, Sparse):

@@ -34,7 +34,7 @@ def lstm_cell(
 
 @helper
 def block_lstm(
-    x: Tensor, cell: Tensor, h: Tensor, kernel: Tensor, bias: Tensor, steps: Any, **options: Any
+    steps: Any, x: Tensor, cell: Tensor, h: Tensor, kernel: Tensor, bias: Tensor, **options: Any
 ) -> Any:
     """`x` is `[time, batch, features]`. The results after `steps` are zeros."""
     x = tfops.export.checked(x, steps <= x.shape[0], "BlockLSTM: seq_len_max exceeds the length")
@@ -68,7 +68,7 @@ def lstm_block(
     use_peephole: bool,
 ) -> Any:
     tensors, options = _arguments(inputs, use_peephole, forget_bias, cell_clip)
-    return block_lstm(*tensors, steps=steps, **options)
+    return block_lstm(steps, *tensors, **options)
 
 
 def _arguments(inputs: Any, use_peephole: bool, forget_bias: float | None, clip: float) -> Any:

@@ -175,6 +175,20 @@ def test_rounding_is_no_mismatch():
         convert.from_function(tf.function(chaotic, [tf.TensorSpec([200])]))
 
 
+def test_the_drift_of_a_long_sum_is_no_mismatch():
+    """TensorFlow's own float32 total is 1% too large."""
+
+    def total(x):
+        rows = tf.fill([1_000_000], tf.cast(x, tf.float32) + 0.1)
+        return tf.math.unsorted_segment_sum(rows, tf.zeros([1_000_000], tf.int32), 1)
+
+    with pytest.warns(UserWarning, match="rounding alone"):
+        module = convert.from_function(
+            tf.function(total, [tf.TensorSpec([], tf.int32)]), sample={"x": 0}
+        )
+    assert module(0).item() == pytest.approx(100_000, rel=1e-3)
+
+
 def test_a_gradient_that_is_all_rounding_is_no_mismatch():
     layers = (
         keras.layers.Dense(3, dtype="mixed_bfloat16"),

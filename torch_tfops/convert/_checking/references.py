@@ -13,8 +13,8 @@ import tensorflow as tf
 import torch
 from torch import Tensor
 
-from torch_tfops.convert._checking.errors import result_error
-from torch_tfops.convert._checking.samples import Sample, nudged
+from torch_tfops.convert._checking import rounding
+from torch_tfops.convert._checking.samples import Sample, as_inputs
 from torch_tfops.convert._graph import Node, Region, ancestors, walk
 from torch_tfops.convert._model import Model
 from torch_tfops.convert._passes.seeds import RANDOM
@@ -66,22 +66,6 @@ class _Bounded(Interpreter):
         return super()._node(node, inputs)
 
 
-class _Nudging(Interpreter):
-    """Moves the weights by a rounding error."""
-
-    def __init__(self, draws: Log, sign: int) -> None:
-        super().__init__(draws)
-        self.sign = sign
-
-    def _node(self, node: Node, inputs: list[Any]) -> list[Any]:
-        results = super()._node(node, inputs)
-        if node.op == "_Variable" and results[0].dtype.is_floating:
-            results[0].assign(as_tensorflow(nudged(as_torch(results[0]), self.sign)))
-        elif node.op == "Const" and results[0].dtype.is_floating and results[0].ndim > 1:
-            return [as_tensorflow(nudged(as_torch(results[0]), self.sign))]
-        return results
-
-
 class Reference:
     def __init__(self, model: Model, root: Region) -> None:
         self.model, self.root = model, root
@@ -95,24 +79,16 @@ class Reference:
         """A loop such as `while x < 1: x *= 2` never ends on some inputs. Raises ValueError."""
         if self.may_not_end:
             with contextlib.suppress(NotImplementedError):  # it has no kernel
-                _Bounded(None).region(self.root, _as_inputs(sample))
+                _Bounded(None).region(self.root, as_inputs(sample))
 
     def results(self, sample: Sample) -> list[Tensor]:
         if self.is_original and self.model.run is not None:
-            return list(map(as_torch, self.model.run(_as_inputs(sample))))
-        found = Interpreter(self._draws(sample)).region(self.root, _as_inputs(sample))
+            return list(map(as_torch, self.model.run(as_inputs(sample))))
+        found = Interpreter(self._draws(sample)).region(self.root, as_inputs(sample))
         return list(map(as_torch, found))
 
     def rounding_errors(self, sample: Sample) -> list[float]:
-        """How far TensorFlow's own results move, if inputs and weights do in their last digits."""
-        draws, runs = self._draws(sample), []
-        for sign in 0, 1, -1:
-            inputs = _as_inputs([nudged(x, sign) for x in sample])
-            runs.append(map(as_torch, _Nudging(draws, sign).region(self.root, inputs)))
-        return [
-            max(result_error(x, exact) for x in nearby)
-            for exact, *nearby in zip(*runs, strict=True)
-        ]
+        return rounding.errors(self.root, sample, self._draws(sample))
 
     def gradients(
         self, sample: Sample, upstream: Mapping[int, Tensor], is_wanted: Callable[[Any], bool]
@@ -146,14 +122,14 @@ class Reference:
     def log(self, sample: Sample, draws: Log) -> Log:
         running = Interpreter(draws)
         with contextlib.suppress(*REFUSALS):  # what ran before a failure may still differ
-            running.region(self.root, _as_inputs(sample))
+            running.region(self.root, as_inputs(sample))
         return running.log
 
     def _draws(self, sample: Sample) -> Log:
         return self.observe(sample) if self.is_random else {}
 
     def _of_original(self, sample: Sample, grads: dict[int, Any], is_wanted: Any) -> Any:
-        inputs, run = _as_inputs(sample), self.model.run
+        inputs, run = as_inputs(sample), self.model.run
         assert run is not None
         if self.model.reference is not None:
             return self.model.reference.gradients(
@@ -166,7 +142,7 @@ class Reference:
         return _backward(tape, results, grads, floats + weights, floats + weights)
 
     def _of_kernels(self, sample: Sample, grads: dict[int, Any], is_wanted: Any) -> Any:
-        inputs, draws = _as_inputs(sample), self._draws(sample)
+        inputs, draws = as_inputs(sample), self._draws(sample)
         with tf.GradientTape() as tape:
             tape.watch(floats := _floats(inputs))
             running = _Watching(draws, tape, is_wanted)
@@ -183,10 +159,6 @@ def _backward(
 ) -> Any:
     found = tape.gradient([results[place] for place in grads], sources, list(grads.values()))
     return list(zip(values, found, strict=True))
-
-
-def _as_inputs(sample: Sample) -> list[Any]:
-    return [None if x is None else as_tensorflow(x) for x in sample]
 
 
 def _floats(inputs: list[Any]) -> list[Any]:

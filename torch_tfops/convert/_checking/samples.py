@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_tfops.convert._graph import Node, Region, Type, ancestors, walk
 from torch_tfops.convert._model import Sparse
-from torch_tfops.convert._reading.protos import as_torch
+from torch_tfops.convert._reading.protos import as_tensorflow, as_torch
 from torch_tfops.convert._state import identifier
 
 Sample = list[Any]  # a tensor for each flat input, or None for one that is not used
@@ -91,6 +91,10 @@ def pairs(
                     _make_consistent(nest, sample)
                 pair.append([given.get(place, x) for place, x in enumerate(sample)])
             yield pair
+
+
+def as_inputs(sample: Sample) -> list[Any]:
+    return [None if x is None else as_tensorflow(x) for x in sample]
 
 
 def changed(sample: Sample) -> Sample:

@@ -271,3 +271,11 @@ def test_recomputed_statistics_give_no_weight_to_a_batch_with_nothing_kept():
     model = Model()
     update_statistics(torch.tensor([[[1.0], [3.0]], [[0.0], [0.0]], [[8.0], [0.0]]]), model)
     assert [buffer.tolist() for buffer in model.buffers()] == [[5], [0.5]]
+
+
+def test_data_parallel_can_replicate_a_layer_that_has_weights():
+    layer = BatchNormalization()
+    with pytest.raises(RuntimeError, match="uninitialized parameters"):
+        layer._replicate_for_data_parallel()
+    layer(torch.ones(2, 3))
+    assert layer._replicate_for_data_parallel().moving_mean is layer.moving_mean

@@ -221,6 +221,11 @@ class BatchNormalization(LazyModuleMixin, Module):
         added = {"unbiased_variance": False, "synchronized": False, "process_group": None}
         super().__setstate__(added | state)
 
+    def _replicate_for_data_parallel(self) -> Any:
+        """The lazy mixin refuses this even once the weights exist."""
+        base: Any = LazyModuleMixin if self.has_uninitialized_params() else Module
+        return base._replicate_for_data_parallel(self)
+
     def _are_own(self, mean: Tensor, variance: Tensor) -> bool:
         """Whether these are the buffers themselves, and not copies in another dtype."""
         return mean is self.moving_mean and variance is self.moving_variance

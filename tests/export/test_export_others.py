@@ -178,3 +178,41 @@ def test_tied_infinities_of_a_softmax_get_their_gradient(backend):
     )
     assert grad.tolist() == [4 - 0.25, 4 + 0.25, 0]
     assert Onnx(program)(x, ids)[0].tolist() == [0.5, 0.5, 0]
+
+
+@pytest.mark.parametrize("is_lowered", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_onnx_keeps_the_constants_of_float64_exact(is_lowered):
+    def call(x, small, ids):
+        return (
+            tfops.fused_batch_norm(x, small, small, small, small, is_training=False)[0],
+            *tfops.fused_batch_norm(x, small, small, small, small, exponential_avg_factor=0.1),
+            tfops.leaky_relu_grad(x, x, 0.3),
+            tfops.selu_grad(x, x),
+            tfops.unsorted_segment_max(x, ids, 2),
+            tfops.unsorted_segment_min(x, ids, 2, empty_value=0.1),
+            tfops.segment_log_softmax(x.relu().log(), ids, 1),
+            tfops.local_response_normalization(x, 1, 0.1, 0.1, 0.3),
+        )
+
+    args = torch.randn(2, 3, 3, 4).double(), torch.rand(4).double() / 1000, torch.tensor([0, 0])
+    program = torch.export.export(Call(call), args)
+    model = Onnx(tfops.export.lower(program) if is_lowered else program)
+    assert_close(model(*args), list(call(*args)), rtol=1e-12, atol=1e-14)
+
+
+def test_onnx_keeps_a_tiny_epsilon():
+    def call(x, ids):
+        mean, variance = tfops.moments(x, [3], keepdims=True)
+        return (
+            tfops.batch_normalization(x, mean, variance, None, None, 1e-12),
+            tfops.fused_batch_norm(x, x[0, 0, 0] + 1, x[0, 0, 0], epsilon=1e-9)[0],
+            tfops.local_response_normalization(x, 1, 1e-9),
+            scatter.scatter_logsumexp(x, ids, 0, dim_size=3),
+            scatter.scatter_log_softmax(x.log(), ids, 0, dim_size=3),
+            scatter.scatter_std(x, ids, 0, dim_size=3),
+        )
+
+    args = torch.zeros(2, 3, 3, 4), torch.tensor([0, 1])
+    found = Onnx(torch.export.export(Call(call), args))(*args)
+    assert_close(found, list(call(*args)), equal_nan=True)
+    assert not any(out.any() for out in found[:3])

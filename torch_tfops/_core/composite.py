@@ -12,6 +12,7 @@ from torch_tfops._dtensor.detection import has_dtensor
 from torch_tfops._dtensor.rules import COMPOSITES
 from torch_tfops._torch.autocast import without_autocast
 from torch_tfops._torch.autograd import Op
+from torch_tfops._torch.exact_numbers import exact_numbers
 from torch_tfops._torch.rewriting import notice_compilers
 from torch_tfops._torch.torchscript import is_jit_tracing, record_in_trace
 from torch_tfops._torch.tracing import (
@@ -38,7 +39,8 @@ def composite(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
             notice_compilers()
         if has_dtensor(args, kwargs):
             args, kwargs = detection.dispatch().with_dtensors_only(args, kwargs)
-        return without_inner_sizes(function(*args, **kwargs))
+        with exact_numbers(args):
+            return without_inner_sizes(function(*args, **kwargs))
 
     COMPOSITES[op] = kernel
     LIBRARY.impl(op, kernel, "CompositeImplicitAutograd")

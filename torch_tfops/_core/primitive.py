@@ -19,6 +19,7 @@ from torch_tfops._dtensor.rules import RULES, Rule
 from torch_tfops._torch import accelerator
 from torch_tfops._torch.autocast import without_autocast
 from torch_tfops._torch.autograd import Derivatives, Op, has_cuda_kernel, node_name, schema_of
+from torch_tfops._torch.exact_numbers import exact_numbers
 from torch_tfops._torch.lowering import swap_in_graphs
 from torch_tfops._torch.rewriting import noticing_compilers
 from torch_tfops._torch.tracing import traced_whole_or_not_at_all
@@ -196,7 +197,9 @@ def _register(cls: Any) -> None:
     LIBRARY.impl(op, derivatives.kernel, "Autograd", with_keyset=True)
     torch.library.register_fake(op, noticing_compilers(cls.fake), lib=LIBRARY)
     torch.library.register_vmap(op, cls.vmap, lib=LIBRARY)
-    swap_in_graphs(op, cls.lower, cls.portable if cls.decomposes else None, LIBRARY)
+    swap_in_graphs(
+        op, functools.partial(_lower, cls), cls.portable if cls.decomposes else None, LIBRARY
+    )
 
     otherwise = functools.partial(_dispatch, op)
     if accelerator.MODULE:
@@ -237,6 +240,11 @@ def _source(cls: type, field: str, names: list[str]) -> Source:
     if tensor not in names or aspect not in _ASPECTS:
         raise TypeError(f"primitive {cls.__name__} saves {field}, which its schema does not name")
     return Source(field, names.index(tensor), aspect)
+
+
+def _lower(cls: type[Primitive], *args: Any) -> Any:
+    with exact_numbers(args):
+        return cls.lower(*args)
 
 
 def _dispatch(op: Op, *args: Any) -> Any:

@@ -1,6 +1,7 @@
 """The image functions but `resize`. They stand on torch's ops and ours, and have no kernels."""
 
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from torch_tfops._core.arguments import (
     as_size,
     as_text,
 )
-from torch_tfops._torch.tracing import holds
+from torch_tfops._torch.tracing import holds, is_exporting
 from torch_tfops.image._arguments import as_images
 from torch_tfops.image._pixels import pick
 from torch_tfops.pooling import avg_pool2d
@@ -148,9 +149,13 @@ def local_response_normalization(
         return input.clone()
     x, window = dtypes.widened(input), 2 * radius + 1
     means = avg_pool2d(functional.pad(x * x, [radius, radius]), [1, window], 1, "VALID", "NCHW")
-    base = means.mul_(alpha * window).add_(bias)
+    numbers: Any = alpha * window, bias, -beta
+    # ONNX export would round these to float32, and drop a tiny bias.
+    if is_exporting() and (x.dtype == torch.float64 or 0 < abs(bias) < 1e-7):
+        numbers = x.new_tensor(numbers).split(1)
+    base = means.mul_(numbers[0]).add_(numbers[1])
     # Torch's power is several times slower than this, but for the exponents that it knows.
-    scale = base**-beta if beta in (0, 0.5, 1, 2) else base.log_().mul_(-beta).exp_()
+    scale = base**-beta if beta in (0, 0.5, 1, 2) else base.log_().mul_(numbers[2]).exp_()
     return (x * scale).to(input.dtype)
 
 

@@ -96,6 +96,15 @@ def test_shared_layers_and_tied_weights():
     assert module.source.count("= self.shared(") == 2
 
 
+def test_a_shared_model_is_one_layer_that_is_called_twice():
+    parts = layers.Dense(4), layers.BatchNormalization(name="norm"), layers.Dropout(0.2)
+    tower = keras.Sequential([keras.Input([4]), *parts], name="tower")
+    inputs = [keras.Input([4]), keras.Input([4])]
+    module = convert.from_keras(keras.Model(inputs, tower(inputs[0]) - tower(inputs[1])))
+    assert module.source.count("= self.tower(") == 2 and len(list(module.tower.children())) == 3
+    assert isinstance(module.tower.norm, nn.BatchNormalization)
+
+
 def test_layers_that_differ_in_sizes_share_a_class():
     x = keras.Input([12])
     y = layers.Reshape([2, 6], name="second")(layers.Reshape([3, 4], name="first")(x))

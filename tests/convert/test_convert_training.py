@@ -120,8 +120,11 @@ def test_a_mode_that_cannot_be_converted_costs_only_that_mode():
         def call(self, x, training=False):
             return tf.math.zeta(x, x) if training else x
 
-    model = keras.Sequential([keras.Input([2]), keras.layers.Dense(2), Zeta()])
+    dense = keras.layers.Dense(2, activity_regularizer="l1")
+    model = keras.Sequential([keras.Input([2]), dense, Zeta()])
     module = convert.from_keras(model)
+    results, loss = module(torch.ones(1, 2), return_loss=True)
+    assert_close(loss, 0.01 * results.abs().sum())
     with pytest.warns(UserWarning, match=r"train\(\) does not change.*Zeta"):
         module.train()
     with pytest.raises(NotImplementedError, match="Zeta"):

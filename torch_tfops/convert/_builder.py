@@ -23,13 +23,26 @@ from torch_tfops.convert._values import Values
 _LARGEST_FOLDED = 256  # a larger constant is made only from one as large, so that files stay small
 
 
-class Builder:
-    """With `observer`, the graph reports each tensor to that attribute of the module."""
+def full_names(region: Region, scope: str = "") -> dict[str, str]:
+    """A node in a branch or loop may lack its layer's scope, which it needs once moved out."""
+    found = {}
+    for node in region.nodes:
+        name = found[node.name] = node.name if node.name.startswith(scope) else scope + node.name
+        for inner in node.regions:
+            found |= full_names(inner, name[: name.rfind("/") + 1])
+    return found
 
-    def __init__(self, state: State, observer: str | None = None) -> None:
+
+class Builder:
+    """`origins` comes from `full_names`.
+
+    With `observer`, the graph reports each tensor to that attribute of the module.
+    """
+
+    def __init__(self, state: State, origins: dict[str, str], observer: str | None) -> None:
+        self.origins = origins
         self.recorder = Recorder()
-        self.values = Values(self.recorder)
-        self.values.state = state
+        self.values = Values(self.recorder, state)
         self.refusals = Refusals()
         self.observer = observer
 
@@ -37,7 +50,7 @@ class Builder:
         for node in nodes:
             if node.op == "_Variable" or node[0].constant is not None:
                 continue
-            self.recorder.origin, self.recorder.op = node.name, node.op
+            self.recorder.origin, self.recorder.op = self.origins.get(node.name, node.name), node.op
             try:
                 results = self._control(node) if node.regions else self._op(node)
             except fx.proxy.TraceError:

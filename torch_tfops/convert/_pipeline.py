@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, fx
 
+from torch_tfops.convert._builder import Builder, full_names
 from torch_tfops.convert._graph import Region, rewrite, walk
 from torch_tfops.convert._model import Model
 from torch_tfops.convert._module import ConvertedModule
@@ -49,12 +50,14 @@ def translate(
 
     What is optional and cannot be converted is taken out of `model`, and the module says why.
     """
+    methods, left_out = model.methods, model.left_out
     while True:
         try:
             program = _Translation(model, report, observer).program
         except _OptionalPartError as error:
             if error.part is None:
-                model.other_mode = None
+                # If the loss terms were blamed first, they get another try.
+                model.other_mode, model.methods, model.left_out = None, methods, left_out
                 model.why_one_mode = f"its other mode could not be converted: {error}"
             else:
                 model.methods = {key: x for key, x in model.methods.items() if key != error.part}
@@ -76,6 +79,7 @@ def instantiate(source: str, state: dict[str, Tensor]) -> ConvertedModule:
 class _Translation:
     def __init__(self, model: Model, report: Callable[[str], object], observer: str | None) -> None:
         self.model, self.observer, self.state = model, observer, State()
+        self.origins: dict[Region, dict[str, str]] = {}
         self.custom_gradients: dict[str, None] = {}
         has_loss = LOSS_METHOD in model.methods and observer is None
         graphs = list(model.modes.values()) or [model]
@@ -118,7 +122,8 @@ class _Translation:
 
     def _region(self, model: Model) -> Region:
         root = prepare(replace(model, results=[*model.results, *filter(None, [model.loss])]))
-        modes.take_known_branches(root, keeps_names=self.observer is not None)
+        self.origins[root] = full_names(root)
+        modes.take_known_branches(root)
         self.custom_gradients |= dict.fromkeys(modes.custom_gradients(root))
         if self.model.true_gradients:
             modes.use_true_gradients(root)
@@ -135,7 +140,8 @@ class _Translation:
     def _built(self, model: Model, root: Region) -> fx.Graph:
         if extra := needed_arguments(model, root).keys() - self.arguments.keys():
             raise NotImplementedError(f"it also needs the inputs {sorted(extra)}")
-        graph = build(model, root, self.arguments, self.state, self.observer)
+        builder = Builder(self.state, self.origins[root], self.observer)
+        graph = build(model, root, self.arguments, builder)
         self.state.start_next_graph()
         return graph
 

@@ -10,7 +10,7 @@ from torch_tfops.convert._graph import Names, Region
 from torch_tfops.convert._model import Model, Sparse
 from torch_tfops.convert._recording import DEVICE, helper, recording, tfops, torch
 from torch_tfops.convert._refusals import check_types
-from torch_tfops.convert._state import LOSS_METHOD, State, identifier
+from torch_tfops.convert._state import LOSS_METHOD, identifier
 
 
 @helper
@@ -45,11 +45,8 @@ def sparse_parts(value: Any) -> Any:
     return value.indices().T, value.values(), list(value.shape)
 
 
-def build(
-    model: Model, root: Region, arguments: dict[str, Any], state: State, observer: str | None
-) -> fx.Graph:
+def build(model: Model, root: Region, arguments: dict[str, Any], builder: Builder) -> fx.Graph:
     """With `model.loss`, that is the region's last result, and the graph returns it second."""
-    builder = Builder(state, observer)
     with recording(builder.recorder):
         names = Names(["self"])
         given = {names.fresh(identifier(key)): x for key, x in arguments.items()}

@@ -16,6 +16,8 @@ from torch_tfops.convert._values import as_numbers
 Linear = dict[Output | None, float]
 
 _FUSED = "FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"
+_FULL_FLOATS = torch.float32, torch.float64  # in a half type, the rate itself is rounded
+_DRAWS = "RandomUniform", "RandomStandardNormal", "TruncatedNormal"
 _SIGNS = {"AssignVariableOp": 0, "AssignAddVariableOp": 1, "AssignSubVariableOp": -1}
 _SCALED = ("Mul", "x", "factor"), ("RealDiv", "x", "divisor")
 _KEPT = "GreaterEqual", "draw", "rate"
@@ -85,18 +87,16 @@ def _shortest(value: float) -> float:
 
 
 def _plain_draw(node: Node, region: Region) -> list[Output] | None:
-    """TensorFlow scales and shifts uniform numbers, even if only by 1 and 0."""
+    """TensorFlow scales and shifts its random numbers, even if only by 1 and 0."""
     if node.op not in ("Add", "AddV2", "Mul"):
         return None
-    found = match(("Mul", ("RandomUniform", "shape"), "factor"), node[0], {})
-    found = found or match(("AddV2", ("RandomUniform", "shape"), "shift"), node[0], {})
-    if found and _as_number(found.get("factor") or found["shift"]) == ("factor" in found):
-        return [x for x in node.inputs if x.node.op == "RandomUniform"]
-    return None
+    draw, other = node.inputs
+    is_neutral = _as_number(other) == (node.op == "Mul") if draw.node.op in _DRAWS else False
+    return [draw] if is_neutral and draw.type.shape == node.types[0].shape else None
 
 
 def _dropout(node: Node, used_by: Users, keeps_draws: bool) -> None:
-    if node.op not in ("SelectV2", "Mul") or node.types[0].dtype != torch.float32:
+    if node.op not in ("SelectV2", "Mul") or node.types[0].dtype not in _FULL_FLOATS:
         return
     for found in filter(None, (match(pattern, node[0], {}) for pattern in _DROPOUTS)):
         x, other = found["x"], found.get("factor") or found["divisor"]

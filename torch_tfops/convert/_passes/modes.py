@@ -21,20 +21,14 @@ _LOGIC: dict[str, Callable[..., Any]] = {
 }
 
 
-def take_known_branches(root: Region, keeps_names: bool) -> None:
-    """A TF1 graph holds both modes as branches on a switch, which by now is a constant.
-
-    Unless it `keeps_names`, the nodes of a branch move into the scope of the layer that it is in.
-    """
+def take_known_branches(root: Region) -> None:
+    """A TF1 graph holds both modes as branches on a switch, which by now is a constant."""
     taken: dict[Output, Output] = {}
 
     def rule(node: Node, region: Region) -> list[Output] | None:
         if node.op != "_If" or (truth := _known(node.inputs[0])) is None:
             return None
         branch = node.regions[bool(truth)]
-        scope = node.name.rpartition("/")[0]
-        for inner in () if keeps_names else walk(branch):
-            inner.name = inner.name if inner.name.startswith(scope) else f"{scope}/{inner.name}"
         region.nodes += branch.nodes
         return branch.results
 

@@ -67,7 +67,7 @@ class Tree:
         self.state, self.known = state, known
         self.scopes = {path: scope[-1] for scope, path in state.modules.items() if scope}
         self.layers = {"": Layer("", "")}
-        self.weightless: dict[tuple[str, ...], Layer] = {}  # by their whole scope
+        self.weightless: dict[tuple[str, ...], Layer] = {}  # by their owner's path and their scope
         self.mode = False
         self.places: dict[Key, int] = {}
 
@@ -77,7 +77,7 @@ class Tree:
         self.places = {node: place for place, node in enumerate(graph.nodes)}
         nodes = [node for node in graph.nodes if node.op not in ("placeholder", "get_attr")]
         params: list[Key] = [node for node in graph.nodes if node.op == "placeholder"]
-        steps = self._plain(nodes) if is_flat else self._steps(nodes, (), root)
+        steps = self._plain(nodes) if is_flat else self._steps(nodes, 0, (), root)
         return Call(root, params, steps, [])
 
     def layer(self, path: str) -> Layer:
@@ -92,11 +92,12 @@ class Tree:
         return self.known.get(scope) or self.known.get(re.sub(r"_\d+$", "", scope))
 
     def _steps(
-        self, nodes: list[fx.Node], scope: tuple[str, ...], owner: Layer
+        self, nodes: list[fx.Node], depth: int, scope: tuple[str, ...], owner: Layer
     ) -> list[fx.Node | Call]:
+        """The nodes' names agree in `depth` parts, of which `scope` lies inside the owner's."""
         runs = [
             (name, list(run))
-            for name, run in itertools.groupby(nodes, lambda node: _name_at(node, len(scope)))
+            for name, run in itertools.groupby(nodes, lambda node: _name_at(node, depth))
         ]
         paths = [name and self._path_called(name, run, owner) for name, run in runs]
         if any(_loops(run) for (_, run), path in zip(runs, paths, strict=True) if not path):
@@ -109,15 +110,15 @@ class Tree:
             if not name:
                 steps += self._plain(run)
             elif path:
-                steps.append(self._call(run, inner, self.layer(path)))
-            elif is_beside_layers and self._is_weightless_layer(name, run, len(scope)):
+                steps.append(self._call(run, depth + 1, self.layer(path)))
+            elif is_beside_layers and self._is_weightless_layer(name, run, depth):
                 key = owner.path, *inner
                 if key not in self.weightless:
                     self.weightless[key] = self.layer(self.state.child(owner.path, name))
                     self.weightless[key].scope = name
-                steps.append(self._call(run, inner, self.weightless[key]))
+                steps.append(self._call(run, depth + 1, self.weightless[key]))
             else:
-                steps += self._steps(run, inner, owner)
+                steps += self._steps(run, depth + 1, inner, owner)
         return steps
 
     def _plain(self, nodes: list[fx.Node]) -> list[fx.Node | Call]:
@@ -166,14 +167,14 @@ class Tree:
         is_dropout_or_pool = re.search("dropout|pool", name, re.IGNORECASE) is not None
         return is_dropout_or_pool or len({node.meta["origin"] for node in run}) > 1
 
-    def _call(self, run: list[fx.Node], scope: tuple[str, ...], layer: Layer) -> Call:
+    def _call(self, run: list[fx.Node], depth: int, layer: Layer) -> Call:
         own = set(all_nodes(run))
         read = {x for node in own for x in node.all_input_nodes if x.op != "get_attr"} - own
         foreign = [x for x in self._attributes(run) if not is_within(x, layer.path)]
         held = dict.fromkeys(map(self._holder, foreign))
-        params = [*sorted(read, key=self.places.__getitem__), *held]
+        params: list[Key] = [*sorted(read, key=lambda x: self.places[x]), *held]
         results = [node for node in run if not own.issuperset(node.users)]
-        call = Call(layer, params, self._steps(run, scope, layer), results)
+        call = Call(layer, params, self._steps(run, depth, (), layer), results)
         layer.calls.setdefault(self.mode, []).append(call)
         return call
 

@@ -50,22 +50,29 @@ def body(modes: Mapping[bool, Call], attributes: Attributes) -> tuple[list[str],
 
 
 def _paired(layer: Layer) -> list[dict[bool, Call]]:
-    """The n-th calls in the two modes share a method, if they take and return as many values."""
+    """The n-th calls in the two modes share a method, if one could stand in for the other."""
     training, inference = (layer.calls.get(mode, []) for mode in (True, False))
-    if list(map(_arity, training)) == list(map(_arity, inference)):
+    if len(training) == len(inference) and all(map(_are_alike, training, inference)):
         return [{True: x, False: y} for x, y in zip(training, inference, strict=True)]
     return [{mode: call} for mode, calls in layer.calls.items() for call in calls]
 
 
-def _arity(call: Call) -> tuple[int, int]:
-    return len(call.params), len(call.results)
+def _are_alike(first: Call, second: Call) -> bool:
+    """Whether they take and return as many values, with any that both have in the same place."""
+    for pair in (first.params, second.params), (first.results, second.results):
+        ours, theirs = ([x if isinstance(x, str) else x.meta["origin"] for x in y] for y in pair)
+        if len(ours) != len(theirs):
+            return False
+        if any(x != y and (x in theirs or y in ours) for x, y in zip(ours, theirs, strict=True)):
+            return False
+    return True
 
 
 def _merged(training: list[Statement], inference: list[Statement], has_comments: bool) -> list[str]:
     """Each mode runs exactly its own statements, however the two lists are aligned."""
-    texts = ([statement.lines for statement in x] for x in (training, inference))
+    old, new = ([statement.lines for statement in x] for x in (training, inference))
     lines = []
-    for kind, a, b, c, d in difflib.SequenceMatcher(None, *texts, autojunk=False).get_opcodes():
+    for kind, a, b, c, d in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
         if kind == "equal":
             lines += _lines(training[a:b], has_comments)
             continue

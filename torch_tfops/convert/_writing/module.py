@@ -156,8 +156,8 @@ class _File:
     def _layer(self, layer: Layer) -> str:
         """The call of its constructor. Layers with the same code share a class."""
         if (standard := self.standard[layer.path]) is not None:
-            for calls in layer.calls.values():
-                calls[0].params = calls[0].params[:1]  # the others are constants that it has itself
+            for call in (x for calls in layer.calls.values() for x in calls):
+                call.params = call.params[:1]  # the others are constants that it has itself
             return standard
         children, attributes = self._children(layer), self._attributes(layer)
         methods = layer_methods(attributes, self.has_both_modes)

@@ -1,5 +1,6 @@
 """Finds the layers that torch or this package already has a class for."""
 
+import itertools
 import operator
 from typing import Any
 
@@ -25,17 +26,18 @@ def standard_layer(
     layer: Layer, weights: dict[str, Item], state: State, has_both_modes: bool
 ) -> str | None:
     """The call of a constructor, if that class does in each mode just what this layer does."""
-    if layer.children or not layer.calls:
-        return None
-    calls = {mode: x[0] for mode, x in layer.calls.items() if len(x) == 1}
-    if len(calls) < len(layer.calls) or not all(map(_is_unary, calls.values())):
+    training, inference = (layer.calls.get(mode, []) for mode in (True, False))
+    if layer.children or not all(map(_is_unary, training + inference)):
         return None
     if weights:
-        return _batch_norm(calls[True], calls[False], weights, state) if len(calls) == 2 else None
-    if has_both_modes and list(calls) == [True]:
-        return _dropout(calls[True])
-    pools = set(map(_pooling, calls.values()))
-    return pools.pop() if len(pools) == 1 else None
+        # Every call must fit, and a shared layer has several.
+        pairs = itertools.product(training, inference)
+        found = {_batch_norm(*pair, weights, state) for pair in pairs}
+    elif has_both_modes and not inference:
+        found = set(map(_dropout, training))
+    else:
+        found = set(map(_pooling, training + inference))
+    return found.pop() if len(found) == 1 else None
 
 
 def _is_unary(call: Call) -> bool:

@@ -174,7 +174,7 @@ def test_a_saved_model_keeps_the_names_of_its_inputs_and_results_in_training(tmp
 def test_frozen_layers_and_recurrent_state_are_not_parameters(tmp_path):
     def build(library):
         layers, x = library.layers, library.Input([4, 2], batch_size=2)
-        y = layers.LSTM(3, stateful=True, name="rnn")(x)
+        y = layers.SimpleRNN(3, stateful=True, name="rnn")(x)
         model = library.Model(x, layers.Dense(2, name="free")(layers.Dense(3, name="frozen")(y)))
         model.get_layer("frozen").trainable = False
         return model

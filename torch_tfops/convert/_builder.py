@@ -20,6 +20,7 @@ from torch_tfops.convert._table.layers import DRAWING
 from torch_tfops.convert._table.registry import Entry, wants_list
 from torch_tfops.convert._values import Values
 
+_UNOBSERVED = "_Scan", "_BatchNormTraining"  # their results are not those of the nodes so named
 _LARGEST_FOLDED = 256  # a larger constant is made only from one as large, so that files stay small
 
 
@@ -124,7 +125,7 @@ class Builder:
         return [_sizes.as_sizes(x) if isinstance(x, list) else x for x in results[:count]]
 
     def _observe(self, node: Node) -> None:
-        for output in node.outputs if self.observer and node.op != "_Scan" else ():
+        for output in node.outputs if self.observer and node.op not in _UNOBSERVED else ():
             if output.type.dtype != "variant":
                 observer, value = (
                     self.recorder.attribute(str(self.observer)),

@@ -153,8 +153,8 @@ steps("f", **unary("Exp Expm1 Sin Cos Tanh Sigmoid Atan Erf"), exact=False, canc
 steps("f", **unary("Softplus Softsign Asinh Softmax LogSoftmax L2Loss"), exact=False, cancels=True)
 steps("fi", **binary("AddV2 Sub Mul"))
 steps("fi", **binary("Maximum Minimum Less GreaterEqual Equal NotEqual"), jumps=True)
-steps("f", **binary("RealDiv"), jumps=True)
-steps("f", **binary("DivNoNan MulNoNan Xdivy FloorDiv", limits=False), jumps=True, cancels=True)
+steps("f", **binary("Div"), exact=False, jumps=True)  # TensorFlow flushes a tiny quotient to 0
+steps("f", **binary("RealDiv DivNoNan MulNoNan Xdivy FloorDiv", limits=False), jumps=True, cancels=True)
 steps("f", **binary("Pow Xlogy Atan2", False), exact=False, jumps=True, cancels=True)
 steps("f", modulo=lambda c, x: x % c.of(0.75, -2.0), jumps=True, cancels=True)
 steps("f", **binary("SquaredDifference", limits=False), cancels=True)
@@ -172,7 +172,7 @@ steps(
     clip=lambda c, x: tf.clip_by_value(x, 0, c.of(1, 3)),
 )
 steps("f", jumps=True, cancels=True, truncate=lambda c, x: tf.cast(finite(x), tf.int32))
-steps("f", jumps=True, floor_of_ratio=lambda c, x: tf.floor(41.0 / x))
+steps("f", jumps=True, cancels=True, floor_of_ratio=lambda c, x: tf.floor(41.0 / x))
 
 
 def finite(x):

@@ -65,7 +65,7 @@ def _extreme(input: Tensor, method: str, axes: list[int], keep_dims: bool) -> Te
 
 @helper
 def extreme(x: Tensor, method: str, axes: list[int], keepdim: bool) -> Tensor:
-    """Of no elements, it is the dtype's limit. Compiled, only integers are ready for that."""
+    """Of no elements, it is the dtype's limit. Traced floats raise there, if a size is free."""
     low: float
     high: float
     axes = axes if isinstance(axes, list) else [axes]
@@ -73,13 +73,13 @@ def extreme(x: Tensor, method: str, axes: list[int], keepdim: bool) -> Tensor:
         return x
     if not x.is_floating_point():
         low, high = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
+    elif (x.numel() == 0) is True:  # and so never for a symbolic size
+        low, high = -torch.inf, torch.inf
     elif torch.compiler.is_exporting():  # ONNX Runtime skips NaN
         nans = torch.where(x.isnan(), x.detach(), 0).sum(axes, keepdim)
         return getattr(x, method)(axes, keepdim) - nans
-    elif torch.compiler.is_compiling() or x.numel():
-        return getattr(x, method)(axes, keepdim)
     else:
-        low, high = -torch.inf, torch.inf
+        return getattr(x, method)(axes, keepdim)
     for axis in axes:
         shape = list(x.shape)
         shape[axis] = 1

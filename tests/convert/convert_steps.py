@@ -154,9 +154,14 @@ steps("f", **unary("Softplus Softsign Asinh Softmax LogSoftmax L2Loss"), exact=F
 steps("fi", **binary("AddV2 Sub Mul"))
 steps("fi", **binary("Maximum Minimum Less GreaterEqual Equal NotEqual"), jumps=True)
 steps("f", **binary("Div"), exact=False, jumps=True)  # TensorFlow flushes a tiny quotient to 0
-steps("f", **binary("RealDiv DivNoNan MulNoNan Xdivy FloorDiv", limits=False), jumps=True, cancels=True)
+steps(
+    "f",
+    **binary("RealDiv DivNoNan MulNoNan Xdivy FloorDiv", limits=False),
+    jumps=True,
+    cancels=True,
+)
 steps("f", **binary("Pow Xlogy Atan2", False), exact=False, jumps=True, cancels=True)
-steps("f", modulo=lambda c, x: x % c.of(0.75, -2.0), jumps=True, cancels=True)
+steps("f", modulo=lambda c, x: x % c.of(0.75, -2.0) + 1, jumps=True, cancels=True)
 steps("f", **binary("SquaredDifference", limits=False), cancels=True)
 steps("i", **binary("Div FloorDiv FloorMod Mod TruncateDiv BitwiseAnd BitwiseXor"))
 steps("i", **binary("LeftShift RightShift"), **unary("Invert"))
@@ -362,6 +367,103 @@ steps(
     convolve=of_rank((3, 4), convolve),
 )
 steps("f", pool=of_rank((3, 4), pool), exact=False, jumps=True, cancels=True)
+
+# Less common ops
+
+
+def labels(c, x):
+    return tf.abs(c.weights(tf.shape(x)[:-1], tf.int32)) % tf.shape(x)[-1]
+
+
+def resize(c, x):
+    tf.debugging.assert_positive(tf.size(x))
+    method = c.of("bilinear", "nearest", "bicubic", "area")
+    return tf.image.resize(x, [c.of(1, 3, c.size(x) + 1), c.of(2, 5)], method)
+
+
+def stitch(c, x):
+    rows = tf.range(tf.shape(x)[0])
+    return tf.dynamic_stitch([rows, rows // 2], [x, x + x])
+
+
+def blocks(c, x):
+    pads = [[1, (tf.shape(x)[1] + 1) % 2]]
+    return tf.batch_to_space(tf.space_to_batch(x, [2], pads), [2], [[c.of(0, 1), 0]])
+
+
+def search(c, x):
+    rows = tf.reshape(finite(x) if x.dtype.is_floating else x, [1, -1])
+    return tf.searchsorted(tf.sort(rows), rows, c.of("left", "right"))
+
+
+def sparse_round_trip(c, x):
+    sparse = tf.sparse.from_dense(x)
+    return tf.sparse.to_dense(c.of(tf.sparse.transpose, tf.sparse.reorder)(sparse))
+
+
+def ragged_round_trip(c, x):
+    lengths = tf.range(tf.shape(x)[0]) % (tf.shape(x)[1] + 1)
+    return tf.RaggedTensor.from_tensor(x, lengths).to_tensor(c.constant(x.dtype))
+
+
+steps(
+    "f",
+    exact=False,
+    cancels=True,
+    einsum=lambda c, x, y: tf.einsum(c.of("...i,...i", "i...,j...->...ji", "...ij,...kj"), x, y),
+    cross_entropy=lambda c, x: tf.nn.softmax_cross_entropy_with_logits(
+        tf.abs(c.weights(tf.shape(x), x.dtype)), x
+    ),
+    sparse_cross_entropy=lambda c, x: tf.nn.sparse_softmax_cross_entropy_with_logits(
+        labels(c, x), x
+    ),
+    l2_normalize=lambda c, x: tf.math.l2_normalize(x, c.axis(), 0.01),
+    bias_add=lambda c, x: tf.nn.bias_add(x, c.weights(tf.shape(x)[-1:], x.dtype)),
+    linspace=lambda c, x: tf.linspace(x, x + 1, c.of(1, 3), axis=c.of(0, -1)),
+    float_range=lambda c, x: tf.range(0.5, tf.cast(c.size(x), tf.float32) + 1, c.of(1.0, 0.5)),
+    resize=of_rank((3, 4), resize),
+    **unary("Erfc Cosh Sinh"),
+    running_logsumexp=lambda c, x: running(tf.math.cumulative_logsumexp)(c, finite(x)),
+    norm=lambda c, x: tf.math.reduce_euclidean_norm(x + 0.125, c.axis()),
+)
+steps("f", **unary("Asin Acosh Atanh"), exact=False, jumps=True, cancels=True)
+steps(
+    "f",
+    exact=False,
+    jumps=True,
+    cancels=True,
+    until="export",
+    lgamma=lambda c, x: tf.math.lgamma(x * x + 0.5),
+    **unary("Erfinv BesselI0e"),
+)
+steps(
+    "fi",
+    jumps=True,
+    select_rows=lambda c, x: raw.Select(condition=tf.range(tf.shape(x)[0]) > 0, x=x, y=x + x),
+    clip_op=lambda c, x: raw.ClipByValue(t=x, clip_value_min=0, clip_value_max=c.of(1, 3)),
+    diag=lambda c, x: tf.linalg.diag(x),
+    diag_part=lambda c, x: tf.linalg.diag_part(x, k=c.of(0, 1, -1)),
+    batch_gather=lambda c, x: tf.gather(x, labels(c, x), axis=-1, batch_dims=c.rank - 1),
+    repeat=lambda c, x: tf.repeat(x, c.of(0, 2), c.axis()),
+    blocks=blocks,
+)
+steps(
+    "fi",
+    jumps=True,
+    until="eager",
+    stitch=stitch,
+    search=search,
+    bucketize=lambda c, x: raw.Bucketize(input=x, boundaries=[-1, 0.1, 2]),
+    in_top_k=lambda c, x: tf.math.in_top_k(labels(c, x), x, c.of(1, 2)),
+    sparse_round_trip=sparse_round_trip,
+    ragged_round_trip=ragged_round_trip,
+    sorted_segments=lambda c, x: c.of(tf.math.segment_max, tf.math.segment_min)(
+        x, tf.range(tf.shape(x)[0]) // 2 * 2
+    ),
+    through_a_half=lambda c, x: tf.cast(
+        tf.cast(x, c.of(tf.half, tf.bfloat16)) * c.of(3, 0.1), tf.float32
+    ),
+)
 
 # Branches and loops
 

@@ -44,6 +44,10 @@ def test_shape_inference_is_given_every_attribute():
     assert renamed == {("Squeeze", "squeeze_dims"): "axis"}
 
 
+def test_a_size_that_tensorflow_infers_wrongly_is_left_free():
+    assert_same(lambda x: tf.raw_ops.Shape(input=tf.linalg.diag(x, k=1)), torch.ones(2, 3))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.int64])
 def test_constants_at_the_limits_of_a_dtype(dtype):
     def program(x):
@@ -62,6 +66,25 @@ def test_a_number_over_a_tensor_is_a_true_division():
 def test_argmax_and_argmin_pass_over_nan():
     rows = [[1, NAN, 3, 2], [NAN, 1, 3, 2], [NAN] * 4, [NAN, -INF, -INF, NAN], [NAN, INF, INF, 0]]
     assert_same(lambda x: [tf.argmax(x, 1), tf.argmin(x, 1)], torch.tensor(rows))
+
+
+def test_scattered_extremes_skip_a_nan_among_the_updates():
+    def program(x):
+        return [
+            f(x, [[0], [1]], x[::-1]) for f in (tf.tensor_scatter_nd_max, tf.tensor_scatter_nd_min)
+        ]
+
+    assert_same(program, torch.tensor([NAN, 1]), gradients=False)
+
+
+def test_a_maximum_keeps_a_nan_gradient_from_its_nan():
+    assert_same(
+        lambda x: tf.sin(tf.maximum(x, 0)) + tf.sin(tf.minimum(x, 1)), torch.tensor([NAN, 0.5])
+    )
+
+
+def test_an_empty_tensor_is_reshaped_with_a_size_left_open():
+    assert_same(lambda x: tf.reshape(x, [tf.shape(x)[0], -1]), torch.ones(0, 2, 3), gradients=False)
 
 
 def test_top_k_refuses_nan():

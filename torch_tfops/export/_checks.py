@@ -58,9 +58,9 @@ def is_dynamic(size: Any) -> bool:
     """
     if not (tracing.is_compiling() and tracing.is_exporting()):
         return False
-    if isinstance(size, (bool, torch.SymBool)):
-        return not (tracing.is_known(size) or tracing.is_known(torch.sym_not(size)))
-    return not tracing.is_static(size)
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
+
+    return not has_static_value(size)
 
 
 @tracing.run_while_tracing

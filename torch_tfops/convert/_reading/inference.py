@@ -10,6 +10,7 @@ from torch_tfops.convert._table.registry import is_built_in
 
 _LARGEST_SIZES = 64  # a larger constant is not a shape, and its value tells nothing
 _PASSING = "ReadVariableOp", "_OwnGradient", "_Input"
+_FROM_DIAGONAL = "MatrixDiagV2", "MatrixDiagV3"
 
 
 def infer(root: Region) -> None:
@@ -67,6 +68,10 @@ class _Inference:
         except (TypeError, ValueError, NotImplementedError):  # an unknown input, or a removed op
             return []
         node.types = [Type(protos.as_dtype(x.dtype), protos.as_shape(x.shape)) for x in tensors]
+        diagonal = node.inputs[0].type.shape if node.op in _FROM_DIAGONAL else None
+        if diagonal and diagonal[-1] is None:  # TensorFlow computes with that as if it were -1
+            node.types = [Type(node.types[0].dtype, (*diagonal, None))]
+            return []
         # The graph may have been told a rank by `set_shape`, which leaves no op.
         for port, noted in enumerate(node.attrs.get("_output_shapes", [])[: len(tensors)]):
             if node.types[port].shape is None and noted is not None:

@@ -146,18 +146,16 @@ def xlog1py(x: Tensor, y: Tensor) -> Tensor:
 
 
 @op("Maximum")
-def maximum(x: Tensor, y: Operand) -> Tensor:
-    """At a tie, `x` gets the whole gradient. Torch's own would give it half."""
-    return torch.where(_or_is_nan(x < y, y), y, x)
+@helper
+def maximum(x: Tensor, y: Tensor | float) -> Tensor:
+    """`x` gets the whole gradient at a tie, where torch's would give it half, and none at NaN."""
+    return torch.where(x >= y, x, torch.where(x != x, x.detach(), y))
 
 
 @op("Minimum")
-def minimum(x: Tensor, y: Operand) -> Tensor:
-    return torch.where(_or_is_nan(x > y, y), y, x)
-
-
-def _or_is_nan(condition: Tensor, y: Any) -> Tensor:
-    return condition if isinstance(y, (int, float)) and y == y else condition | (y != y)
+@helper
+def minimum(x: Tensor, y: Tensor | float) -> Tensor:
+    return torch.where(x <= y, x, torch.where(x != x, x.detach(), y))
 
 
 @op("ClipByValue")

@@ -64,7 +64,12 @@ def scatter_nd(tensor: Tensor, indices: Tensor, updates: Tensor, how: str) -> Te
     index = rows[(..., *[None] * (table.ndim - 1))].expand_as(updates)
     if how == "add":
         return table.scatter_add(0, index, updates).view(tensor.shape)
-    return table.scatter_reduce(0, index, updates, how).view(tensor.shape)
+    if not table.is_floating_point():
+        return table.scatter_reduce(0, index, updates, how).view(tensor.shape)
+    # TensorFlow keeps a NaN that is there, and skips one among the updates.
+    updates = torch.where(updates.isnan(), -torch.inf if how == "amax" else torch.inf, updates)
+    out = table.scatter_reduce(0, index, updates, how)
+    return torch.where(table.isnan(), table, out).view(tensor.shape)
 
 
 @op("ScatterNd")

@@ -4,13 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_tfops.convert._recording import helper, torch
+from torch_tfops.convert._recording import helper, tfops, torch
 from torch_tfops.convert._table.arithmetic import truncated_quotient
 from torch_tfops.convert._table.registry import op
 
 
-def _reduce(x: Tensor, method: str, axes: Any, keep_dims: bool, **options: Any) -> Tensor:
-    options |= {"keepdim": True} if keep_dims else {}
+def _reduce(x: Tensor, method: str, axes: Any, keep_dims: bool) -> Tensor:
+    options = {"keepdim": True} if keep_dims else {}
     if not isinstance(axes, list):
         return reduce_over(x, method, axes, **options)
     return getattr(x, method)(axes, **options) if axes else x
@@ -29,22 +29,37 @@ def _is_integer(x: Tensor) -> bool:
 
 @op("Sum")
 def reduce_sum(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor:
-    options = {"dtype": input.dtype} if _is_integer(input) else {}
-    return _reduce(input, "sum", axes, keep_dims, **options)
+    if _is_integer(input):
+        return integer_sum(input, axes, keep_dims).to(input.dtype)
+    return _reduce(input, "sum", axes, keep_dims)
+
+
+@helper
+def integer_sum(x: Tensor, axes: Any, keepdim: bool) -> Tensor:
+    """In int64. ONNX Runtime adds those as float64, so there each half is summed apart."""
+    if axes == []:
+        return x.long()
+    if x.dtype != torch.int64 or not torch.compiler.is_exporting():
+        return x.long().sum(axes, keepdim)
+    return (x // 2**32).sum(axes, keepdim) * 2**32 + (x % 2**32).sum(axes, keepdim)
 
 
 @op("Mean")
 def reduce_mean(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor:
     if not _is_integer(input):
         return _reduce(input, "mean", axes, keep_dims)
-    total, count = (_reduce(x, "sum", axes, keep_dims) for x in (input, torch.ones_like(input)))
+    total, count = (integer_sum(x, axes, keep_dims) for x in (input, torch.ones_like(input)))
     return truncated_quotient(total, count).to(input.dtype)
 
 
 @op("Prod")
 @helper
 def reduce_prod(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor:
-    for axis in sorted([axis % input.ndim for axis in axes], reverse=True):
+    for axis in sorted({axis % input.ndim for axis in axes}, reverse=True):
+        if input.dtype in (torch.int32, torch.int64) and torch.compiler.is_exporting():
+            # ONNX Runtime multiplies integers as float64, and clamps where TensorFlow wraps.
+            fits = input.double().prod(axis).abs() < min(2**53, torch.iinfo(input.dtype).max)
+            input = tfops.export.checked(input, fits, "a product of integers is too large")
         input = input.prod(axis, keepdim=keep_dims, dtype=input.dtype)
     return input
 
@@ -94,7 +109,16 @@ def reduce_all(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor:
 
 @op("Any")
 def reduce_any(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor:
-    return _reduce(input, "any", axes, keep_dims)
+    return any_of(input, axes, keep_dims)
+
+
+@helper
+def any_of(x: Tensor, axes: Any, keepdim: bool) -> Tensor:
+    if axes == []:
+        return x
+    if torch.compiler.is_exporting():  # in ONNX, `any` of no elements is true
+        return x.long().sum(axes, keepdim) > 0
+    return x.any(axes, keepdim)
 
 
 @op("EuclideanNorm")

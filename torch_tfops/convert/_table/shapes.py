@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from torch_tfops.convert._recording import functional, helper, tfops, torch
-from torch_tfops.convert._sizes import as_sizes, choose
+from torch_tfops.convert._sizes import as_sizes, choose, is_natural
 from torch_tfops.convert._table.checks import not_negative
 from torch_tfops.convert._table.registry import op
 from torch_tfops.convert._table.windows import transposed
@@ -64,7 +64,20 @@ def concat_offset(axis: int, shapes: list[list[int]]) -> Any:
 
 @op("Reshape")
 def reshape(tensor: Tensor, shape: list[int]) -> Tensor:
-    return tensor.reshape(shape)
+    if isinstance(shape, list):
+        is_fixed = all(type(n) is int and n != 0 for n in shape)
+        if is_fixed or all(map(is_natural, shape)):
+            return tensor.reshape(shape)
+    return reshape_with_rest(tensor, shape)
+
+
+@helper
+def reshape_with_rest(x: Tensor, shape: list[int]) -> Tensor:
+    """Beside a size of 0, torch refuses one of -1. TensorFlow finds it from the other sizes."""
+    if any((n == 0) is True for n in shape):  # and so never for a symbolic size
+        rest = math.prod([n for n in x.shape if n]) // math.prod([n for n in shape if n > 0])
+        shape = [rest if n == -1 else n for n in shape]
+    return x.reshape(shape)
 
 
 @op("EnsureShape")

@@ -1,0 +1,60 @@
+"""`checked` raises, and `is_dynamic` tells, in every form of a program."""
+
+import pytest
+import torch
+
+import torch_tfops as tfops
+
+from export_programs import Call, Onnx, export
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+
+def root(x):
+    x = tfops.export.checked(x, x.shape[0] < 5, "too many")
+    return tfops.export.checked(x, x > 0, "not positive").sqrt()
+
+
+FORMS = {
+    "eager": lambda x: root,
+    "compiled": lambda x: torch.compile(root, backend="aot_eager"),
+    "exported": lambda x: export(root, [x]).module(),
+    "onnx": lambda x: Onnx(export(root, [x])),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_values_and_sizes_are_checked(form):
+    x = torch.tensor([1.0, 4.0, 9.0])
+    run = FORMS[form](x)
+    assert torch.cat([*run(x[:2])] if form == "onnx" else [run(x[:2])]).tolist() == [1, 2]
+    for bad, message in (-x, "not positive"), (x.repeat(2), "too many"):
+        with pytest.raises(Exception, match="out of data bounds" if form == "onnx" else message):
+            run(bad)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_under_transforms(compiles):
+    slopes = torch.vmap(torch.func.grad(lambda x: root(x).sum()))
+    slopes = torch.compile(slopes, backend="aot_eager", fullgraph=True) if compiles else slopes
+    assert slopes(torch.tensor([[1.0], [4.0]])).tolist() == [[0.5], [0.25]]
+    with pytest.raises((ValueError, RuntimeError), match=r"not positive|out of bounds"):
+        slopes(torch.tensor([[1.0], [-4.0]]))
+
+
+def test_a_condition_must_be_bool():
+    with pytest.raises(TypeError, match="must be bool"):
+        tfops.export.checked(torch.ones(1), torch.ones(1), "")
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_only_what_may_change_is_dynamic(strict):
+    def answers(x):
+        free, fixed = x.shape
+        sizes = free, fixed, free > 3, free >= 0, fixed > 3
+        return torch.tensor([tfops.export.is_dynamic(size) for size in sizes])
+
+    x, shapes = torch.ones(4, 2), (({0: torch.export.Dim.DYNAMIC},),)
+    program = torch.export.export(Call(answers), (x,), dynamic_shapes=shapes, strict=strict)
+    assert program.module()(x).tolist() == [True, False, True, False, False]
+    assert not answers(x).any()

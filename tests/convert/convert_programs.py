@@ -49,6 +49,8 @@ class Program:
     def __init__(self, seed, mode, length=24):
         self.seed, self.random = seed, random.Random(f"{mode} {seed}")
         self.specs, self.values, self.calls = [], [], []
+        # ONNX Runtime refuses to load some models with a tensor that is always empty.
+        self.least_size = 1 if mode == "onnx" else 0
         self._add_inputs(mode)
         steps = [step for step in STEPS if mode in step.modes]
         while len(self.calls) < length:
@@ -77,7 +79,14 @@ class Program:
         choice = self.random.choice
         # Each dimension has a size for each sample. A fixed one has the same in all.
         free = [(n, choice([1, 2, 5, 7]), choice([0, 1, 1, 3])) for n in (4, 6)]
-        dimensions = [*free, *free, (1,) * 3, (2,) * 3, (3,) * 3, (choice([0, 1, 4, 5]),) * 3]
+        dimensions = [
+            *free,
+            *free,
+            (1,) * 3,
+            (2,) * 3,
+            (3,) * 3,
+            (choice([self.least_size, 1, 4, 5]),) * 3,
+        ]
         shape = [choice(dimensions) for _ in range(choice([1, 2, 2, 3, 3, 4]))]
         while math.prod(map(max, shape)) > _LARGEST // 4:
             shape.pop()
@@ -119,7 +128,7 @@ class Program:
             return
         if any(x.shape.num_elements() > _LARGEST or x.shape.rank > 5 for x in samples):
             return
-        if len({x.shape.rank for x in samples}) > 1:
+        if len({x.shape.rank for x in samples}) > 1 or tf.size(samples[0]) < self.least_size:
             return
         self.calls.append(call._replace(stops_gradient=not self._has_gradient(call)))
         sources = [self.values[place] for place in operands]

@@ -105,6 +105,18 @@ def test_values_in_onnx(in_onnx):
     assert_same_results(in_onnx(program, *inputs), program, *inputs)
 
 
+def test_small_constants_in_onnx(in_onnx):
+    def program(x):
+        wide = tf.cast(x, tf.float64)
+        steps = [lambda y: y * 0 + 1e-10, lambda y: 1e-12 + y * 0, lambda y: y * 0 - 1e-9]
+        steps += [lambda y: 1 - y * 0.999999, lambda y: 1 - y / 1.000001, lambda y: y * 0.1]
+        return [step(y) for step in steps for y in (x, x[0], wide)]
+
+    x = torch.ones(2)
+    for found, wanted in zip(in_onnx(program, x)(x), program(to_tensorflow(x)), strict=True):
+        assert_near(found, wanted, 0)
+
+
 def test_errors_in_onnx(in_onnx):
     def checked_row(row):
         tf.debugging.assert_less(row, 100.0)

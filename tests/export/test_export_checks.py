@@ -42,6 +42,16 @@ def test_under_transforms(compiles):
         slopes(torch.tensor([[1.0], [-4.0]]))
 
 
+def test_a_lowered_program_keeps_numbers_that_onnx_export_would_drop_or_round():
+    def program(x):
+        return (x * 0 + 1e-10).log(), 1 - x * 0.999999, x.double() * 0.1
+
+    x = torch.ones(2)
+    found = Onnx(tfops.export.lower(export(program, [x])))(x)
+    for ours, wanted, rtol in zip(found, program(x), (1e-6, 0, 0), strict=True):
+        torch.testing.assert_close(ours, wanted, rtol=rtol, atol=0)
+
+
 def test_a_condition_must_be_bool():
     with pytest.raises(TypeError, match="must be bool"):
         tfops.export.checked(torch.ones(1), torch.ones(1), "")

@@ -82,7 +82,10 @@ class Values:
             return self.typed(_sizes.as_tensor(value, type.dtype), type)
         if output not in self.paths:
             self.paths[output] = self.state.add_constant(output.node.name, value)
-        return self.typed(self.recorder.attribute(self.paths[output]), type)
+        stored = self.recorder.attribute(self.paths[output])
+        if value.ndim == 0:
+            stored.node.meta["constant"] = as_numbers(value)
+        return self.typed(stored, type)
 
     def numbers(self, output: Output) -> Any:
         """A number or a nested list. Reading a tensor makes the graph depend on data."""

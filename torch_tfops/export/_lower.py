@@ -8,6 +8,7 @@ from torch.export import ExportedProgram
 from torch_tfops._core.arguments import as_flag
 from torch_tfops._dtensor.rules import COMPOSITES
 from torch_tfops._torch import programs
+from torch_tfops._torch.exact_numbers import EXACT_FORMS
 from torch_tfops._torch.lowering import lowering
 from torch_tfops.export._aten import FORMS
 from torch_tfops.export._constants import with_constants_detached
@@ -36,7 +37,7 @@ def lower(program: ExportedProgram, *, differentiable: bool = True) -> ExportedP
             f"got {type(program).__name__}"
         )
     differentiable = as_flag("lower", "differentiable", differentiable)
-    table: dict[Any, Any] = {**COMPOSITES, **FORMS}
+    table: dict[Any, Any] = {**COMPOSITES, **FORMS, **EXACT_FORMS}
     if not differentiable:  # an earlier release's loops need this op only for their gradients
         table[torch.ops.tfops.loop_entry.default] = lambda x, _: x.clone()
     with lowering(differentiable), programs.keeping_sizes_dynamic(program):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_tfops.convert._recording import helper, tfops, torch
+from torch_tfops.convert._recording import Value, helper, tfops, torch
 from torch_tfops.convert._table.registry import Operand, binary, op, unary
 
 unary(Abs=torch.abs, Neg=torch.neg, Sign=tfops.sign, Square=tfops.square, Sqrt=tfops.sqrt)
@@ -22,7 +22,6 @@ unary(Floor=torch.floor, Ceil=torch.ceil, Round=tfops.round, Rint=tfops.rint)
 unary(IsNan=torch.isnan, IsInf=torch.isinf, IsFinite=torch.isfinite)
 unary(LogicalNot=operator.invert, Invert=operator.invert, Conj=torch.conj_physical)
 
-binary(Operand, Add=operator.add, AddV2=operator.add, Sub=operator.sub, Mul=operator.mul)
 binary(Operand, Less=operator.lt, LessEqual=operator.le)
 binary(Operand, Greater=operator.gt, GreaterEqual=operator.ge)
 binary(Tensor, LogicalAnd=operator.and_, LogicalOr=operator.or_)
@@ -31,6 +30,45 @@ binary(Tensor, RightShift=tfops.right_shift, SquaredDifference=tfops.squared_dif
 binary(Tensor, FloorMod=torch.remainder)
 binary(Tensor, SqrtGrad=tfops.sqrt_grad, RsqrtGrad=tfops.rsqrt_grad)
 binary(Tensor, ReciprocalGrad=tfops.reciprocal_grad, InvGrad=tfops.reciprocal_grad)
+
+
+@op("Add", "AddV2")
+def add(x: Operand, y: Operand) -> Any:
+    if _is_at_risk(y, x, 0):
+        x, y = y, x
+    return exactly(x, "add", _constant(y)) if _is_at_risk(x, y, 0) else x + y
+
+
+@op("Sub")
+def subtract(x: Operand, y: Operand) -> Any:
+    return exactly(x, "sub", _constant(y)) if _is_at_risk(x, y, 0) else x - y
+
+
+@op("Mul")
+def multiply(x: Operand, y: Operand) -> Any:
+    if _is_at_risk(y, x, 1):
+        x, y = y, x
+    return exactly(x, "mul", _constant(y)) if _is_at_risk(x, y, 1) else x * y
+
+
+def _constant(x: Any) -> Any:
+    """The value of a scalar constant, which may have come as a tensor."""
+    return x.node.meta.get("constant") if isinstance(x, Value) else x
+
+
+def _is_at_risk(x: Any, y: Any, neutral: int) -> bool:
+    """Whether `x` is a tensor, and `y` a constant that ONNX export would take for `neutral`."""
+    is_tensor, number = isinstance(x, Value) and x.static.dtype is not None, _constant(y)
+    margin = 2e-5 if neutral else 2e-8
+    return is_tensor and isinstance(number, float) and 0 < abs(number - neutral) < margin
+
+
+@helper
+def exactly(x: Tensor, method: str, number: float) -> Tensor:
+    """ONNX export drops a scalar term near 0, such as an epsilon, and a scalar factor near 1."""
+    if not torch.compiler.is_exporting():
+        return getattr(x, method)(number)
+    return getattr(x.unsqueeze(0), method)(x.new_tensor([number])).squeeze(0)
 
 
 @op("Equal")
@@ -71,7 +109,7 @@ def divide(x: Tensor, y: Tensor) -> Tensor:
 @op("RealDiv")
 def real_divide(x: Tensor, y: Operand) -> Tensor:
     """`x` is always a tensor, since torch computes `number / y` as `number * (1 / y)`."""
-    return x / y
+    return exactly(x, "div", _constant(y)) if _is_at_risk(x, y, 1) else x / y
 
 
 @op("TruncateDiv")
@@ -123,8 +161,10 @@ def divide_no_nan(x: Tensor, y: Tensor) -> Tensor:
 @op("MulNoNan")
 @helper
 def multiply_no_nan(x: Tensor, y: Tensor) -> Tensor:
-    is_finite = x.isfinite()  # elsewhere, a gradient of 0 would reach `y` as NaN
-    return torch.where((y == 0) & ~is_finite, 0, x) * torch.where(is_finite, y, y.detach())
+    """In the gradients too, 0 times an infinity or NaN is 0."""
+    is_finite = x.isfinite()
+    x = torch.where(y == 0, torch.where(is_finite, x.detach(), 0), x)
+    return x * torch.where(is_finite, y, y.detach())
 
 
 @op("Xdivy")

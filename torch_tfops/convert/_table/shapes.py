@@ -74,8 +74,10 @@ def reshape(tensor: Tensor, shape: list[int]) -> Tensor:
 @helper
 def reshape_with_rest(x: Tensor, shape: list[int]) -> Tensor:
     """Beside a size of 0, torch refuses one of -1. TensorFlow finds it from the other sizes."""
-    if any((n == 0) is True for n in shape):  # and so never for a symbolic size
-        rest = math.prod([n for n in x.shape if n]) // math.prod([n for n in shape if n > 0])
+    if any((n == 0) is True for n in x.shape):  # and so never for a symbolic size
+        rest = 0
+        if any((n == 0) is True for n in shape):
+            rest = math.prod([n for n in x.shape if n]) // math.prod([n for n in shape if n > 0])
         shape = [rest if n == -1 else n for n in shape]
     return x.reshape(shape)
 

@@ -63,7 +63,7 @@ def cases(compiles: bool, wanted: str) -> Iterator[Case]:
             keras.utils.set_random_seed(0)
             torch.compiler.reset()
             model, x = build(), sample()
-            module = convert.from_keras(model, training=training)
+            module = convert.from_keras(model, training=training, check=False)
             call = torch.compile(module, fullgraph=True) if compiles else module
             contenders = {OURS: _step(partial(call, x), list(module.parameters()), training)}
             if compiles:
@@ -79,7 +79,7 @@ def conversions(options: Options) -> Iterator[Figure]:
         if options.wanted in name:
             model = getattr(keras.applications, name)(weights=None)
             start = time.perf_counter()
-            convert.from_keras(model)
+            convert.from_keras(model, check=False)
             yield Figure(name, time.perf_counter() - start, "limit", CONVERSION_LIMIT * scale, "s")
 
 

@@ -18,7 +18,6 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 from torch_tfops import convert
-from torch_tfops.__main__ import _main
 from torch_tfops.convert._table import TABLE
 
 import convert_models as models
@@ -118,22 +117,6 @@ assert "torch_tfops.convert" not in sys.modules
 module, x, y = torch.load("pickled.pt", weights_only=False)
 torch.testing.assert_close([written(x), module(x)], [y, y])
 """
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    """Returns what it prints, and the message that it exits with."""
-
-    def run(*arguments):
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(sys, "argv", ["tfops", "convert", *arguments])
-        try:
-            _main()
-        except SystemExit as error:
-            return capsys.readouterr().out, error.code
-        return capsys.readouterr().out, None
-
-    return run
 
 
 def test_what_users_keep_runs_without_tensorflow(command, tmp_path):

@@ -102,7 +102,7 @@ class _Translation:
         for name, method in methods.items():
             try:
                 self.program.methods[name] = self._built(method, self._region(method))
-            except (NotImplementedError, ValueError) as error:
+            except Exception as error:
                 raise _OptionalPartError(name, error) from None
         for note in self._notes(mode, warnings):
             report(f"Note: {note}")
@@ -113,7 +113,7 @@ class _Translation:
         """Blames a failure on the loss terms if it can, and next on the second mode."""
         try:
             return step(*arguments)
-        except (NotImplementedError, ValueError) as error:
+        except Exception as error:  # a graph that nobody asked for may be broken in any way
             if graph.loss is not None:
                 raise _OptionalPartError(LOSS_METHOD, error) from None
             if graph is not graphs[0]:

@@ -116,6 +116,8 @@ def with_training(model: Model) -> Model:
         model.methods = {LOSS_METHOD: signature.weight_loss()}
     except NotImplementedError as error:
         return replace(model, training=False, why_one_mode=str(error))
+    except LookupError:
+        return replace(model, training=False, why_one_mode="its traces of Keras are incomplete")
     if inference.loss is not None:  # the signature itself computes no loss terms
         model.graph_def, model.loss = inference.graph_def, inference.loss
     model.training, model.other_mode = False, training

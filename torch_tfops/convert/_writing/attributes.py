@@ -65,6 +65,7 @@ class Attributes:
     def constructor(self) -> tuple[dict[str, str], list[str]]:
         """Its arguments, with their values for this layer, and its statements."""
         arguments, lines = {}, []
+        is_leaf = bool(self.layer.calls) and not self.layer.children  # whose class may be shared
         if self.has_anchor and not self.layer.path:
             lines.append("# `.to()` moves an empty anchor, which gives the device and float dtype.")
         if self.has_anchor:
@@ -74,7 +75,7 @@ class Attributes:
                 lines.append(_literal_buffer(name, _as_source(value)))
                 continue
             shape = literal(list(value.shape))
-            if self.layer.calls and name not in ("self", "super", "torch", "tfops"):
+            if is_leaf and name not in ("self", "super", "torch", "tfops"):
                 arguments[name], shape = shape, name
             zeros = f"torch.zeros({shape}, dtype={value.dtype})"
             lines.append(

@@ -184,7 +184,7 @@ class _File:
     def _class_name(self, title: str, code: list[str]) -> str:
         """A second `Dense` that ends in a ReLU is a `DenseRelu`."""
         title = identifier(title)
-        title = title[0].upper() + title[1:]  # and so differs from every argument of a constructor
+        title = title[0].upper() + title[1:]
         ending = re.search(r"return [\w.]+\.(\w*(?:lu6?|sigmoid|tanh|soft\w+))\(", code[-1])
         if ending and ending[1].replace("_", "") not in title.lower():
             title += _as_title(ending[1]).removeprefix(title.capitalize()).removeprefix("X")

@@ -5,6 +5,7 @@ import sys
 import zipfile
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 import torch
@@ -147,9 +148,10 @@ def test_a_trained_model_whose_objects_cannot_be_revived(tmp_path):
     subprocess.run([*command, "--dest", tmp_path], check=True)
     zipfile.ZipFile(*tmp_path.glob("*.whl")).extractall(tmp_path)
     path = tmp_path / "basic_pitch/saved_models/icassp_2022/nmp"
-    times = torch.arange(43844) / 22050
-    audio = torch.sin(2 * torch.pi * torch.tensor([[220.0], [523.25]]) * times) / 2
-    audio = (audio + torch.randn_like(audio) / 20).unsqueeze(-1)
+    # The model takes the logarithm of each bin's power. In this pink noise, none is near 0.
+    spectrum = np.fft.rfft(np.random.default_rng(1).normal(size=43844))
+    audio = np.fft.irfft(spectrum * 5 / np.sqrt(np.fft.rfftfreq(43844, 1 / 22050) + 20))
+    audio = torch.tensor(audio, dtype=torch.float32).view(1, -1, 1)
     module = convert.from_saved_model(path)
     # TensorFlow differentiates it only if it is revived, which works without the optimiser's slots.
     saved = SavedModel.FromString((path / "saved_model.pb").read_bytes())
@@ -162,4 +164,12 @@ def test_a_trained_model_whose_objects_cannot_be_revived(tmp_path):
         x.name.removesuffix(":0").replace("/", ".").replace("-", "_"): x
         for x in function.trainable_variables
     }
-    assert_same_function(module, lambda x: function(input_2=x), [audio], variables, 2e-3)
+    for name, wanted in function(input_2=tf.constant(audio.numpy())).items():
+        assert_near(module(audio)[name], wanted, 2e-3, name)
+
+    # Under random weights on the results, one ReLU that rounding flips would show in a gradient.
+    def their_loss(x):
+        return sum(tf.reduce_mean(y**2) for y in function(input_2=x).values())
+
+    module.register_forward_hook(lambda _, x, ys: sum(y.square().mean() for y in ys.values()))
+    assert_same_function(module, their_loss, [audio], variables, 2e-3)

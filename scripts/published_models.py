@@ -9,6 +9,7 @@ TensorFlow or Keras model of each wheel. The wheels are only unpacked, and none 
 
 import argparse
 import glob
+import math
 import multiprocessing
 import os
 import runpy
@@ -94,7 +95,9 @@ def floats_in(results: Any) -> list[torch.Tensor]:
 def take_a_step(module: torch.nn.Module, arguments: list[Any]) -> None:
     def loss() -> Any:
         torch.manual_seed(0)  # for the same targets, and the same dropout
-        return sum((x - torch.rand_like(x)).square().mean() for x in floats_in(module(*arguments)))
+        return sum(
+            (x.double() - torch.rand_like(x)).square().mean() for x in floats_in(module(*arguments))
+        )
 
     if not (parameters := list(module.parameters())):
         raise SystemExit("it has no parameters")
@@ -104,10 +107,12 @@ def take_a_step(module: torch.nn.Module, arguments: list[Any]) -> None:
     state = {name: x.clone() for name, x in module.state_dict().items()}
     before = loss()
     before.backward()
-    torch.nn.utils.clip_grad_norm_(parameters, 1.0, error_if_nonfinite=True)
-    for rate in 1e-2, 1e-4, 1.0:
+    norm = float(torch.nn.utils.clip_grad_norm_(parameters, math.inf, error_if_nonfinite=True))
+    if not norm:
+        raise SystemExit("every gradient is 0")
+    for length in 1e-2, 1e-4, 1.0:  # of the step, since a saturated softmax has tiny gradients
         module.load_state_dict(state)
-        torch.optim.SGD(parameters, rate).step()
+        torch.optim.SGD(parameters, length / norm).step()
         with torch.no_grad():
             if loss() < before:
                 return

@@ -313,7 +313,7 @@ def test_a_tf1_switch_and_its_updates(tf1):
 
 def test_tf1_updates_can_be_left_out(tf1):
     prefix, x, wanted = tf1
-    options = {"checkpoint": prefix, "updates": (), "training": True}
+    options = {"checkpoint": prefix, "update_ops": False, "training": True}
     module = convert.from_graph_def(f"{prefix}.meta", "x", "y", **options)
     assert_near(module(x), wanted[1][0], 1e-4)
     assert_near(module.eval()(x), wanted[0][0], 1e-4)

@@ -148,7 +148,8 @@ def from_graph_def(
     outputs: _Names | None = None,
     *,
     checkpoint: _Path | None = None,
-    updates: Sequence[str] | None = None,
+    updates: Sequence[str] = (),
+    update_ops: bool = True,
     training: bool | None = None,
     true_gradients: bool = False,
     cut_to: _Path | None = None,
@@ -165,7 +166,8 @@ def from_graph_def(
             default, the one tensor that nothing uses; if there are several, ValueError lists them.
         checkpoint: A checkpoint's prefix, folder or file, for a graph that is not frozen. By
             default, that which lies beside a .meta file.
-        updates: Ops to run in each call. By default, a MetaGraph's `UPDATE_OPS` run in training.
+        updates: Ops to run in each call, in either mode.
+        update_ops: Run a MetaGraph's `UPDATE_OPS` in training, unless `updates` names other ops.
         training, true_gradients, cut_to, check, sample: See `from_saved_model`.
 
     Example:
@@ -180,9 +182,10 @@ def from_graph_def(
     with contextlib.ExitStack() as stack:
         if isinstance(graph_def, (str, os.PathLike)):
             graph_def = stack.enter_context(sources.opened_by("from_graph_def", graph_def)).path
-        model = files.graph_def(graph_def, inputs, outputs, checkpoint, updates or ())
+        model = files.graph_def(graph_def, inputs, outputs, checkpoint, updates)
+        is_default = as_flag("from_graph_def", "update_ops", update_ops) and not model.updates
         model = modes.configured(
-            model, training=training, true_gradients=true_gradients, default_updates=updates is None
+            model, training=training, true_gradients=true_gradients, default_updates=is_default
         )
         return _convert("from_graph_def", model, (), cut_to, check, sample)
 

@@ -31,11 +31,13 @@ Gradients = list[tuple[Tensor, Tensor | None]]  # the value of an input or weigh
 
 
 class _Observer:
-    def __init__(self) -> None:
+    def __init__(self, names: set[str] | None) -> None:
+        self.names = names
         self.log: Log = {}
 
     def record(self, name: str, port: int, value: Tensor) -> None:
-        self.log.setdefault((name, port), []).append(value.clone())
+        if self.names is None or name in self.names:
+            self.log.setdefault((name, port), []).append(value.clone())
 
 
 class _Watching(Interpreter):
@@ -70,8 +72,9 @@ class Reference:
     def __init__(self, model: Model, root: Region) -> None:
         self.model, self.root = model, root
         self.arguments = needed_arguments(model, root)
-        self.is_random = any(node.op in RANDOM for node in walk(root))
-        self.is_original = not (model.run is None or self.is_random or needs_gpu(root))
+        self.random = {node.name for node in walk(root) if node.op in RANDOM}
+        self.run = None if needs_gpu(root) else model.run
+        self.is_original = False  # of the latest results
         self.may_not_end = any(map(_waits_for_a_value, walk(root)))
         self._observed: tuple[str, dict[str, Tensor]] | None = None
 
@@ -82,10 +85,11 @@ class Reference:
                 _Bounded(None).region(self.root, as_inputs(sample))
 
     def results(self, sample: Sample) -> list[Tensor]:
-        if self.is_original and self.model.run is not None:
-            return list(map(as_torch, self.model.run(as_inputs(sample))))
-        found = Interpreter(self._draws(sample)).region(self.root, as_inputs(sample))
-        return list(map(as_torch, found))
+        draws, inputs = self._draws(sample), as_inputs(sample)
+        self.is_original = self.run is not None and not draws
+        if self.is_original and self.run is not None:
+            return list(map(as_torch, self.run(inputs)))
+        return list(map(as_torch, Interpreter(draws).region(self.root, inputs)))
 
     def rounding_errors(self, sample: Sample) -> list[float]:
         return rounding.errors(self.root, sample, self._draws(sample))
@@ -109,11 +113,11 @@ class Reference:
                 for x, grad in pairs
             ]
 
-    def observe(self, sample: Sample) -> Log:
-        """Every tensor that the module computes. After a failure, it shows how far that came."""
+    def observe(self, sample: Sample, names: set[str] | None = None) -> Log:
+        """What the module computes at those nodes, or at all. After a failure, as far as it came."""
         self._observed = self._observed or translate(self.model, observer="observe")
         module: Any = instantiate(*self._observed)
-        module.observe = _Observer()
+        module.observe = _Observer(names)
         torch.default_generator.manual_seed(0)
         with contextlib.suppress(*FAILURES), torch.no_grad():
             module(*nested(self.arguments, sample).values())
@@ -126,10 +130,10 @@ class Reference:
         return running.log
 
     def _draws(self, sample: Sample) -> Log:
-        return self.observe(sample) if self.is_random else {}
+        return self.observe(sample, self.random) if self.random else {}
 
     def _of_original(self, sample: Sample, grads: dict[int, Any], is_wanted: Any) -> Any:
-        inputs, run = as_inputs(sample), self.model.run
+        inputs, run = as_inputs(sample), self.run
         assert run is not None
         if self.model.reference is not None:
             return self.model.reference.gradients(

@@ -29,7 +29,8 @@ from torch_tfops.convert import _command
 # By wheel, a pattern for its models, and the options that they need.
 WHEELS = {
     "basic-pitch==0.4.0": ("basic_pitch/saved_models/*/nmp", []),
-    "DataProfiler==0.10.9": ("resources/labelers/*structured_model", []),
+    # Its unstructured_model is a copy of this one.
+    "DataProfiler==0.10.9": ("resources/labelers/structured_model", []),
     "deepbrain==0.1": ("deepbrain/models/graph.pb", ["--outputs", "prob"]),
     "deepcut==0.7.0.0": ("deepcut/weight/*.h5", ["--code", __file__]),
     "deeplc==2.2.38": ("deeplc/mods/*.hdf5", ["--code", __file__]),

@@ -198,6 +198,13 @@ def test_a_gradient_that_is_all_rounding_is_no_mismatch():
     assert module(torch.ones(1, 16, 2)).dtype == torch.bfloat16
 
 
+def test_a_wrong_gradient_of_tensorflow_is_no_mismatch():
+    module = convert.from_function(tf.function(tf.image.rgb_to_hsv, [tf.TensorSpec([40, 3])]))
+    assert module(torch.tensor([0.0, 1.0, 0.0]).repeat(40, 1))[0].tolist() == pytest.approx(
+        [1 / 3, 1, 1]
+    )
+
+
 def test_it_changes_nothing():
     layers = keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)
     model = keras.Sequential([keras.Input([8]), *layers])

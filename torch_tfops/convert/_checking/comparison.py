@@ -239,7 +239,7 @@ class _Comparison:
                 return
             errors = self._gradient_errors(sample, ours, upstream)
             if not errors:
-                verdict.notes.append("TensorFlow gives no gradient to compare with")
+                verdict.notes.append("TensorFlow has no reliable gradient to compare with")
                 return
             name = max(errors, key=errors.__getitem__)
             if errors[name] <= self.gradient_tolerance:

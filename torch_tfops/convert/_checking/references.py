@@ -26,6 +26,8 @@ from torch_tfops.convert._signature import needed_arguments, nested
 FAILURES = RuntimeError, ValueError, TypeError, IndexError  # of a module
 REFUSALS = tf.errors.OpError, *FAILURES, KeyError, NotImplementedError  # of TensorFlow
 _MOST_STEPS = 2000  # of a loop, on inputs that we made up
+# TensorFlow's rules fail: for a block that stops early, for V2's order of gates, and below 0.
+_WRONG_GRADIENTS = "BlockLSTM", "BlockLSTMV2", "RGBToHSV"
 
 Gradients = list[tuple[Tensor, Tensor | None]]  # the value of an input or weight, and its gradient
 
@@ -98,8 +100,8 @@ class Reference:
         self, sample: Sample, upstream: Mapping[int, Tensor], is_wanted: Callable[[Any], bool]
     ) -> Iterator[Gradients]:
         """Each way to ask TensorFlow that works, the best first."""
-        if any(node.op == "BlockLSTMV2" for node in walk(self.root)):
-            return  # TensorFlow's gradient of it takes the gates in the order of BlockLSTM
+        if any(node.op in _WRONG_GRADIENTS for node in walk(self.root)):
+            return
         grads = {place: as_tensorflow(x) for place, x in upstream.items()}
         # The original would apply its custom gradients, and not the true ones.
         is_original = self.is_original and not self.model.true_gradients
@@ -114,7 +116,7 @@ class Reference:
             ]
 
     def observe(self, sample: Sample, names: set[str] | None = None) -> Log:
-        """What the module computes at those nodes, or at all. After a failure, as far as it came."""
+        """The module's values at those nodes, or at all of them, up to any failure."""
         self._observed = self._observed or translate(self.model, observer="observe")
         module: Any = instantiate(*self._observed)
         module.observe = _Observer(names)

@@ -146,6 +146,16 @@ def test_a_hub_model_with_no_signature(tmp_path):
     assert module.train()(X).tolist() == [[102, 94]]
 
 
+def test_a_keras_2_model_with_no_signature(keras_2, tmp_path):
+    layers = [keras_2.layers.Dense(2, name=name) for name in ("frozen", "free")]
+    model = keras_2.Sequential([keras_2.Input([2]), *layers])
+    layers[0].trainable = False
+    model.save(tmp_path, signatures={})
+    module = convert.from_saved_model(tmp_path)
+    assert_near(module(X), model(X.numpy()))
+    assert [name for name, _ in module.named_parameters()] == ["free.kernel", "free.bias"]
+
+
 def doubling_graph():
     with tf.Graph().as_default() as graph:
         x = v1.placeholder(tf.float32, [None, 2], "x")
@@ -327,6 +337,28 @@ def test_the_users_own_code(library, name, command, keras_2, tmp_path):
     module = convert.ConvertedModule((tmp_path / "out/model.py").read_text())
     module.load_state_dict(torch.load(tmp_path / "out/state_dict.pt"))
     assert module(X).item() == pytest.approx(np.tanh(-0.4))
+
+
+SUBCLASS = """
+import keras, tensorflow as tf
+
+class Net(keras.Model):
+    def call(self, x):
+        return x * 3
+"""
+
+
+def test_a_subclassed_model_in_an_archive(command, tmp_path):
+    exec(SUBCLASS, names := {"__name__": "training_script"})
+    (tmp_path / "run").mkdir()
+    (model := names["Net"]())(X.numpy())
+    model.save(tmp_path / "run/net.keras")
+    (tmp_path / "run/data.zip").write_bytes(b"PK\x03\x04 was cut short")
+    shutil.make_archive(tmp_path / "run", "tar", tmp_path / "run")
+    (tmp_path / "net.py").write_text(SUBCLASS)
+    assert "input_signature" in command("run.tar", "out", "--code", "net.py")[1]
+    (tmp_path / "net.py").write_text(f"{SUBCLASS}input_signature = [tf.TensorSpec([None, 2])]")
+    assert "The results match" in command("run.tar", "out", "--code", "net.py")[0]
 
 
 @pytest.mark.parametrize("suffix", [".h5", ".keras"])

@@ -102,9 +102,8 @@ def _run_file(path: Path | None) -> dict[str, Any]:
     return runpy.run_path(str(path))
 
 
-def _custom_objects(path: Path | None) -> dict[str, Any]:
+def _custom_objects(names: dict[str, Any]) -> dict[str, Any]:
     """A file's classes and functions, and its dict `custom_objects`, for any other names."""
-    names = _run_file(path)
     own = {
         name: value
         for name, value in names.items()
@@ -144,6 +143,13 @@ def _loaded(options: argparse.Namespace, report: Callable[[str], None]) -> Itera
             with sources.saved_model(found, options.signature, options.training) as model:
                 yield modes.configured(model, **chosen).taking(options.inputs)
         else:
-            loaded = sources.keras_object(found, _custom_objects(options.code), options.trust_code)
-            model = keras_models.keras_model(loaded, bool(options.training), None)
+            code = _run_file(options.code)
+            loaded = sources.keras_object(found, _custom_objects(code), options.trust_code)
+            signature = code.get("input_signature")
+            if signature is None and not getattr(loaded, "inputs", None):
+                raise ValueError(
+                    "convert: this model does not know its inputs. In the file of --code, set "
+                    "`input_signature = [tf.TensorSpec(...)]`."
+                )
+            model = keras_models.keras_model(loaded, bool(options.training), signature)
             yield modes.configured(model, **chosen).taking(options.inputs)

@@ -52,7 +52,10 @@ def function(
         # The variables are the user's own, and a check must not train them or advance their state.
         saved = [(x, tf.identity(x)) for x in variables.values()]
         try:
-            outputs = (original or concrete)(*args, **kwargs)
+            if original is None:  # a flat call needs none of the Python objects of the trace
+                outputs = concrete._call_flat(inputs, concrete.captured_inputs)
+            else:
+                outputs = original(*args, **kwargs)
         finally:
             for variable, value in saved:
                 variable.assign(value, read_value=False)

@@ -11,6 +11,7 @@ import tensorflow as tf
 from torch_tfops.convert._graph import Variable
 from torch_tfops.convert._model import Model
 from torch_tfops.convert._reading import functions
+from torch_tfops.convert._reading.protos import as_torch
 from torch_tfops.convert._reading.subgraphs import Index
 
 _CHECKPOINTING = {"RestoreV2", "SaveV2", "MergeV2Checkpoints", "ShardedFilename"}
@@ -59,17 +60,29 @@ def _as_model(root: Any, file: Path, training: bool | None) -> Model:
     calls = [_arguments_of(function, trace) for trace in traces]
     # The first trace has the default values of the other flags.
     by_mode = {call.get("training"): call for call in reversed(calls)}
+    variables = _frozen_variables(root)
     if not by_mode.keys() >= {False, True}:
-        model = functions.function(_retraced(function, calls[0]))
+        model = functions.function(_retraced(function, calls[0]), variables)
         model.training = training
         return model
-    variables: dict[int, Variable] = {}
     model, other = (
         functions.function(_retraced(function, by_mode[False] | {"training": mode}), variables)
         for mode in (bool(training), not training)
     )
     model.training, model.other_mode = bool(training), other
     return model
+
+
+def _frozen_variables(root: Any) -> dict[int, Variable]:
+    """By the `id` of their handles. Keras freezes a layer, and not its variables."""
+    if not (hasattr(root, "variables") and hasattr(root, "trainable_variables")):
+        return {}
+    trainable = {id(x.handle) for x in root.trainable_variables}
+    return {
+        id(x.handle): Variable(x.name.removesuffix(":0"), as_torch(x.numpy()), False)
+        for x in root.variables
+        if id(x.handle) not in trainable
+    }
 
 
 def _arguments_of(function: Any, trace: Any) -> dict[str, Any]:

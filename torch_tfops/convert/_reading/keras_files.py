@@ -125,6 +125,10 @@ def _adapt(entry: dict[str, Any], objects: Mapping[str, Any], version: int) -> N
     # Keras 2.0 stored the dtype of the ids, where later releases read that of the table.
     if kind == "Embedding" and config.get("dtype") in ("int32", "int64"):
         config["dtype"] = "float32"
+    # Keras 2 writes a registered activation into an HDF5 file in a form that it cannot read.
+    activation = config.get("activation")
+    if version == 2 and isinstance(activation, dict) and activation.get("class_name") == "function":
+        config["activation"] = activation["config"]
     # Stored bytecode runs only on the Python version that wrote it, so the user may replace it.
     if kind == "Lambda" and config.get("name") in objects:
         name, config["output_shape"] = config["name"], None

@@ -125,7 +125,10 @@ def _search(folder: Path, depth: int) -> Iterator[Found]:
             yield Found(Kind.SAVED_MODEL, folder / name)
             return
     entries = sorted(x for x in folder.iterdir() if not x.name.startswith(("._", "__MACOSX")))
-    found = [Found(kind, x) for x in entries if x.is_file() and (kind := _kind_of(x))]
+    found = []
+    for file in filter(Path.is_file, entries):
+        with contextlib.suppress(ValueError, PermissionError):  # a folder holds other files too
+            found += [Found(kind, file)] if (kind := _kind_of(file)) else []
     # A training run leaves a graph beside each checkpoint, and one more for TensorBoard.
     latest = checkpoints.latest(folder)
     if latest is not None and (graph := Found(Kind.GRAPH, Path(f"{latest}.meta"))) in found:

@@ -149,12 +149,16 @@ def test_ids_are_drawn_from_the_keys_of_a_table():
     assert module([2002] * 9).tolist() == [2] * 9
 
 
-def test_a_bad_sample():
+def test_a_bad_sample(command, tmp_path):
     function = tf.function(lambda x: x * 2, [MATRIX])
     with pytest.raises(ValueError, match=r"the sample has \['y'\], but the inputs are \['x'\]"):
         convert.from_function(function, sample={"y": torch.ones(1, 3)})
     with pytest.raises(TypeError, match="sample must be a dict"):
         convert.from_function(function, sample=torch.ones(1, 3))
+    tf.saved_model.save(tf.Module(), str(tmp_path / "saved"), function)
+    np.savez(tmp_path / "sample.npz", y=np.ones([1, 3]))
+    assert "the sample has ['y']" in command("saved", "out", "--sample", "sample.npz")[1]
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_loop_that_never_ends_on_some_inputs():

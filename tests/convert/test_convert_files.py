@@ -301,6 +301,17 @@ def test_an_embedding_of_keras_2_0(keras_2, tmp_path):
     assert_near(convert.from_keras(tmp_path / "model.h5")([[3, 8]]), model(np.array([[3, 8]])))
 
 
+def test_weights_in_another_file_are_not_read(keras_2, tmp_path):
+    path, other = tmp_path / "model.h5", tmp_path / "other"
+    other.write_bytes(bytes(4))
+    keras_2.Sequential([keras_2.Input([1]), keras_2.layers.Dense(1, name="a")]).save(path)
+    with h5py.File(path, "r+") as file:
+        del file["model_weights/a/a/bias:0"]
+        file.create_dataset("model_weights/a/a/bias:0", [1], "f4", external=[(str(other), 0, 4)])
+    with pytest.raises(ValueError, match="lies in another file"):
+        convert.from_keras(path)
+
+
 CODE = """
 import {library} as keras
 from numpy import tanh

@@ -60,13 +60,14 @@ def _convert(options: argparse.Namespace) -> list[Any]:
     report("Importing TensorFlow")
     from torch_tfops.convert._pipeline import instantiate, translate  # isort: skip
     from torch_tfops.convert import _cutting
-    from torch_tfops.convert._checking.comparison import compare
+    from torch_tfops.convert._checking.comparison import compare, require_known_inputs
 
     _run_file(options.ops)
     with _loaded(options, report) as model:
         cut = _cutting.cut(model)
         model = model if cut is None else cut.model
         source, state = translate(model, report)
+        require_known_inputs(model, cut, given)
         if cut is not None:
             cut.save(folder)
             report(cut.description(folder))

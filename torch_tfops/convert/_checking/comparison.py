@@ -26,7 +26,7 @@ from torch_tfops.convert._graph import Output, ancestors, walk
 from torch_tfops.convert._model import Model
 from torch_tfops.convert._reading.preparing import prepare
 from torch_tfops.convert._reading.protos import as_torch
-from torch_tfops.convert._signature import nested
+from torch_tfops.convert._signature import needed_arguments, nested
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2  # as shares of a result's largest value
 _GRADIENT_TOLERANCE, _HALF_GRADIENT_TOLERANCE = 2e-2, 2e-1  # as shares of a gradient's norm
@@ -58,6 +58,16 @@ class Verdict:
         if self.gradient_error is not None:
             text += f", and the gradients to {self.gradient_error:.1g} of their norm"
         return ". ".join([text, *self.notes])
+
+
+def require_known_inputs(model: Model, cut: CutModel | None, given: Mapping[str, Any]) -> None:
+    """Raises as `compare` would for a sample with a wrong name, before anything is written."""
+    if given and cut is not None:
+        with contextlib.suppress(NoSampleError):
+            cut.samples(given)
+    elif given:
+        root = prepare(model)
+        samples.by_place(given, needed_arguments(model, root), root.params)
 
 
 def compare(

@@ -1,6 +1,7 @@
 """Loads a Keras file with the Keras that wrote it: the two differ in layers and in values."""
 
 import contextlib
+import io
 import json
 import re
 import shutil
@@ -54,7 +55,7 @@ def load_weights(path: Path, objects: Mapping[str, Any]) -> Any:
         raise TypeError(f"convert: {BUILDER}() must return a Keras model, got {model!r}")
     version, is_legacy = 2, False  # only Keras 2 writes TensorFlow's checkpoints
     if is_hdf5 := h5py.is_hdf5(path):
-        with h5py.File(path) as file:
+        with _blaming(path), _opened_hdf5(path) as file:
             is_legacy = "layer_names" in file.attrs or "model_weights" in file
             version = _major(file.attrs.get("keras_version", "2")) if is_legacy else 0
     _check_version(type(model), version, path, f"the model of {BUILDER}()")
@@ -72,7 +73,7 @@ def load_weights(path: Path, objects: Mapping[str, Any]) -> Any:
 def _read_header(path: Path) -> tuple[int, Any]:
     """Keras's major version, and the model's configuration."""
     if path.is_file() and h5py.is_hdf5(path):
-        with h5py.File(path) as file:
+        with _opened_hdf5(path) as file:
             attributes = dict(file.attrs)
         config = json.loads(attributes["model_config"])
         kinds = (entry["class_name"] for entry in _entries(config))
@@ -80,9 +81,25 @@ def _read_header(path: Path) -> tuple[int, Any]:
             raise ValueError("it was trained on Theano, whose convolutions flip their kernels")
         return _major(attributes.get("keras_version", "2")), config
     folder = path if path.is_dir() else zipfile.Path(path)
+    _opened_hdf5(io.BytesIO((folder / "model.weights.h5").read_bytes())).close()
     metadata = folder / "metadata.json"
     version = json.loads(metadata.read_bytes())["keras_version"] if metadata.exists() else "3"
     return _major(version), json.loads((folder / "config.json").read_bytes())
+
+
+def _opened_hdf5(source: Path | io.BytesIO) -> Any:
+    """Refuses a file that would have Keras read other files as its weights."""
+    file = h5py.File(source)
+
+    def find_outside(name: str, link: Any) -> str | None:
+        item: Any = file[name] if isinstance(link, h5py.HardLink) else None
+        is_stored_outside = isinstance(item, h5py.Dataset) and (item.external or item.is_virtual)
+        return name if is_stored_outside or isinstance(link, h5py.ExternalLink) else None
+
+    if name := file.visititems_links(find_outside):
+        file.close()
+        raise ValueError(f"its entry {name!r} lies in another file")
+    return file
 
 
 def _major(version: str | bytes) -> int:

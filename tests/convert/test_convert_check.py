@@ -131,6 +131,12 @@ def test_it_says_when_no_sample_tells(function, doubt, x):
     convert.from_function(function, sample={"x": x})
 
 
+def test_an_empty_result_does_not_hide_a_wrong_one(replace):
+    replace("Cos", sine)
+    with pytest.raises(ValueError, match="The result '0' is off"):
+        convert.from_function(tf.function(lambda x: (tf.cos(x), x[:0]), [MATRIX]))
+
+
 def test_the_command_reports_no_match_for_an_empty_result(command, tmp_path):
     for crop in 500, 50_000:
         layers = keras.layers.Conv1D(2, 3), keras.layers.Lambda(lambda x: x[:, crop:-crop])  # noqa: B023

@@ -150,11 +150,13 @@ class _Comparison:
                 continue
             if empty := [x for place, x in self.labels.items() if not wanted[0][place].numel()]:
                 doubt = doubt or f"the result {empty[0]!r} is empty for every sample"
+                if len(empty) < len(self.labels) and not _hold_nan(wanted):
+                    self._result_error(group[0], wanted[0])  # the others may still differ
                 too_small += [shapes] * (not any(_SELECTING.search(x.op) for x in walk(self.root)))
                 continue
             trials += 1
             # NaN mostly means that the sample lies outside the model's domain.
-            if any(x.isnan().any() for results in wanted for x in results) and len(group) > 1:
+            if _hold_nan(wanted) and len(group) > 1:
                 doubt = "TensorFlow's results hold NaN"
             elif None in (errors := list(map(self._result_error, group, wanted))):
                 doubt = "rounding alone changes TensorFlow's own results by more than the tolerance"
@@ -204,10 +206,8 @@ class _Comparison:
     def _reset(self, nudge: int = 0) -> None:
         with torch.no_grad():
             for name, tensor in _tensors_of(self.module).items():
-                is_moved = nudge and tensor.requires_grad
-                tensor.copy_(
-                    samples.nudged(self.state[name], nudge) if is_moved else self.state[name]
-                )
+                value, is_moved = self.state[name], nudge and tensor.requires_grad
+                tensor.copy_(samples.nudged(value, nudge) if is_moved else value)
 
     def _call(self, sample: Sample, nudge: int = 0) -> dict[int, Tensor]:
         self._reset(nudge)
@@ -229,10 +229,8 @@ class _Comparison:
             noise = self.reference.rounding_errors(sample) if suspects else noise
         for place in suspects:
             if errors[place] > _ROUNDING_MARGIN * noise[place]:
-                how, cause = (
-                    _difference(found[place], wanted[place]),
-                    self._first_difference(sample),
-                )
+                how = _difference(found[place], wanted[place])
+                cause = self._first_difference(sample)
                 raise self._mismatch(f"The result {self.labels[place]!r} {how}. {cause}")
         worst = max(errors.values(), default=0.0)
         return worst if worst <= _LEAST_VARIATION * self.tolerance else None
@@ -329,6 +327,10 @@ class _Comparison:
     def _mismatch(self, cause: str) -> ValueError:
         where = {None: "", False: " in inference", True: " in training"}[self.mode]
         return ValueError(f"convert: the results are not TensorFlow's{where}. {cause}")
+
+
+def _hold_nan(runs: list[list[Tensor]]) -> bool:
+    return any(x.isnan().any() for results in runs for x in results)
 
 
 def _tensors_of(module: torch.nn.Module) -> dict[str, Tensor]:

@@ -256,7 +256,8 @@ class _Comparison:
         # The sensitivity is the same on both sides, and the module's is the easier to measure.
         (_, grad), (_, nearby) = ours[name], self._gradients(sample, nudge=1)[0][name]
         noise = float(((nearby - grad).norm() / grad.norm()).nan_to_num(0, 0))
-        if errors[name] > _ROUNDING_MARGIN * noise:
+        # Results that are off by e flip about that share of ReLUs, which moves a norm by its root.
+        if errors[name] > _ROUNDING_MARGIN * max(noise, verdict.error**0.5):
             raise self._mismatch(
                 f"The gradient of {name} is off by {errors[name]:.2g} of its norm."
             )

@@ -38,7 +38,7 @@ class Call(NamedTuple):
     def __call__(self, values):
         operands = [values[place] for place in self.operands]
         if self.step.jumps:  # TensorFlow's kernels disagree on the sign of a zero
-            operands = [x + 0.0 if x.dtype.is_floating else x for x in operands]
+            operands = [x + tf.cast(x != x, x.dtype) for x in operands]
         result = self.step.function(Chooser(self.seed, self.rank), *operands)
         return tf.stop_gradient(result) if self.stops_gradient else result
 

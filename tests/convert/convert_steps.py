@@ -445,12 +445,12 @@ steps(
     diag_part=lambda c, x: tf.linalg.diag_part(x, k=c.of(0, 1, -1)),
     batch_gather=lambda c, x: tf.gather(x, labels(c, x), axis=-1, batch_dims=c.rank - 1),
     repeat=lambda c, x: tf.repeat(x, c.of(0, 2), c.axis()),
-    blocks=blocks,
 )
 steps(
     "fi",
     jumps=True,
     until="eager",
+    blocks=blocks,
     stitch=stitch,
     search=search,
     bucketize=lambda c, x: raw.Bucketize(input=x, boundaries=[-1, 0.1, 2]),

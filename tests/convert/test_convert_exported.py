@@ -81,7 +81,14 @@ def test_exported_loops_over_no_rows():
 
 def test_sizes_in_onnx(in_onnx):
     def program(x):
-        return tf.signal.frame(x, 2, 2, pad_end=True), *by_size(x), tf.roll(x, -1, 0)
+        n = tf.size(x)
+        others = [
+            tf.pad(x, [[n % 2, 0]], "SYMMETRIC"),
+            tf.split(tf.pad(x, [[0, n % 2]]), 2)[1],
+            tf.linalg.band_part(x * x[:, None], n - 4, 0),
+            tf.reduce_mean(x[2:]),
+        ]
+        return tf.signal.frame(x, 2, 2, pad_end=True), *by_size(x), tf.roll(x, -1, 0), *others
 
     run = in_onnx(program, torch.ones(8))
     for length in 5, 4, 2, 1:
@@ -96,6 +103,9 @@ def test_values_in_onnx(in_onnx):
             *(f(n) for f in (tf.reduce_mean, tf.reduce_sum, tf.reduce_max, tf.cumsum)),
             *(f(x, 1) for f in (tf.reduce_max, tf.reduce_min, tf.argmax)),
             tf.tensor_scatter_nd_max(x, [[0], [0]], x[::-1][:2]),
+            *(tf.linalg.diag_part(x, k=k) for k in (-1, 0, 2)),
+            tf.math.cumulative_logsumexp(x[1:, 1:] * 100, 1, exclusive=True),
+            tf.math.cumulative_logsumexp(x[1:, ::-1][:, :2] * 100, 1),
             tf.atan2(x[..., None, None], x),
             *(f(x[:, :0] > 0, 1) for f in (tf.reduce_any, tf.reduce_all)),
         ]

@@ -74,19 +74,22 @@ def as_int(index: Tensor) -> int:
 
 @helper
 def scan(
-    step: Callable[..., Any], steps: int, state: Any, sequences: Any, no_rows: Any = None
+    step: Callable[..., Any], steps: int, state: Any, sequences: Any, blank_rows: Any = None
 ) -> Any:
-    """Repeats `state, row = step(*state, *slices)`. Returns the last state, then all rows."""
+    """Repeats `state, row = step(*state, *slices)`. Returns the last state, then all rows.
+
+    `blank_rows` has zeros like one step's rows, if their sizes are fixed.
+    """
     count = len(state)
     sequences = [x.narrow(0, 0, steps) for x in sequences]
     is_empty = not tfops.export.is_dynamic(steps) and steps == 0
     if is_empty or torch.compiler.is_compiling():
-        if no_rows is None:  # a trial step shows their shapes, and the compiler then drops it
+        if blank_rows is None:  # a trial step shows their shapes, and the compiler then drops it
             firsts = [torch.cat([x, x.new_zeros((1, *x.shape[1:]))])[0] for x in sequences]
-            no_rows = [row.new_zeros((0, *row.shape)) for row in step(*state, *firsts)[count:]]
+            blank_rows = [row.new_zeros(row.shape) for row in step(*state, *firsts)[count:]]
         if is_empty:
-            return *state, *no_rows
-        return compiled_scan(step, steps, state, sequences, no_rows)
+            return *state, *[row.new_zeros((0, *row.shape)) for row in blank_rows]
+        return compiled_scan(step, steps, state, sequences, blank_rows)
     slices, emitted = [x.unbind() for x in sequences], []
     for index in range(steps):
         results = step(*state, *[x[index] for x in slices])
@@ -96,11 +99,11 @@ def scan(
 
 
 def compiled_scan(
-    step: Callable[..., Any], steps: int, state: Any, sequences: Any, no_rows: Any
+    step: Callable[..., Any], steps: int, state: Any, sequences: Any, blank_rows: Any
 ) -> Any:
     """`tfops.scan` stacks its state, so the rows join that."""
     count = len(state)
-    first = (*state, *[rows.new_zeros(rows.shape[1:]) for rows in no_rows])
+    first = (*state, *blank_rows)
     elements = (torch.arange(steps, device=first[0].device), *sequences)
     stacked = tfops.scan(lambda old, slices: step(*old[:count], *slices[1:]), elements, first)
     states = stacked[:count]
@@ -195,7 +198,7 @@ def _scan(builder: Any, node: Node) -> list[Any]:
     rows: Any = node.types[count:]
     if all(x.shape is not None and None not in x.shape[1:] for x in rows):
         arguments.append(
-            [torch.zeros([0, *shape[1:]], dtype=dtype, device=DEVICE) for dtype, shape in rows]
+            [torch.zeros([*shape[1:]], dtype=dtype, device=DEVICE) for dtype, shape in rows]
         )
     return _finish(node, scan(*arguments))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_tfops.convert._recording import functional, helper, torch
+from torch_tfops.convert._recording import functional, helper, tfops, torch
 from torch_tfops.convert._table.registry import Numbers, binary, op, unary
 
 binary(Tensor, Cross=torch.linalg.cross)
@@ -54,6 +54,12 @@ def einsum(inputs: list[Tensor], *, equation: str) -> Tensor:
 @helper
 def band_part(input: Tensor, num_lower: int, num_upper: int) -> Tensor:
     """A negative count keeps the whole triangle."""
+    if tfops.export.is_dynamic(num_lower) or tfops.export.is_dynamic(num_upper):
+        rows, columns = (torch.arange(n, device=input.device) for n in input.shape[-2:])
+        below = rows.unsqueeze(1) - columns
+        lower, upper = below.new_full((), num_lower), below.new_full((), num_upper)
+        is_outside = ((below > lower) & (lower >= 0)) | ((-below > upper) & (upper >= 0))
+        return input.masked_fill(is_outside, 0)
     input = input if num_lower < 0 else input.triu(-num_lower)
     return input if num_upper < 0 else input.tril(num_upper)
 
@@ -76,7 +82,7 @@ def tensor_diag(diagonal: Tensor) -> Tensor:
 @helper
 def tensor_diag_part(input: Tensor) -> Tensor:
     shape = input.shape[: input.ndim // 2]
-    return input.reshape(math.prod(shape), math.prod(shape)).diagonal().reshape(shape)
+    return diagonal_of(input.reshape(math.prod(shape), math.prod(shape)), 0).reshape(shape)
 
 
 @op("MatrixDiag")
@@ -99,7 +105,17 @@ def matrix_diag_v2(
 def matrix_diag_part(
     input: Tensor, k: Numbers = 0, padding: Any = None, *, align: str = ""
 ) -> Tensor:
-    return input.diagonal(_one_diagonal(k), -2, -1)
+    return diagonal_of(input, _one_diagonal(k))
+
+
+@helper
+def diagonal_of(x: Tensor, offset: int) -> Tensor:
+    if not torch.compiler.is_exporting():
+        return x.diagonal(offset, -2, -1)
+    # ONNX export would multiply by a mask, which spreads an infinity or NaN along its row.
+    (height, width), top, left = x.shape[-2:], max(-offset, 0), max(offset, 0)
+    steps = torch.arange(max(min(height - top, width - left), 0), device=x.device)
+    return x.flatten(-2).index_select(-1, (steps + top) * width + steps + left)
 
 
 @op("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")

@@ -47,9 +47,29 @@ def integer_sum(x: Tensor, axes: Any, keepdim: bool) -> Tensor:
 @op("Mean")
 def reduce_mean(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor:
     if not _is_integer(input):
-        return _reduce(input, "mean", axes, keep_dims)
+        if _are_fixed(input, axes):
+            return _reduce(input, "mean", axes, keep_dims)
+        return mean_over(input, axes, keep_dims)
     total, count = (integer_sum(x, axes, keep_dims) for x in (input, torch.ones_like(input)))
     return truncated_quotient(total, count).to(input.dtype)
+
+
+def _are_fixed(x: Tensor, axes: Any) -> bool:
+    """Whether these axes have sizes that are known, and not 0."""
+    if not isinstance(axes, list) or not all(isinstance(n, int) for n in (x.ndim, *axes)):
+        return False
+    return all(isinstance(size := x.shape[axis], int) and size > 0 for axis in axes)
+
+
+@helper
+def mean_over(x: Tensor, axes: Any, keepdim: bool) -> Tensor:
+    if axes == []:
+        return x
+    mean = x.mean(axes, keepdim)
+    if not torch.compiler.is_exporting():
+        return mean
+    is_empty = torch.full((), x.numel(), dtype=torch.int64, device=x.device) == 0
+    return torch.where(is_empty, torch.nan, mean)  # ONNX Runtime would give 0
 
 
 @op("Prod")
@@ -158,8 +178,20 @@ def running(
     if exclusive:
         first = torch.full_like(x.narrow(axis, 0, min(x.shape[axis], 1)), start)
         x = torch.cat([first, x], axis).narrow(axis, 0, x.shape[axis])
-    out = getattr(x, method)(axis).to(x.dtype)
+    if method == "logcumsumexp" and torch.compiler.is_exporting():
+        out = logsumexp_of_prefixes(x.movedim(axis, -1)).movedim(-1, axis)
+    else:
+        out = getattr(x, method)(axis).to(x.dtype)
     return out.flip(axis) if reverse else out
+
+
+def logsumexp_of_prefixes(x: Tensor) -> Tensor:
+    """ONNX export would scale all by one maximum, under which the smaller ones vanish."""
+    places = torch.arange(x.shape[-1], device=x.device)
+    rows = torch.where(places <= places.unsqueeze(1), x.unsqueeze(-2), -torch.inf)
+    top = rows.detach().amax(-1, keepdim=True)
+    terms = torch.where(rows.isinf() & (rows == top), 0, rows - top).exp()
+    return terms.sum(-1).log() + top.squeeze(-1)
 
 
 @op("Cumsum")

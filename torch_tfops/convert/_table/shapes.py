@@ -207,7 +207,20 @@ def concat_v1(axis: int, values: list[Tensor]) -> Tensor:
 def split(axis: int, value: Tensor, *, num_split: int) -> Any:
     is_fixed = isinstance(axis, int) and isinstance(value.ndim, int)
     total = value.shape[axis] if is_fixed else value.size(axis)
-    return value.split([total // num_split] * num_split, axis)
+    if isinstance(total, int):
+        return value.split([total // num_split] * num_split, axis)
+    return split_evenly(value, num_split, axis)
+
+
+@helper
+def split_evenly(x: Tensor, count: int, axis: int) -> Any:
+    """`split` would ask that the sizes add up, in a form that export cannot solve."""
+    if not tfops.export.is_dynamic(x.shape[axis]):
+        return x.split([x.shape[axis] // count] * count, axis)
+    size = x.shape[axis] // count
+    x = tfops.export.checked(x, x.shape[axis] % count == 0, f"cannot split into {count} parts")
+    places = torch.arange(size, device=x.device)
+    return [x.index_select(axis, places + part * size) for part in range(count)]
 
 
 @op("SplitV")
@@ -237,7 +250,7 @@ def mirror_pad(input: Tensor, paddings: list[list[int]], *, mode: str) -> Tensor
     """SYMMETRIC repeats the edge, and REFLECT does not."""
     skip = 1 if mode == "REFLECT" else 0
     for dim, (before, after) in enumerate(paddings):
-        if before != 0 or after != 0:
+        if any(tfops.export.is_dynamic(n) or n != 0 for n in (before, after)):
             head = input.narrow(dim, skip, before).flip(dim)
             tail = input.flip(dim).narrow(dim, skip, after)
             input = torch.cat([head, input, tail], dim)

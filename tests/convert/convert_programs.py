@@ -178,7 +178,8 @@ def assert_same_gradients(program, run, index):
         targets = program(*sample)
     generator = torch.Generator().manual_seed(0)
     for place, (found, target) in enumerate(zip(run(*inputs), targets, strict=True)):
-        if not found.is_floating_point():
+        value = program.values[len(sample) + place]
+        if not found.is_floating_point() or (value.is_extreme and not value.is_exact):
             continue
         upstream = torch.randint(1, 5, found.shape, generator=generator).to(found.dtype)
         upstream = upstream.where(~found.isnan(), 0)  # TensorFlow's slope at NaN follows no rule

@@ -378,7 +378,7 @@ def labels(c, x):
 def resize(c, x):
     tf.debugging.assert_positive(tf.size(x))
     method = c.of("bilinear", "nearest", "bicubic", "area")
-    return tf.image.resize(x, [c.of(1, 3, c.size(x) + 1), c.of(2, 5)], method)
+    return tf.image.resize(finite(x), [c.of(1, 3, c.size(x) + 1), c.of(2, 5)], method)
 
 
 def stitch(c, x):

@@ -51,6 +51,7 @@ def by_size(x):
         tf.cond(n > 3, lambda: x[1:], lambda: tf.concat([x, x], 0)),
         tf.switch_case(n - 2, [lambda: x, lambda: 2 * x, lambda: 3 * x]),
         tf.where(n > 3, x, 0.0),
+        tf.cond(~(n > 1) | tf.equal(n, 5), lambda: x + 1, lambda: x),
     ]
 
 
@@ -58,14 +59,14 @@ def test_an_exported_branch_on_a_size_takes_either_side():
     example = [torch.ones(4, 2)]
     function = traced(by_size, example)
     run = exported(convert.from_function(function), example).module()
-    for rows in 3, 5:
+    for rows in 1, 3, 5:
         assert_same_results(run, function, torch.randn(rows, 2))
 
 
 def test_a_branch_on_a_size_that_changes_a_variable_is_not_exported():
     count = tf.Variable(0.0, trainable=False)
     program = lambda x: x + tf.cond(tf.size(x) > 3, lambda: count.assign_add(1), lambda: 0.0)  # noqa: E731
-    with pytest.raises(NotImplementedError, match="branch on a free size"):
+    with pytest.raises(NotImplementedError, match="branch that changes"):
         exported(converted(program, [torch.ones(4)]), [torch.ones(4)])
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_tfops.convert._graph import Node, Region, ancestors, captures, has_effects, walk
 from torch_tfops.convert._passes.checks import CHECKS
 from torch_tfops.convert._recording import DEVICE, Value, helper, tfops, torch, unpack
+from torch_tfops.convert._sizes import as_truth
 
 
 @helper
@@ -17,8 +18,7 @@ def branch(index: Any, branches: list[Callable[..., Any]], dtypes: Any, *operand
     """Calls `branches[index]`, or the last one if there is none such. False is 0, and true is 1."""
     if not isinstance(index, Tensor) and tfops.export.is_dynamic(index):
         # An `if` would keep only the example's branch.
-        is_truth = isinstance(index, (bool, torch.SymBool))
-        index = torch.full((), torch.sym_ite(index, 1, 0) if is_truth else index, dtype=torch.int64)
+        index = torch.full((), index, dtype=torch.int64)
     if not isinstance(index, Tensor):
         for place, function in enumerate(branches[:-1]):
             if index == place if place else not index:  # compiled, a symbolic False is not 0
@@ -65,11 +65,12 @@ def compiled_branch(is_first: Tensor, branches: Any, dtypes: Any, operands: Any)
 @helper
 def as_int(index: Tensor) -> int:
     """For branches that change a variable or return a list, of which just one may run."""
-    if not isinstance(index, Tensor) and tfops.export.is_dynamic(index):
+    number: Any = index.long().item() if isinstance(index, Tensor) else index
+    if tfops.export.is_dynamic(number):
         raise NotImplementedError(
-            "cannot export a branch on a free size that changes a variable or returns a list"
+            "cannot export a branch that changes a variable or returns a list"
         )
-    return int(index)
+    return int(number)
 
 
 @helper
@@ -167,7 +168,9 @@ def _branches(builder: Any, node: Node) -> list[Any]:
         for name, region in zip(names, node.regions, strict=True)
     ]
     values.bind(operands, list(outside))
-    chosen = known.item() if isinstance(known, np.ndarray) else builder.tensors([index])[0]
+    chosen = (
+        as_truth(known.item()) if isinstance(known, np.ndarray) else builder.tensors([index])[0]
+    )
     chosen = as_int(chosen) if must_choose else chosen
     dtypes = None if must_choose else [x.dtype for x in node.types]
     return _finish(node, branch(chosen, functions, dtypes, *outside))

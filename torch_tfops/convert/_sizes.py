@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from torch_tfops.convert import _recording
 from torch_tfops.convert._graph import Node
-from torch_tfops.convert._recording import recorded
+from torch_tfops.convert._recording import helper, recorded, tfops
 
 Sizes = npt.NDArray[np.object_]
 
@@ -108,6 +108,10 @@ _REARRANGING = {
     "ConcatV2": slice(-1),
     "Pack": slice(None),
 }
+_COMPARISONS = {
+    **{operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: ">="},
+    **{operator.eq: "==", operator.ne: "!="},
+}
 _truncate = _folding(torch.sym_int, "torch.sym_int")
 
 
@@ -188,9 +192,49 @@ def _is_exact(node: Node, inputs: Sequence[Any]) -> bool:
     return all(bool((x.frexp()[0] * 256 % 1 == 0).all()) for x in constants)
 
 
+def as_truth(condition: Any) -> Any:
+    """A condition on sizes, recorded again so that an exported program decides it as it runs.
+
+    Export takes a comparison for settled if it follows from what torch has assumed, such as that no
+    size is 0 or 1. One of tensors is never settled. Elsewhere the result is Python's own.
+    """
+    if not is_symbolic(condition) or condition.static.dtype is not None:  # a tensor already
+        return condition
+    target, tracer = condition.node.target, condition.tracer
+    operands = [tracer.proxy(x) if isinstance(x, fx.Node) else x for x in condition.node.args]
+    if target in _COMPARISONS:
+        return compare_sizes(operands[0], _COMPARISONS[target], operands[1])
+    if target in (operator.and_, operator.or_):
+        return target(*map(as_truth, operands))
+    if getattr(target, "spelling", None) == "torch.sym_not":
+        return negated(as_truth(operands[0]))
+    return condition
+
+
+@helper
+def compare_sizes(x: Any, how: str, y: Any) -> Any:
+    if tfops.export.is_dynamic(x) or tfops.export.is_dynamic(y):
+        x, y = torch.full((), x, dtype=torch.float64), torch.full((), y, dtype=torch.float64)
+    if how in ("==", "!="):
+        return x == y if how == "==" else x != y
+    x, y = (x, y) if how[0] == "<" else (y, x)
+    return x <= y if how[-1] == "=" else x < y
+
+
+@helper
+def negated(truth: Any) -> Any:
+    return ~truth if isinstance(truth, Tensor) else not truth
+
+
+@helper
+def stacked_truths(truths: list[Any], shape: list[int], device: torch.device) -> Tensor:
+    tensors = [x if isinstance(x, Tensor) else torch.full((), bool(x)) for x in truths]
+    return torch.stack(tensors).reshape(shape).to(device)
+
+
 def as_tensor(sizes: Sizes, dtype: torch.dtype) -> Tensor:
-    if dtype == torch.bool:  # torch would fix a symbolic truth at the example's
-        return as_tensor(as_sizes(np.frompyfunc(choose, 3, 1)(sizes, 1, 0)), torch.int64) != 0
+    if dtype == torch.bool:
+        return stacked_truths([*map(as_truth, sizes.flat)], [*sizes.shape], _recording.DEVICE)
     options: Any = {"dtype": dtype, "device": _recording.DEVICE}
     if sizes.ndim == 0:
         return _recording.torch.full((), sizes.item(), **options)

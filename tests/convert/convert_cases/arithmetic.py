@@ -118,6 +118,13 @@ case(
     torch.tensor(1.1),
 )
 case(
+    "fake quantisation with bounds in the wrong order",
+    lambda x, low, high: tf.quantization.fake_quant_with_min_max_vars(x, low, high, 4),
+    torch.linspace(-2, 2, 9),
+    torch.tensor(0.9),
+    torch.tensor(-0.4),
+)
+case(
     "other fake quantisation",
     lambda x, high: [
         tf.quantization.fake_quant_with_min_max_args(x, -1, 0.5, 3, True),

@@ -49,6 +49,7 @@ def log_softmax(logits: Tensor) -> Tensor:
 def cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """The loss and its gradient, which TensorFlow takes as if each row of labels summed to 1."""
     logs, total = logits.log_softmax(-1), logits.logsumexp(-1)
+    total = torch.where(total.isinf(), 0, total)  # as for no classes
     correction = (1 - labels.detach().sum(-1)) * (total - total.detach())
     return correction - (labels * logs).sum(-1), logs.exp() - labels
 

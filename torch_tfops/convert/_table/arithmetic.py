@@ -273,6 +273,9 @@ def fake_quantize(
     scale = ((high - low) / (last - first)).detach()
     zero = (first - low.detach() / scale + 0.5).floor().clamp(first, last)
     start, end = (first - zero) * scale, (last - zero) * scale
-    rounded = ((x.detach().clamp(start, end) - start) * (1 / scale) + 0.5).floor() * scale + start
-    passing = torch.where(x < start, low, torch.where(x > end, high, x))
+    rounded = (
+        (x.detach().clamp(max=end).clamp(min=start) - start) * (1 / scale) + 0.5
+    ).floor() * scale + start
+    below, above = x < start, x > end  # both, if the bounds are in the wrong order
+    passing = torch.where(below, low, 0) + torch.where(above, high, torch.where(below, 0, x))
     return torch.where(scale == 0, 0, rounded) + (passing - passing.detach())

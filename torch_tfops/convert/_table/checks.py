@@ -5,14 +5,14 @@ from typing import Any
 from torch import Tensor
 
 from torch_tfops.convert._recording import DEVICE, helper, tfops, torch
-from torch_tfops.convert._sizes import as_sizes, is_natural
+from torch_tfops.convert._sizes import as_sizes, as_truth, is_natural
 from torch_tfops.convert._table.registry import Index, op
 
 
 @op("_Assert")
 def assertion(condition: Index, *, message: str) -> Any:
     """Returns a token; see `_passes/checks.py`."""
-    return as_sizes(True) if condition is True else check(condition, message, DEVICE)
+    return as_sizes(True) if condition is True else check(as_truth(condition), message, DEVICE)
 
 
 @helper
@@ -51,7 +51,7 @@ def not_negative(tensor: Tensor, number: Any, what: str) -> Tensor:
     """Returns `tensor`. Torch gives a meaning to some negative numbers that TensorFlow rejects."""
     if is_natural(number):
         return tensor
-    return tfops.export.checked(tensor, number >= 0, f"{what} must not be negative")
+    return tfops.export.checked(tensor, as_truth(number >= 0), f"{what} must not be negative")
 
 
 @helper

@@ -51,7 +51,7 @@ def reduce_mean(input: Tensor, axes: list[int], *, keep_dims: bool) -> Tensor:
             return _reduce(input, "mean", axes, keep_dims)
         return mean_over(input, axes, keep_dims)
     total, count = (integer_sum(x, axes, keep_dims) for x in (input, torch.ones_like(input)))
-    return truncated_quotient(total, count).to(input.dtype)
+    return truncated_quotient(total, count.clamp(min=1)).to(input.dtype)
 
 
 def _are_fixed(x: Tensor, axes: Any) -> bool:
@@ -68,7 +68,7 @@ def mean_over(x: Tensor, axes: Any, keepdim: bool) -> Tensor:
     mean = x.mean(axes, keepdim)
     if not torch.compiler.is_exporting():
         return mean
-    is_empty = torch.full((), x.numel(), dtype=torch.int64, device=x.device) == 0
+    is_empty = torch.full((), x.numel(), dtype=torch.int64, device=x.device) <= 0
     return torch.where(is_empty, torch.nan, mean)  # ONNX Runtime would give 0
 
 

@@ -110,9 +110,10 @@ def squeeze(input: Tensor, *, squeeze_dims: list[int]) -> Tensor:
 @helper
 def squeeze_all(x: Tensor) -> Tensor:
     """An exported program has one rank, so it refuses a free size of 1."""
+    message = "cannot squeeze a free size of 1 once exported"
     for size in x.shape:
         if tfops.export.is_dynamic(size):
-            x = tfops.export.checked(x, size != 1, "cannot squeeze a free size of 1 once exported")
+            x = tfops.export.checked(x, torch.full((), size, dtype=torch.int64) != 1, message)
     return x.squeeze()
 
 

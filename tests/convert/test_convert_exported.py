@@ -72,7 +72,9 @@ def test_a_branch_on_a_size_that_changes_a_variable_is_not_exported():
 
 def test_exported_loops_over_no_rows():
     def program(x):
-        return tf.map_fn(tf.sin, x), tf.foldl(tf.add, x, tf.ones(2)), tf.scan(tf.add, x, tf.ones(2))
+        total = tf.foldl(tf.add, x, tf.ones(2))
+        mean = total / tf.cast(tf.maximum(tf.shape(x)[0], 1), tf.float32)
+        return tf.map_fn(tf.sin, x), mean, tf.scan(tf.add, x, tf.ones(2))
 
     function = traced(program, [torch.ones(4, 2)], lambda _: tf.TensorSpec([None, 2]))
     run = exported(convert.from_function(function), [torch.ones(4, 2)]).module()

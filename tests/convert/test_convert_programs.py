@@ -62,7 +62,7 @@ def test_eagerly(seed):
         assert_same_gradients(program, module, index)
 
 
-@pytest.mark.parametrize("seed", seeds(2, 20))
+@pytest.mark.parametrize("seed", seeds(1, 20))
 def test_exported_and_lowered(seed):
     program = Program(seed, "export")
     whole = exported(program)
@@ -72,7 +72,7 @@ def test_exported_and_lowered(seed):
             assert_same_gradients(program, run, index)
 
 
-@pytest.mark.parametrize("seed", seeds(2, 20))
+@pytest.mark.parametrize("seed", seeds(1, 20))
 def test_in_onnx(seed, monkeypatch):
     pytest.importorskip("onnxruntime")
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "export")

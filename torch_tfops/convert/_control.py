@@ -201,7 +201,7 @@ def _scan(builder: Any, node: Node) -> list[Any]:
     rows: Any = node.types[count:]
     if all(x.shape is not None and None not in x.shape[1:] for x in rows):
         arguments.append(
-            [torch.zeros([*shape[1:]], dtype=dtype, device=DEVICE) for dtype, shape in rows]
+            [torch.full([*shape[1:]], 0, dtype=dtype, device=DEVICE) for dtype, shape in rows]
         )
     return _finish(node, scan(*arguments))
 

@@ -108,7 +108,7 @@ _REARRANGING = {
     "ConcatV2": slice(-1),
     "Pack": slice(None),
 }
-_COMPARISONS = {
+_COMPARISONS: dict[Any, str] = {
     **{operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: ">="},
     **{operator.eq: "==", operator.ne: "!="},
 }
@@ -192,6 +192,16 @@ def _is_exact(node: Node, inputs: Sequence[Any]) -> bool:
     return all(bool((x.frexp()[0] * 256 % 1 == 0).all()) for x in constants)
 
 
+def _operands(number: Any) -> list[Any]:
+    return [number.tracer.proxy(x) if isinstance(x, fx.Node) else x for x in number.node.args]
+
+
+def is_maximum(sizes: Any) -> bool:
+    """Export takes `max(n, 1)` for `n`, so a maximum that meets a tensor is taken of tensors."""
+    is_scalar = isinstance(sizes, np.ndarray) and sizes.ndim == 0 and is_symbolic(sizes.item())
+    return is_scalar and getattr(sizes.item().node.target, "spelling", None) == "max"
+
+
 def as_truth(condition: Any) -> Any:
     """A condition on sizes, recorded again so that an exported program decides it as it runs.
 
@@ -200,8 +210,7 @@ def as_truth(condition: Any) -> Any:
     """
     if not is_symbolic(condition) or condition.static.dtype is not None:  # a tensor already
         return condition
-    target, tracer = condition.node.target, condition.tracer
-    operands = [tracer.proxy(x) if isinstance(x, fx.Node) else x for x in condition.node.args]
+    target, operands = condition.node.target, _operands(condition)
     if target in _COMPARISONS:
         return compare_sizes(operands[0], _COMPARISONS[target], operands[1])
     if target in (operator.and_, operator.or_):
@@ -235,6 +244,9 @@ def stacked_truths(truths: list[Any], shape: list[int], device: torch.device) ->
 def as_tensor(sizes: Sizes, dtype: torch.dtype) -> Tensor:
     if dtype == torch.bool:
         return stacked_truths([*map(as_truth, sizes.flat)], [*sizes.shape], _recording.DEVICE)
+    if is_maximum(sizes):
+        first, second = (as_tensor(as_sizes(x), dtype) for x in _operands(sizes.item()))
+        return first.maximum(second)
     options: Any = {"dtype": dtype, "device": _recording.DEVICE}
     if sizes.ndim == 0:
         return _recording.torch.full((), sizes.item(), **options)

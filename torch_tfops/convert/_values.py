@@ -127,7 +127,7 @@ class Values:
     def _is_number(self, output: Output) -> bool:
         value = self[output]
         is_plain = output.type.dtype not in (torch.complex64, torch.complex128)
-        if not is_plain or isinstance(value, Value) or value.ndim:
+        if not is_plain or isinstance(value, Value) or value.ndim or _sizes.is_maximum(value):
             return False
         # ONNX export rounds a Python float to float32, even beside a float64 tensor.
         is_wide = isinstance(value, Tensor) and value.dtype == torch.float64

@@ -64,7 +64,7 @@ def _is_at_risk(x: Any, y: Any, neutral: int) -> bool:
 
 
 @helper
-def exactly(x: Tensor, method: str, number: float) -> Tensor:
+def exactly(x: Any, method: str, number: float) -> Tensor:
     """ONNX export drops a scalar term near 0, such as an epsilon, and a scalar factor near 1."""
     if not torch.compiler.is_exporting():
         return getattr(x, method)(number)

@@ -40,7 +40,7 @@ def after(value: Tensor, token: Index) -> Tensor:
 
 
 @helper
-def after_check(value: Tensor, token: Tensor) -> Tensor:
+def after_check(value: Tensor, token: Any) -> Tensor:
     """A traced graph runs only the checks that a result depends on."""
     if not torch.compiler.is_compiling():
         return value

@@ -147,5 +147,5 @@ class _Writer:
         result = f"{new}, {pair}[1].write({i}, {new})"
         start = f"({self.start(vectors)}, {self.array()})"
         call = f"tfops.{self.pick('foldl', 'foldr')}({body}, (xs, torch.arange({ROWS})), {start})"
-        ending = self.pick("[0]", "[1].stack().cumsum(0).mean(0)")
+        ending = self.pick("[0]", "[1].stack().sin().sum(0)")
         return _define(f"{body}({pair}, slices)", lines, result), call + ending

@@ -10,8 +10,9 @@ import textwrap
 ROWS = 4
 
 
-def source(seed):
-    writer = _Writer(random.Random(seed))
+def source(seed, for_vmap=False):
+    """Under vmap no size may differ between members, and torch has no `_foreach` ops."""
+    writer = _Writer(random.Random(seed), for_vmap)
     first, one = writer.loop(["xs[0]", "w[1]"], [], 1)
     second, other = writer.loop(["xs[1]", one], [], 0) if seed % 2 else ([], "xs[2]")
     return "\n".join(_define("program(xs, w, n)", [*first, *second], f"{one}, {other} * 2"))
@@ -24,7 +25,8 @@ def _define(head, lines, result):
 class _Writer:
     """`vectors` are the expressions of shape [3] in scope, and `counters` those that index `xs`."""
 
-    def __init__(self, generator):
+    def __init__(self, generator, for_vmap):
+        self.for_vmap = for_vmap
         self.pick, self.numbers = lambda *options: generator.choice(options), itertools.count()
 
     def names(self, *stems):
@@ -74,7 +76,7 @@ class _Writer:
         return self.pick(
             "tfops.TensorArray(xs.dtype, xs.shape[0], element_shape=[3])",
             "tfops.TensorArray(xs.dtype, xs.shape[0]).unstack(xs)",
-            "tfops.TensorArray(xs.dtype, 1, True).write(0, w[0])",
+            f"tfops.TensorArray(xs.dtype, {ROWS if self.for_vmap else 1}, True).write(0, w[0])",
         )
 
     def changes(self, h, g, i):
@@ -83,7 +85,7 @@ class _Writer:
         return self.pick(
             [],
             [f"{old} = {h}", f"{h} += {g}", f"{h} *= 0.5", f"{g} = {h} - {old}"],
-            [f"torch._foreach_add_([{h}[{i} % 3]], 0.25)"],
+            [] if self.for_vmap else [f"torch._foreach_add_([{h}[{i} % 3]], 0.25)"],
             [f"{old} = {h}[{i} % 3]", f"{h}[:2] *= 0.5", f"{g} = {g} + {old}"],
         )
 
@@ -99,7 +101,8 @@ class _Writer:
     def while_loop(self, vectors, counters, depth):
         body, i, h, g, out, end = self.names("body", "i", "h", "g", "out", "end")
         limit = self.pick("n", "n - 1", *counters[-1:])
-        history = f"{out}.gather(torch.arange({i} // 2 + 1)).mean(0)"
+        length = 1 if self.for_vmap else f"{i} // 2 + 1"
+        history = f"{out}.gather(torch.arange({length})).mean(0)"
         read = self.pick(f"{out}.read({i} // 2)", f"{out}.read(0)", h, history)
         lines, new = self.step([*vectors, g, read, h], [*counters, i], depth)
         lines = self.changes(h, g, i) + lines

@@ -148,7 +148,16 @@ def test_an_unused_value_leaks_no_nan(program, way):
         assert torch.autograd.grad(found[0] if program is both_returned else found, v)[0] == 1.5
 
 
+def test_an_unused_value_leaks_no_nan_into_a_vmap_member():
+    """With three steps it is v + r + sqrt(r - 1), where r = sqrt(v - 1)."""
+    v, steps, expected = T([2.0, 5.0, 1.0], requires_grad=True), T([2, 3, 1]), T([1.5, 1.375, 1.0])
+    assert_close(vmap(grad(last_value_unused))(v, steps), expected)
+    assert_close(torch.autograd.grad(vmap(last_value_unused)(v, steps).sum(), v)[0], expected)
+
+
 def test_a_used_value_keeps_its_infinite_slope():
+    used = vmap(grad(lambda v, n: sum(both_returned(v, n))))(T([2.0, 5.0]), T([2, 3]))
+    assert used[0] == torch.inf
     v = T(2.0, requires_grad=True)
     assert torch.autograd.grad(sum(compiled(both_returned)(v, T(2))), v)[0] == torch.inf
 

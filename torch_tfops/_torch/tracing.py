@@ -1,5 +1,6 @@
 """Questions to torch's tracers and transforms."""
 
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -21,6 +22,9 @@ count_dispatch_modes = torch._C._len_torch_dispatch_stack
 # These add a check to a traced graph, of sizes and of a tensor. The second never waits for a GPU.
 assert_on_sizes = torch._check
 assert_on_device = torch._assert_async
+# Autograd numbers the nodes that a thread makes.
+next_autograd_node = torch._C._autograd._get_sequence_nr
+number_of = operator.methodcaller("_sequence_nr")
 
 
 def is_compiling() -> bool:
@@ -137,8 +141,9 @@ def values_of(tensor: Tensor) -> tuple[list[Any], bool] | None:
         return None
     if plain is tensor and tensor.ndim == 0:
         return [tensor.item()], False
+    is_batched = plain.ndim > tensor.ndim
     with torch._C._DisableFuncTorch():
-        return plain.flatten().tolist(), plain.ndim > tensor.ndim
+        return plain.flatten().tolist(), is_batched
 
 
 def call_outside_the_graph(

@@ -12,6 +12,7 @@ from torch_tfops.tensor_array._array import TensorArray, as_slots, make_array
 from torch_tfops.tensor_array._copies import variables
 from torch_tfops.tensor_array._nest import Leaf, State
 from torch_tfops.tensor_array._stopped import StoppedMembers, borrowed
+from torch_tfops.tensor_array._unused import ignore_unused_values
 
 _OP = "while_loop"
 
@@ -22,16 +23,16 @@ def run_while(
     state: State,
     limit: int | Tensor | None,
 ) -> State:
-    steps = 0
+    steps, first_node = 0, tracing.next_autograd_node()
     if isinstance(limit, Tensor):
         known = tracing.values_of(limit)
         if known is None or known[1]:
-            return _run_members(going, step, state, limit, steps, None)
+            return _run_members(going, step, state, limit, steps, None, first_node)
         limit = max(known[0][0], 0)
     while steps != limit:
         goes = going(state)
         if not is_ordinary(goes) or goes.is_meta:
-            return _run_members(going, step, state, limit, steps, goes)
+            return _run_members(going, step, state, limit, steps, goes, first_node)
         if not goes.item():
             break
         state, steps = step(state), steps + 1
@@ -45,6 +46,7 @@ def _run_members(
     limit: int | Tensor | None,
     steps: int,
     goes: Tensor | None,
+    first_node: int,
 ) -> State:
     """Goes on from step `steps`, for which `goes` may be known, until the last member stops."""
     members = _Members(state)
@@ -53,7 +55,10 @@ def _run_members(
             break
         members.advance(step)
         steps, goes = steps + 1, None
-    return members.finish()
+    results = members.finish()
+    if members.stopped is not None:
+        ignore_unused_values(results, first_node)
+    return results
 
 
 class _Members:

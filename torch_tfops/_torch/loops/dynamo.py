@@ -215,6 +215,19 @@ def _warn_once(message: str, file: str, line: int) -> None:
 
 
 @run_while_tracing
+def allow_outer_sizes() -> None:
+    """Under export, Dynamo may give a body a placeholder object for a size that it closes over."""
+    tracer = dynamo_output().current_tracer
+    lift = tracer.lift_tracked_freevar_to_input
+
+    def lift_to_a_proxy(outer: Proxy) -> Proxy:
+        inner = lift(outer)
+        return inner if isinstance(inner, Proxy) else inner()
+
+    tracer.lift_tracked_freevar_to_input = lift_to_a_proxy
+
+
+@run_while_tracing
 def hide_mode_changes() -> bool:
     """Lets traced code enter and leave a function mode. Returns whether to call the next function.
 

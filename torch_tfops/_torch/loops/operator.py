@@ -81,7 +81,12 @@ def _call(body: Any, reverse: bool, limit: Any, carried: int, sliced: int, *oper
     # Found here, since Dynamo takes no argument that is a size and depends on data.
     steps = operands[carried].shape[0] if sliced else None
     limit = steps if sliced else limit
-    return LOOP(body, steps, reverse, 0, carried, sliced, *operands, limit=limit)
+
+    def step(*args: Any) -> Any:
+        dynamo.allow_outer_sizes()
+        return body(*args)
+
+    return LOOP(step, steps, reverse, 0, carried, sliced, *operands, limit=limit)
 
 
 def _branch(predicate: Callable[[], Tensor], is_taken: Tensor) -> Tensor:
@@ -136,7 +141,8 @@ def _is_below(context: Any) -> bool:
 def _record(mode: Any, *args: Any) -> tuple[Tensor, ...]:
     from torch.fx.experimental.proxy_tensor import track_tensor_tree
 
-    loop, tracer = Loop.parse(*args), mode.tracer
+    loop, tracer = _without_numbers(Loop.parse(*args)), mode.tracer
+    args = loop.arguments
     with apart(loop.operands):
         examples = loop.examples()
     body = graphs.with_values(lazy.trace_subgraph(loop.body)(*examples), examples)
@@ -156,6 +162,21 @@ def _record(mode: Any, *args: Any) -> tuple[Tensor, ...]:
     inductor.mend_graph_of(examples[0])
     for_inductor.install()
     return track_tensor_tree(results, proxy, constant=None, tracer=tracer)
+
+
+def _without_numbers(loop: Loop) -> Loop:
+    """Moves Python numbers into the body. Torch cannot load a subgraph that takes one."""
+    is_number = [type(x) in (int, float, bool) for x in loop.operands]
+    if not any(is_number):
+        return loop
+
+    def body(*args: Any) -> Any:
+        given, pairs = iter(args), zip(loop.operands, is_number, strict=True)
+        return loop.body(*(x if is_constant else next(given) for x, is_constant in pairs))
+
+    body.meta = getattr(loop.body, "meta", {})  # type: ignore[attr-defined]
+    others = [x for x in loop.closed_over if type(x) not in (int, float, bool)]
+    return loop._replace(body=body, closed_over=others)
 
 
 def _never_draw_again() -> None:

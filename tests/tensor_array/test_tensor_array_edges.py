@@ -55,6 +55,12 @@ def test_any_op_may_write_to_a_row(name, way):
     assert_close((h, total), (T([[2.0, 2], [2, 2], [1, 1]]), T([4.0, 4])))
 
 
+def test_a_write_to_a_list_of_rows_is_lowered():
+    args = torch.ones(3, 2), T(2)
+    h, total = traced("lowered", adding_one_to_rows(WRITES["foreach"]), args)(*args)
+    assert_close((h, total), (T([[2.0, 2], [2, 2], [1, 1]]), T([4.0, 4])))
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_a_row_is_written_after_some_members_have_stopped(mode):
     def step(i, state):

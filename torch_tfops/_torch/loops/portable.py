@@ -1,5 +1,6 @@
 """The loop on torch's own `while_loop` and `scan`, for a program that must do without us."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,9 +25,8 @@ def portable(loop: Loop, keeps_gradients: bool) -> tuple[Tensor, ...]:
     if not keeps_gradients:  # or ONNX export would trace torch's derivative, and meet its faults
         loop = loop.on([x.detach() if isinstance(x, Tensor) else x for x in loop.operands])
     dense = [x.contiguous() if isinstance(x, Tensor) else x for x in loop.closed_over]
-    loop = loop._replace(
-        closed_over=_without_aliases(dense if keeps_gradients else loop.closed_over)
-    )
+    closed_over = _without_aliases(dense if keeps_gradients else loop.closed_over)
+    loop = loop._replace(body=_without_foreach_writes(loop.body), closed_over=closed_over)
     if loop.steps is None:
         return _while(loop, keeps_gradients)
     if not is_known(loop.steps > 0) or (keeps_gradients and not _scan_differentiates(loop)):
@@ -34,6 +34,21 @@ def portable(loop: Loop, keeps_gradients: bool) -> tuple[Tensor, ...]:
     if is_static(loop.steps) or keeps_gradients:
         return _scan(loop, keeps_gradients)
     return _scan_unless_empty(loop)
+
+
+def _without_foreach_writes(body: GraphModule) -> GraphModule:
+    """Torch's loops fail on an op that changes a list of tensors in place."""
+
+    def write_by_copies(name: str, tensors: Tensors, *args: Any, **kwargs: Any) -> None:
+        results = getattr(torch.ops.aten, name)(tensors, *args, **kwargs)
+        for tensor, result in zip(tensors, results, strict=True):
+            tensor.copy_(result)
+
+    graph, _ = graphs.copy_of(body)
+    for node in graph.nodes:
+        if found := re.fullmatch(r"aten\.(_foreach_\w+)_\.\w+", str(node.target)):
+            node.target, node.args = write_by_copies, (found[1], *node.args)
+    return GraphModule(body, graph)
 
 
 def _scan_differentiates(loop: Loop) -> bool:

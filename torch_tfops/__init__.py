@@ -7,6 +7,7 @@ from torch_tfops import (
     embedding,
     export,
     image,
+    loops,
     nn,
     parallel_for,
     pooling,
@@ -20,12 +21,13 @@ from torch_tfops.convolution import *
 from torch_tfops.elementwise import *
 from torch_tfops.embedding import *
 from torch_tfops.image import depth_to_space, local_response_normalization, space_to_depth
+from torch_tfops.loops import *
 from torch_tfops.parallel_for import *
 from torch_tfops.pooling import *
 from torch_tfops.segment import *
 from torch_tfops.tensor_array import *
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "depth_to_space",
@@ -39,6 +41,7 @@ __all__ += batch_norm.__all__
 __all__ += convolution.__all__
 __all__ += elementwise.__all__
 __all__ += embedding.__all__
+__all__ += loops.__all__
 __all__ += parallel_for.__all__
 __all__ += pooling.__all__
 __all__ += segment.__all__

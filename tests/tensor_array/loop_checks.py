@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import torch_tfops as tfops
-from torch_tfops._torch.loops import dynamo
+from torch_tfops.loops._compiler import dynamo
 
 from op_table import gradients, outputs, requiring_grad
 

@@ -182,7 +182,7 @@ def _register(cls: Any) -> None:
     names = arguments + [result.name for result in schema_of(op).returns]
     cls.sources = [_source(cls, field, names) for field in cls._fields(arguments)]
     if cls.vjp:  # or Dynamo would trace a backward pass that a compiled function starts
-        traced_whole_or_not_at_all(cls.vjp)
+        cls.vjp = traced_whole_or_not_at_all(cls.vjp)
     derivatives = Derivatives(op, cls._save, None if issubclass(cls, NoDerivative) else cls)
     PRIMITIVES[op.name().removeprefix("tfops::")] = cls
 

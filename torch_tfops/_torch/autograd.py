@@ -19,7 +19,6 @@ from torch.nn import Parameter
 from torch.overrides import has_torch_function
 
 from torch_tfops._torch import accelerator
-from torch_tfops._torch.rebinding import LoopVariable
 from torch_tfops._torch.torchscript import is_jit_tracing
 from torch_tfops._torch.tracing import (
     call_outside_the_graph,
@@ -38,7 +37,7 @@ _unpack_dual = torch._unpack_dual
 # As made by `is_grads_batched=True` and `jacobian(vectorize=True)`.
 _is_legacy_batched = _functorch.is_legacy_batchedtensor
 _PLAIN_TYPES: dict[str, tuple[type, ...]] = {
-    "Tensor": (Tensor, Parameter, LoopVariable),
+    "Tensor": (Tensor, Parameter),
     "List[int]": (list,),
     **{kind.__name__: (kind,) for kind in (int, float, bool, str)},
 }
@@ -87,6 +86,13 @@ def is_ordinary(value: Any) -> bool:
         return accelerator.MODULE.is_ordinary(value)
     is_dense = type(value) in _PLAIN_TYPES["Tensor"] and value.layout is torch.strided
     return is_dense and not (has_torch_function((value,)) or _is_watched())
+
+
+def treat_as_ordinary(subclass: type[Tensor]) -> None:
+    """For the one subclass whose ops are Tensor's own: that of a loop's variables."""
+    _PLAIN_TYPES["Tensor"] += (subclass,)
+    if accelerator.MODULE:
+        accelerator.MODULE.set_loop_variable_type(subclass)
 
 
 def copy_of(tensor: Tensor) -> Tensor:

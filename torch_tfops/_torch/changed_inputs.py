@@ -7,13 +7,11 @@ then silently wrong, or backward raises. In graphs that hold our ops, it gets a 
 
 import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from torch_tfops._torch import lazy
 from torch_tfops._torch.tracing import pytree
 
 
@@ -30,11 +28,18 @@ def is_changed_input(node: Any) -> bool:
     return node.meta.get("desc") in changed or any(user.args[0] is node for user in writers)
 
 
-def prefer_saving_reads(graph: Graph) -> None:
-    """So that backward keeps the rows that it looked up, and not a copy of their whole table."""
+def is_joint(graph: Graph) -> bool:
+    """Whether it holds a backward pass too."""
+    return any("tangents" in str(node.target) for node in graph.find_nodes(op="placeholder"))
+
+
+def prepare(graph: Graph, why_unsafe: str) -> None:
+    """Has backward keep the rows that it looked up, and not a copy of their whole table."""
     from torch.utils.checkpoint import CheckpointPolicy
 
     waiting = list(filter(is_changed_input, graph.find_nodes(op="placeholder")))
+    if why_unsafe and waiting and is_joint(graph):
+        raise NotImplementedError(why_unsafe)
     while waiting:
         for user in waiting.pop().users:
             if _is_view(user):
@@ -43,21 +48,7 @@ def prefer_saving_reads(graph: Graph) -> None:
                 user.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
-@functools.cache
-def install(is_ours: Callable[[Graph], bool]) -> None:
-    """Every partitioner, under any backend, ends in the function that this wraps."""
-    split = lazy.partitioners._extract_fwd_bwd_modules
-
-    def split_with_copies(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        forward, backward = split(joint, *args, **kwargs)
-        if is_ours(joint.graph):
-            _save_copies(forward, kwargs["num_fwd_outputs"])
-        return forward, backward
-
-    lazy.partitioners._extract_fwd_bwd_modules = split_with_copies
-
-
-def _save_copies(forward: GraphModule, results: int) -> None:
+def save_copies(forward: GraphModule, results: int) -> None:
     """The outputs after the first `results` are what backward gets."""
     graph, end = forward.graph, forward.graph.output_node()
     start = next(node for node in graph.nodes if node.op != "placeholder")

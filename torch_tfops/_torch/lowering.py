@@ -45,7 +45,7 @@ def swap_in_graphs(
 
     def swap(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         # A DTensor goes to its rule first, which calls the op again on its local part.
-        if not any(map(lazy.is_wrapper_subclass, args)):
+        if not any(hasattr(x, "__tensor_flatten__") for x in args):
             if is_lowering():
                 with mode:
                     return lowered(*args, **kwargs)

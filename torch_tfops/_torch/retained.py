@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tfops._torch import patches
+
 _RETAINING: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
@@ -44,16 +46,15 @@ def keeping_grads(tensors: list[Tensor]) -> Iterator[None]:
             tensor.grad = grad
 
 
+@patches.wraps("retain_grad")
+def _note_later_tensors(retain_grad: Any, tensor: Tensor) -> None:
+    retain_grad(tensor)
+    _note(tensor)
+
+
 @functools.cache
 def _start_noting() -> None:
-    retain = Tensor.retain_grad
-
-    @functools.wraps(retain)
-    def retain_grad(tensor: Tensor) -> None:
-        retain(tensor)
-        _note(tensor)
-
-    Tensor.retain_grad = retain_grad  # type: ignore[method-assign, assignment]
+    _note_later_tensors()
     with torch._C.DisableTorchFunction():
         for item in gc.get_objects():
             if issubclass(type(item), Tensor):  # isinstance would run code of proxy objects

@@ -11,6 +11,7 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from torch_tfops._torch import changed_inputs, lazy
+from torch_tfops._torch import changed_inputs, lazy, patches
 from torch_tfops._torch.tracing import pytree
 
 
@@ -103,9 +104,11 @@ def noticing_compilers(fake: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def notice_compilers() -> None:
+    """Marks the graph that is being traced as one with our ops, and installs what those need."""
     if "torch._dynamo" in sys.modules:  # inside a kernel, torch 2.11 does not say that it compiles
-        _key_the_cache()
-        changed_inputs.install(_has_called_us)
+        if _key_the_cache() and _rules_key() not in torch.compiler.config.cache_key_tag:
+            torch.compiler.config.cache_key_tag += _rules_key()
+        _save_old_inputs()
         if (shape_env := _current_shape_env()) is not None:
             _WITH_OUR_CALLS.add(shape_env)
         if "torch._inductor.compile_fx" in sys.modules:
@@ -130,23 +133,24 @@ def _holds_our_ops(graph: Graph, prefix: str = "tfops.") -> bool:
 
 
 def _has_called_us(graph: Graph) -> bool:
-    return _current_shape_env() in _WITH_OUR_CALLS or _holds_our_ops(
-        graph, "tfops"
-    )  # or tfops_loop
+    """Also true of a graph that holds only our loop, or ops of ours that became torch's."""
+    return _current_shape_env() in _WITH_OUR_CALLS or _holds_our_ops(graph, "tfops")
 
 
-@functools.cache
-def _key_the_cache() -> None:
-    """The keys of AOTAutograd and Inductor, which share this class, name our ops but no rules."""
-    describe = lazy.CacheDetails.__init__
+@patches.wraps("cache key")
+def _key_the_cache(describe: Any, details: Any, root: Any, *args: Any, **kwargs: Any) -> None:
+    """The keys of AOTAutograd and Inductor, which share this class, name our ops but no rules.
 
-    def describe_rules_too(details: Any, root: Any, *args: Any, **kwargs: Any) -> None:
-        describe(details, root, *args, **kwargs)
-        graphs = [x.graph for x in root.modules() if isinstance(x, GraphModule)] if root else []
-        if any(map(_has_called_us, graphs)):
-            details.torch_tfops = sys.modules["torch_tfops"].__version__, digest_of_rules()
+    Torch's own hook, `cache_key_tag`, changes the key of every graph, so it is only the fallback.
+    """
+    describe(details, root, *args, **kwargs)
+    graphs = [x.graph for x in root.modules() if isinstance(x, GraphModule)] if root else []
+    if any(map(_has_called_us, graphs)):
+        details.torch_tfops = _rules_key()
 
-    lazy.CacheDetails.__init__ = describe_rules_too
+
+def _rules_key() -> str:
+    return f" torch_tfops {sys.modules['torch_tfops'].__version__} {digest_of_rules()}"
 
 
 @functools.cache
@@ -156,28 +160,36 @@ def digest_of_rules() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-@functools.cache
-def _add_pass() -> None:
-    lazy.joint_passes.append(_Pass)
+@patches.wraps("changed inputs")
+def _save_old_inputs(split: Any, joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Every partitioner, under any backend, ends in `split`."""
+    forward, backward = split(joint, *args, **kwargs)
+    if _has_called_us(joint.graph):
+        changed_inputs.save_copies(forward, kwargs["num_fwd_outputs"])
+    return forward, backward
 
 
-class _Pass:
-    @staticmethod
-    def apply(graph: Graph) -> int:
-        if _has_called_us(graph):
-            changed_inputs.prefer_saving_reads(graph)
-        if not _holds_our_ops(graph):
-            return 0
-        count, old = 0, set(graph.nodes)
-        for op, rewrite in _REWRITES:
-            nodes = graph.find_nodes(op="call_function", target=op)
-            if replaced := sum(_replace(node, rewrite(node)) for node in nodes):
-                graph.eliminate_dead_code()
-                count += replaced
-        for node in graph.nodes:
-            if node not in old or _is_mask_of_relu(node):
-                _never_save_if_mask(node)
-        return count
+@patches.extends("fusions")
+def _add_pass(passes: list[Any]) -> None:
+    """Torch's own hook, `joint_custom_post_pass`, holds one pass, which belongs to the user."""
+    passes.append(SimpleNamespace(apply=_rewrite))
+
+
+def _rewrite(graph: Graph) -> int:
+    if _has_called_us(graph):
+        changed_inputs.prepare(graph, why_unsafe=_save_old_inputs())
+    if not _holds_our_ops(graph):
+        return 0
+    count, old = 0, set(graph.nodes)
+    for op, rewrite in _REWRITES:
+        nodes = graph.find_nodes(op="call_function", target=op)
+        if replaced := sum(_replace(node, rewrite(node)) for node in nodes):
+            graph.eliminate_dead_code()
+            count += replaced
+    for node in graph.nodes:
+        if node not in old or _is_mask_of_relu(node):
+            _never_save_if_mask(node)
+    return count
 
 
 def _replace(node: Node, replacement: Replacement | None) -> bool:

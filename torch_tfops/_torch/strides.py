@@ -1,16 +1,14 @@
-"""Mends how Inductor treats channels-last images, in the graphs that hold our convolutions."""
+"""Keeps Inductor from transposing channels-last images, in graphs that hold our convolutions."""
 
-import functools
 import weakref
 from typing import Any
 
 import torch
 
-from torch_tfops._torch import lazy, rewriting
+from torch_tfops._torch import lazy, patches, rewriting
 from torch_tfops._torch.tracing import dynamo_output, run_while_tracing
 
-FAILS_ON_STRIDE_PRODUCTS = torch.__version__.startswith("2.13.")
-
+# A compilation has one shape environment, from Dynamo to the backward graph.
 _TRAINED_CHANNELS_LAST: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -18,49 +16,39 @@ _TRAINED_CHANNELS_LAST: weakref.WeakSet[Any] = weakref.WeakSet()
 def prepare_backward(is_channels_last: bool) -> None:
     if (output := dynamo_output()) is not None:
         rewriting.notice_convolution(output.shape_env)
-        if is_channels_last:
+        if is_channels_last and not (_keep_layouts() or _lower_as_traced()):
             _TRAINED_CHANNELS_LAST.add(output.shape_env)
-            _keep_traced_layouts()
 
 
-@functools.cache
-def _keep_traced_layouts() -> None:
-    op = torch.ops.aten.convolution_backward.default
-    guess, lower = lazy.GraphLowering.find_nodes_prefer_channels_last, lazy.lowerings[op]
+@patches.wraps("image layouts")
+def _keep_layouts(guess: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+    """Inductor takes dimension 1 for the channels, and transposes each saved NHWC tensor."""
+    is_ours = graph.sizevars.shape_env in _TRAINED_CHANNELS_LAST
+    return () if is_ours else guess(graph, *args, **kwargs)
 
-    def guess_unless_ours(graph: Any) -> Any:
-        """Inductor takes dimension 1 for the channels, and transposes each saved NHWC tensor."""
-        return () if graph.sizevars.shape_env in _TRAINED_CHANNELS_LAST else guess(graph)
 
-    def lower_as_traced(*args: Any) -> Any:
-        """Without its layout pass, torch 2.13 would give the images the order of the filters."""
-        graph = lazy.V.graph
-        if graph.layout_opt or graph.sizevars.shape_env not in _TRAINED_CHANNELS_LAST:
-            return lower(*args)
-        return lazy.fallback_handler(op, add_to_fallback_set=False)(*args)
-
-    lazy.GraphLowering.find_nodes_prefer_channels_last = guess_unless_ours
-    lazy.lowerings[op] = lower_as_traced
+@patches.wraps("convolution backward")
+def _lower_as_traced(lower: Any, *args: Any, **kwargs: Any) -> Any:
+    """Without its layout pass, torch 2.13 would give the images the order of the filters."""
+    graph, op = lazy.V.graph, torch.ops.aten.convolution_backward.default
+    if graph.sizevars.shape_env in _TRAINED_CHANNELS_LAST and not graph.layout_opt:
+        lower = lazy.fallback_handler(op, add_to_fallback_set=False)
+    return lower(*args, **kwargs)
 
 
 @run_while_tracing
 def mend_traced_graph() -> None:
-    """To compare two strides, torch 2.13 also asks sympy whether one divides the other.
-
-    If they multiply sizes that an earlier strided op derived, that raises ValueRangeError.
-    """
-    if FAILS_ON_STRIDE_PRODUCTS and (output := dynamo_output()) is not None:
+    if patches.is_needed("stride products") and (output := dynamo_output()) is not None:
         rewriting.WITH_CONVOLUTIONS.add(output.shape_env)
         _compare_plainly()
 
 
-@functools.cache
-def _compare_plainly() -> None:
-    compare = functools.partial(_is_at_least, lazy.Layout._stride_expr_ge_or_false)
-    lazy.Layout._stride_expr_ge_or_false = staticmethod(compare)
+@patches.wraps("stride products")
+def _compare_plainly(compare: Any, left: Any, right: Any) -> bool:
+    """To compare two strides, torch 2.13 also asks sympy whether one divides the other.
 
-
-def _is_at_least(compare: Any, left: Any, right: Any) -> bool:
+    If they multiply sizes that an earlier strided op derived, that raises ValueRangeError.
+    """
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols  # slow to import
 
     sizes = lazy.V.graph.sizevars

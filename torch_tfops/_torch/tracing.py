@@ -130,9 +130,17 @@ def without_inner_sizes(result: Any) -> Any:
     return result
 
 
+def current_tracer() -> Any:
+    """That of `make_fx`, or None if no graph is being traced."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode = get_proxy_mode()
+    return None if mode is None else mode.tracer
+
+
 def values_of(tensor: Tensor) -> tuple[list[Any], bool] | None:
     """The flattened values of every vmap member, and whether there are members. None if traced."""
-    if is_compiling() or (count_dispatch_modes() and lazy.get_dispatch_mode(lazy.PROXY_MODE)):
+    if is_compiling() or (count_dispatch_modes() and current_tracer() is not None):
         return None
     plain = torch.func.debug_unwrap(tensor)
     if plain.is_meta or (
@@ -158,18 +166,9 @@ def traced_whole_or_not_at_all(function: _Function) -> _Function:
     try:
         skip = lazy.FrameAction.SKIP
         lazy.set_frame_strategy(function.__code__, lazy.FrameStrategy(skip, skip))
-    except lazy.MissingNameError as error:
-        return _unless_compiling(function, str(error))
+    except lazy.MissingNameError:  # an op still compiles, since Dynamo never enters its kernel
+        return torch.compiler.disable(function)
     return function
-
-
-def _unless_compiling(function: Any, reason: str) -> Any:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
-            raise lazy.MissingNameError(reason)
-        return function(*args, **kwargs)
-
-    return call
 
 
 def run_while_tracing(function: _Function) -> _Function:

@@ -1,4 +1,4 @@
-"""The primitives that look at values: to check them, to size an output, or to pick a vmap member.
+"""The primitives that look at values: to check them, or to size an output.
 
 None has a derivative. The array ops use their results as indices into torch's own ops, which
 supply derivatives of every order.
@@ -145,20 +145,3 @@ class Range(_InPython):
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, None]:
         return Range.op(*args), None
-
-
-class ChosenMember(_InPython):
-    """The value of one vmap member for which `chosen` is true, given to them all. Detach first."""
-
-    schema = "_tensor_array_chosen_member(Tensor value, Tensor chosen) -> Tensor"
-    reads_on_host = False
-    portable = fake = staticmethod(lambda value, chosen: value.clone())
-
-    @staticmethod
-    def vmap(
-        info: Any, in_dims: tuple[Any, ...], value: Tensor, chosen: Tensor
-    ) -> tuple[Tensor, None]:
-        value = batch_first(value, in_dims[0], info.batch_size)
-        chosen = batch_first(chosen, in_dims[1], info.batch_size)
-        first = chosen.byte().argmax().to(value.device).unsqueeze(0)
-        return ChosenMember.op(value.index_select(0, first)[0], chosen.any()), None

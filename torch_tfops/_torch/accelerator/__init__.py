@@ -8,7 +8,7 @@ accelerate(op, node_name, fields, in_python, portable, rules, unused, has_cuda_k
 set_transpose(op, transpose, arguments)
     Lets a primitive's node do without Python.
 set_loop_variable_type(cls)
-    Lets the tensors of `rebinding.py` take the accelerated path.
+    Lets a loop's variables take the accelerated path.
 is_ordinary(value), copy_of(tensor)
     As in `autograd.py`.
 """

@@ -1,20 +1,22 @@
 import argparse
 import importlib
+import importlib.util
 import os
 import re
-import statistics
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from benchmarks import figures
+from benchmarks import figures, harness
 from benchmarks.figures import Figure, Key
 from benchmarks.harness import Options, Table
+from torch_tfops._core import native
 
 # Each module has a list, TABLES.
-FAMILIES = {
+CPU_FAMILIES = {
     "everyday": "everyday.cpu",
     "compiled": "compiled.cpu",
     "segment": "segment.cpu",
@@ -24,20 +26,29 @@ FAMILIES = {
     "batch_norm": "batch_norm.cpu",
     "elementwise": "elementwise.cpu",
     "parallel_for": "parallel_for.cpu",
-    "tensor_array": "tensor_array.cpu",
+    "loops": "loops.cpu",
     "pyg": "pyg.cpu",
     "convert": "convert.cpu",
     "scatter": "scatter.cpu",
+}
+CUDA_FAMILIES = {
+    family: module.replace("cpu", "cuda")
+    for family, module in CPU_FAMILIES.items()
+    if importlib.util.find_spec(f"benchmarks.{module.replace('cpu', 'cuda')}")
 }
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Time torch_tfops beside its peers.")
-    parser.add_argument("--family", nargs="+", choices=FAMILIES, default=FAMILIES)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--family", nargs="+", choices=CPU_FAMILIES)
     parser.add_argument("--table", default="", metavar="REGEX", help="only titles that match")
     parser.add_argument("-k", default="", metavar="TEXT", help="only cases whose name has TEXT")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--no-jax", action="store_true", help="leave JAX out of everyday calls")
+    parser.add_argument("--scale", type=float, default=10, help="a GPU's rows over the CPU's")
+    parser.add_argument("--dry-run", action="store_true", help="run the GPU's cases on the CPU")
+    parser.add_argument("--summarize", type=Path, metavar="FILE", help="only sum up a record")
     parser.add_argument(
         "--record",
         nargs="?",
@@ -46,10 +57,20 @@ def parse_arguments() -> argparse.Namespace:
         metavar="FILE",
         help="replace these cases' rows in FILE; by default docs/benchmarks.csv",
     )
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    arguments.families = CUDA_FAMILIES if arguments.device == "cuda" else CPU_FAMILIES
+    if missing := {*(arguments.family or ())} - {*arguments.families}:
+        parser.error(f"there is no GPU benchmark for {', '.join(missing)}")
+    if arguments.device == "cuda" and arguments.record == figures.PATH:
+        parser.error("the manual's data file is for the CPU, so give --record another one")
+    if arguments.device == "cuda" and not arguments.dry_run:
+        if not (torch.cuda.is_available() and "cuda" in native.DEVICES):
+            parser.error("--device cuda needs a GPU, and a build with the CUDA kernels")
+        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    return arguments
 
 
-def run(table: Table, options: Options) -> list[Figure]:
+def run(table: Table, options: Options) -> Iterator[Figure]:
     """Prints a Markdown table, each row as soon as it is measured."""
     found: list[Figure] = []
     for figure in table.measure(options):
@@ -63,11 +84,16 @@ def run(table: Table, options: Options) -> list[Figure]:
             f"| {_amount(figure.theirs, figure.unit)} | {figure.ratio:.2f} | {over_floor} |",
             flush=True,
         )
-    if ratios := [figure.ratio for figure in found]:
-        target = f" Target: {table.target}." if table.target else ""
-        mean = statistics.geometric_mean(ratios)
-        print(f"\nGeometric mean {mean:.2f}, lowest {min(ratios):.2f}.{target}")
-    return found
+        yield figure
+    if found:
+        print(f"\n{figures.summary(found)}" + f"\n- Target: {table.target}" * bool(table.target))
+
+
+def summarize(path: Path) -> None:
+    rows = figures.read(path)
+    for heading, prefix in ("All segment ops", "segment"), ("All ops", ""):
+        chosen = [figure for key, figure in rows.items() if key.family.startswith(prefix)]
+        print(f"\n### {heading}\n\n{figures.summary(chosen)}")
 
 
 def _amount(value: float, unit: str) -> str:
@@ -83,23 +109,30 @@ def warm_up() -> None:
 
 def main() -> None:
     arguments = parse_arguments()
-    options = Options(arguments.k, arguments.rounds, not arguments.no_jax)
+    if arguments.summarize:
+        return summarize(arguments.summarize)
+    device = "cpu" if arguments.dry_run else arguments.device
+    options = Options(arguments.k, arguments.rounds, not arguments.no_jax, device, arguments.scale)
     # TensorFlow reads these when it is imported.
     os.environ.update(TF_ENABLE_ONEDNN_OPTS="1", TF_CPP_MIN_LOG_LEVEL="2")
     warnings.filterwarnings("ignore", "index_reduce|Sparse")
-    warm_up()
-    for family in arguments.family:
-        start = time.perf_counter()
-        measured = {
-            Key(family, table.title, figure.case): figure
-            for table in importlib.import_module(f"benchmarks.{FAMILIES[family]}").TABLES
-            if re.search(arguments.table, table.title, re.IGNORECASE)
-            for figure in run(table, options)
-        }
+    if arguments.device == "cpu":
+        warm_up()
+    for family in arguments.family or arguments.families:
+        start, measured = time.perf_counter(), {}
+        whole_family = None if arguments.k or arguments.table else family
+        for table in importlib.import_module(f"benchmarks.{arguments.families[family]}").TABLES:
+            is_wanted = re.search(arguments.table, table.title, re.IGNORECASE)
+            for figure in run(table, options) if is_wanted else ():
+                measured[Key(family, table.title, figure.case)] = figure
+                if arguments.record:  # at once, in case the run is cut off
+                    figures.record(arguments.record, measured, None, list(CPU_FAMILIES))
         print(f"\n{family} took {time.perf_counter() - start:.0f} s.")
         if arguments.record:
-            whole_family = None if arguments.k or arguments.table else family
-            figures.record(arguments.record, measured, whole_family, list(FAMILIES))
+            figures.record(arguments.record, measured, whole_family, list(CPU_FAMILIES))
+    if harness.FAILED:
+        raise SystemExit(f"{len(harness.FAILED)} of the cases failed")
 
 
-main()
+if __name__ == "__main__":
+    main()

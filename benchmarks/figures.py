@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Iterable
 from pathlib import Path
+from statistics import geometric_mean
 from typing import NamedTuple
 
 PATH = Path(__file__).parents[1] / "docs/benchmarks.csv"
@@ -15,7 +16,8 @@ class Figure(NamedTuple):
     peer: str
     theirs: float
     unit: str = "ms"
-    over_floor: float | None = None
+    over_floor: float | None = None  # our time over that of copying as many bytes
+    deterministic: float | None = None  # on a GPU, the fastest peer's time in that mode of torch's
 
     @property
     def ratio(self) -> float:
@@ -28,6 +30,21 @@ class Key(NamedTuple):
     case: str
 
 
+def summary(figures: list[Figure]) -> str:
+    """Geometric means of our speed over each rival."""
+    ratios = {
+        "the fastest peer": [x.ratio for x in figures],
+        "deterministic torch": [x.deterministic / x.ours for x in figures if x.deterministic],
+        "a copy": [1 / x.over_floor for x in figures if x.over_floor],
+    }
+    return "\n".join(
+        f"- Speed over {rival}: {geometric_mean(found):.2f} in {len(found)} cases, "
+        f"lowest {min(found):.2f}"
+        for rival, found in ratios.items()
+        if found
+    )
+
+
 def read(path: Path) -> dict[Key, Figure]:
     with path.open(encoding="utf-8", newline="") as file:
         return {
@@ -37,7 +54,7 @@ def read(path: Path) -> dict[Key, Figure]:
                 row["peer"],
                 float(row["theirs"]),
                 row["unit"],
-                float(row["over_floor"]) if row["over_floor"] else None,
+                *(float(row[x]) if row.get(x) else None for x in ("over_floor", "deterministic")),
             )
             for row in csv.DictReader(file)
         }

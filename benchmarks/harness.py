@@ -1,12 +1,15 @@
 """Checks that contenders agree, and times them in alternating rounds."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
 import importlib.util
 import re
 import statistics
+import sys
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +24,7 @@ from benchmarks.figures import Figure
 OURS = "tfops"
 _COPY = "copy"
 _OWN_THREADS = {"TensorFlow", "tf.function", "JAX"}
+FAILED: list[str] = []  # the cases that gave a wrong result or raised
 
 Tensors = tuple[Tensor, ...]
 # Runs the case to completion, and returns its results: the value, then any gradients.
@@ -31,6 +35,8 @@ class Options(NamedTuple):
     wanted: str  # part of a case's name
     rounds: int
     with_jax: bool = True
+    device: str = "cpu"
+    scale: float = 1  # of the rows or the batch, in a GPU's large cases
 
 
 @dataclass
@@ -71,12 +77,18 @@ def run_torch(function: Callable[..., Tensor], inputs: Tensors, grad: Tensor | N
 
 def seconds_per_call(call: Callable[[], object], duration: float = 0.02) -> float:
     """One long call, or the median of short ones, in batches that dwarf the timer's cost."""
+    is_on_gpu = torch.cuda.is_initialized()  # where a batch queues up, as calls do in a model
+    wait, batch_seconds = (
+        (torch.cuda.synchronize, 3e-3) if is_on_gpu else (torch.cpu.synchronize, 2e-4)
+    )
+    wait()
     times, batch, end = [], 1, time.perf_counter() + duration
     while (start := time.perf_counter()) < end or not times:
         for _ in range(batch):
             call()
+        wait()
         times.append((time.perf_counter() - start) / batch)
-        batch = int(2e-4 / times[-1]) + 1
+        batch = int(batch_seconds / times[-1]) + 1
     return statistics.median(times)
 
 
@@ -138,22 +150,83 @@ def _is_close(result: Any, expected: Any) -> bool:
     return all(np.array_equal(*pair) or np.allclose(*pair, 1e-2, slack) for pair in pairs)
 
 
+def runnable(contenders: dict[str, Contender]) -> dict[str, Contender]:
+    """Those that torch has kernels for, in this dtype and mode."""
+    found = {}
+    for name, contender in contenders.items():
+        try:
+            contender()
+        except RuntimeError as error:
+            if name == OURS or isinstance(error, torch.AcceleratorError):
+                raise
+            print(f"left out {name}: {str(error).splitlines()[0][:100]}", file=sys.stderr)
+        else:
+            found[name] = contender
+    return found
+
+
+def compare(
+    cases: Iterable[Case],
+    rounds: int,
+    duration: float = 0.02,
+    *,
+    check: Callable[[Case], None] = check_agreement,
+    also_deterministic: bool = False,
+) -> Iterator[Figure]:
+    """A case that fails is named, and the others still run."""
+    for case in cases:
+        _report("running", case.name)
+        try:
+            check(case)
+            figure = _measure(case, rounds, duration, also_deterministic)
+        except (AssertionError, RuntimeError, ValueError, IndexError) as error:
+            FAILED.append(case.name)
+            traceback.print_exc()
+            print("FAILED", case.name, error, sep="\t", file=sys.stderr, flush=True)
+        else:
+            _report("passed", case.name)
+            yield figure
+
+
+def _report(event: str, case: str) -> None:
+    """For scripts/gpu-check, which says what was running if it cuts a run off."""
+    if torch.cuda.is_initialized():
+        print(event, case, sep="\t", file=sys.stderr, flush=True)
+
+
+def _measure(case: Case, rounds: int, duration: float, also_deterministic: bool) -> Figure:
+    calls: dict[str, Callable[[], object]] = dict(case.contenders)
+    if case.bytes_moved > 100_000:  # or the call itself is all the time
+        calls[_COPY] = functools.partial(Tensor.copy_, *_arrays_to_copy())
+    times, scale = race(calls, rounds, duration), 1e3 / case.calls
+    ours, over_floor, deterministic = times.pop(OURS), None, None
+    if _COPY in times:
+        copied = sum(array.nbytes for array in _arrays_to_copy())
+        over_floor = ours / (times.pop(_COPY) * case.bytes_moved / copied)
+    if also_deterministic:
+        with _deterministic_mode():
+            peers = runnable({name: case.contenders[name] for name in times})
+            deterministic = min(race(peers, rounds, duration).values(), default=0) * scale or None
+    peer = min(times, key=times.__getitem__)
+    return Figure(
+        case.name, ours * scale, peer, times[peer] * scale, "ms", over_floor, deterministic
+    )
+
+
 @functools.cache
 def _arrays_to_copy() -> Tensors:
-    return torch.ones(2**25), torch.ones(2**25)
+    """Larger than any cache."""
+    device = "cuda" if torch.cuda.is_initialized() else "cpu"
+    return torch.ones(2**25, device=device), torch.ones(2**25, device=device)
 
 
-def compare(cases: Iterable[Case], rounds: int, duration: float = 0.02) -> Iterator[Figure]:
-    for case in cases:
-        check_agreement(case)
-        calls: dict[str, Callable[[], object]] = dict(case.contenders)
-        has_floor = case.bytes_moved > 100_000  # or the call itself is all the time
-        if has_floor:
-            calls[_COPY] = functools.partial(Tensor.copy_, *_arrays_to_copy())
-        times = race(calls, rounds, duration)
-        ours, over_floor = times.pop(OURS), None
-        if has_floor:
-            copied = sum(array.nbytes for array in _arrays_to_copy())
-            over_floor = ours / (times.pop(_COPY) * case.bytes_moved / copied)
-        peer, scale = min(times, key=times.__getitem__), 1e3 / case.calls
-        yield Figure(case.name, ours * scale, peer, times[peer] * scale, over_floor=over_floor)
+@contextlib.contextmanager
+def _deterministic_mode() -> Iterator[None]:
+    memory = torch.utils.deterministic
+    fills, memory.fill_uninitialized_memory = memory.fill_uninitialized_memory, False  # it is slow
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        memory.fill_uninitialized_memory = fills

@@ -31,7 +31,8 @@ SECTIONS = {
     "[Images](image.md)": tfops.image,
     "[Elementwise functions and gradient ops](elementwise.md)": tfops.elementwise,
     "[Parallel for](parallel_for.md)": tfops.parallel_for,
-    "[TensorArray and loops](tensor_array.md)": tfops.tensor_array,
+    "[TensorArray](tensor_array.md)": tfops.tensor_array,
+    "[Loops](loops.md)": tfops.loops,
     "Layers": tfops.nn,
     "[Deployment](deployment.md)": tfops.export,
     "[Converting](convert.md), after `from torch_tfops import convert`": convert,
@@ -52,7 +53,7 @@ def row(name: str, value: Any, is_op: bool = False) -> str:
 
 
 def rows(module: ModuleType) -> Iterator[str]:
-    for name in module.__all__:
+    for name in sorted(module.__all__):
         prefix = "" if name in tfops.__all__ else f"{module.__name__.removeprefix('torch_tfops.')}."
         value = getattr(module, name)
         yield row(prefix + name, value, hasattr(torch.ops.tfops, name))

@@ -386,6 +386,7 @@ def record(folder: Path) -> None:
         }
 
     manifest = {
+        "version": tfops.__version__,
         "torch": torch.__version__.partition("+")[0],
         "signatures": {module: dict(signatures(module)) for module in modules},
         "schemas": schemas(),
@@ -413,4 +414,7 @@ if __name__ == "__main__":
     target = RELEASES / str(parser.parse_args().number)
     if target.exists():
         parser.error(f"{target} exists, and a recorded release never changes")
+    manifests = (path.read_text(encoding="utf-8") for path in RELEASES.glob("*/release.json"))
+    if tfops.__version__ in (json.loads(text)["version"] for text in manifests):
+        parser.error(f"version {tfops.__version__} is recorded already; raise __version__ first")
     record(target)

@@ -1,3 +1,6 @@
+import importlib
+import importlib.util
+
 import pytest
 import torch
 
@@ -6,6 +9,8 @@ from torch_tfops._core import native
 from instruction_sets import using_isa
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+# The first torch on which an optional package fails to import.
+KNOWN_NOT_TO_IMPORT = {"torch_geometric": "2.16"}  # it calls torch.jit.script
 
 # Convolutions on a GPU must keep float32's precision, and repeat their gradients for gradcheck.
 torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
@@ -17,11 +22,21 @@ torch.ones((), requires_grad=True).backward()
 
 
 def _skip_without_torchscript(*args, **kwargs):
-    pytest.skip("this torch has no TorchScript", allow_module_level=True)
+    pytest.skip("this torch has no TorchScript")
 
 
-# Torch 2.16 removed these. PyTorch Geometric 2.8 calls one of them when it is imported.
-if not hasattr(torch.jit, "script"):
+def _import_or_skip(name):
+    """Unlike pytest's own, this fails for a package that is installed but cannot be imported."""
+    package = name.partition(".")[0]
+    if importlib.util.find_spec(package) is None:
+        pytest.skip(f"{package} is not installed", allow_module_level=True)
+    if torch.__version__ >= KNOWN_NOT_TO_IMPORT.get(package, "3"):
+        pytest.skip(f"{package} is known not to import on this torch", allow_module_level=True)
+    return importlib.import_module(name)
+
+
+pytest.importorskip = _import_or_skip
+if not hasattr(torch.jit, "script"):  # torch 2.16 removed these
     torch.jit.script = torch.jit.trace = _skip_without_torchscript
 
 

@@ -39,7 +39,8 @@ def test_a_run_replaces_only_its_own_rows(docs, tmp_path):
 
 def test_everyday_calls_run_without_tensorflow_or_jax(docs, tmp_path):
     path = tmp_path / "figures.csv"
-    program = "import sys, benchmarks.__main__; assert not {'tensorflow', 'jax'} & {*sys.modules}"
+    program = "import sys, benchmarks.__main__ as benchmarks; benchmarks.main()"
+    program += "; assert not {'tensorflow', 'jax'} & {*sys.modules}"
     options = ["--family=everyday", "-k=sum 64x8", "--rounds=1", f"--record={path}"]
     subprocess.run([sys.executable, "-c", program, *options], cwd=ROOT, check=True)
     passes = [key.table.removeprefix("Everyday calls, ") for key in docs.figures.read(path)]

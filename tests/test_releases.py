@@ -5,22 +5,28 @@ import inspect
 import io
 import json
 import operator
+import pickle
 import pickletools
 import runpy
 import zipfile
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-recorder = SimpleNamespace(
-    **runpy.run_path(Path(__file__).parents[1] / "scripts/record_release.py")
-)
+import torch_tfops as tfops
+from tests.helpers.processes import ROOT
+
+recorder = SimpleNamespace(**runpy.run_path(ROOT / "scripts/record_release.py"))
 RELEASES = {
     path.parent: json.loads(path.read_text(encoding="utf-8"))
     for path in sorted(recorder.RELEASES.glob("*/release.json"))
+}
+# The changelog has these. The manual shows them only as `tfops.scan` and so on, which still work.
+MOVED = {
+    ("torch_tfops.tensor_array", name): "torch_tfops.loops"
+    for name in ("foldl", "foldr", "map_fn", "scan", "while_loop")
 }
 # These must load under `torch.load`'s default.
 WEIGHTS_ONLY = "segments", "state_dicts"
@@ -107,11 +113,24 @@ def test_the_first_release_is_recorded():
     assert {"torch_tfops.distributed", "torch_tfops.pyg", "torch_tfops.segment"} <= set(modules)
 
 
+def test_each_release_has_a_version_of_its_own_in_the_changelog():
+    versions = [release["version"] for release in RELEASES.values()]
+    assert len(set(versions)) == len(versions)
+    changelog = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
+    assert all(f"## {version}\n" in changelog for version in [*versions, tfops.__version__])
+
+
+@pytest.mark.parametrize(("module", "name"), [("_scans", "scan"), ("_while", "while_loop")])
+def test_a_loop_function_that_an_earlier_release_pickled(module, name):
+    stored = f"ctorch_tfops.tensor_array.{module}\n{name}\n."
+    assert pickle.loads(stored.encode()) is getattr(tfops, name)
+
+
 @each_recorded("signatures")
 def test_modules_and_signatures(folder, name, recorded):
     need_dependencies_of(name)
-    module = importlib.import_module(name)
     for path, parameters in recorded.items():
+        module = importlib.import_module(MOVED.get((name, path), name))
         assert path.partition(".")[0] in module.__all__
         item = operator.attrgetter(path)(module)
         if parameters is not None:

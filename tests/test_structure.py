@@ -1,16 +1,14 @@
-"""Imports run one way, and private torch names stay in one package."""
+"""Imports run one way, and private torch names stay where they are allowed."""
 
 import ast
 import graphlib
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import torch_tfops
-from torch_tfops._torch import lazy
+from tests.helpers.processes import run_python
 
 PACKAGE = Path(torch_tfops.__file__).parent
 FILES = {
@@ -27,6 +25,7 @@ FAMILIES = {
     "elementwise": ["batch_norm"],
     "embedding": ["segment"],
     "image": ["pooling", "segment"],
+    "loops": ["tensor_array"],
     "parallel_for": [],
     "pooling": [],
     "segment": [],
@@ -78,45 +77,30 @@ def test_a_part_imports_only_those_below_it(name):
     assert used <= {name, *allowed}
 
 
-def test_private_torch_names_stay_in_one_package():
+def test_a_family_is_entered_by_its_public_names_or_its_one_internal_module():
+    assert [
+        (module, other)
+        for module in FILES
+        for other in imports(module)
+        if part(other) in FAMILIES and part(other) != part(module)
+        if other.removesuffix("._internal") != f"torch_tfops.{part(other)}"
+    ] == []
+
+
+def test_private_torch_names_stay_in_two_packages():
     private = re.compile(r"torch(\.\w+)*\._(?!_)")
     found = []
-    for module in (module for module in FILES if part(module) != "_torch"):
+    allowed = "torch_tfops._torch", "torch_tfops.loops._compiler"
+    for module in (module for module in FILES if not module.startswith(allowed)):
         attributes = (ast.unparse(x) for x in nodes(module) if isinstance(x, ast.Attribute))
         found += [(module, x) for x in (*imported_names(module), *attributes) if private.match(x)]
     assert found == []
 
 
-@pytest.mark.parametrize("name", lazy.NAMES)
-def test_this_torch_has_each_name_that_compilation_needs(name):
-    assert getattr(lazy, name) is not None
-
-
-WITHOUT_THE_NAMES = """
-import pkgutil, sys, torch
-
-def resolve_name(name, resolve=pkgutil.resolve_name):
-    return resolve(name + "renamed" if name.startswith("torch") else name)
-
-pkgutil.resolve_name = resolve_name
-import torch_tfops as tfops
-
-assert not {"torch._dynamo", "torch._inductor", "torch.distributed.tensor"} & set(sys.modules)
-x = torch.tensor([1.0, -2.0, 4.0], requires_grad=True)
-tfops.unsorted_segment_sum(tfops.relu(x), [0, 0, 1], 2).sum().backward()
-print(*(y.tolist() for y in (x.grad, tfops.scan(torch.add, x), tfops.vectorized_map(torch.neg, x))))
-for function in tfops.relu, lambda x: tfops.scan(torch.add, x):
-    try:
-        print(torch.compile(function, backend="eager")(x).tolist())
-    except Exception as error:
-        print(" ".join(str(error).split()))
+def test_importing_the_package_imports_no_compiler():
+    program = """
+import sys, torch, torch_tfops as tfops
+tfops.scan(torch.add, tfops.unsorted_segment_sum(tfops.relu(torch.ones(2)), [0, 1], 2))
+print({"torch._dynamo", "torch._inductor", "torch.distributed.tensor"} & set(sys.modules))
 """
-
-
-def test_eager_ops_outlive_the_names_that_compilation_needs():
-    command = [sys.executable, "-c", WITHOUT_THE_NAMES]
-    values, relu, scan = subprocess.check_output(command, text=True).splitlines()
-    assert values == "[1.0, 0.0, 1.0] [1.0, -1.0, 3.0] [-1.0, 2.0, -4.0]"
-    error = re.compile(r"cannot compile .* which has no torch\._")
-    assert error.search(scan)
-    assert error.search(relu) or relu == "[1.0, 0.0, 4.0]"  # torch 2.11 traces it with none of them
+    assert run_python("-c", program) == ["set()"]

@@ -1,4 +1,4 @@
-"""The faults that `torch_tfops._torch` patches, each in plain torch, so we know when to drop one.
+"""The faults that we work around, each in plain torch, so we know when to drop one.
 
 One of our loops is compiled first, so these also show that no patch reaches another's graph.
 """
@@ -8,8 +8,6 @@ import contextlib
 import pytest
 import torch
 from torch._functorch import config
-from torch._higher_order_ops.scan import scan
-from torch.export import Dim
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
@@ -37,25 +35,21 @@ def test_a_branch_gets_its_operand_in_the_wrong_order():
     def branch(x, flag):
         return torch.cond(flag, torch.mm, torch.mm, (x.T.neg().contiguous(), x))
 
-    with fault("inductor._with_traced_strides", "stride"):
+    with fault("the patch 'cond strides'", "stride"):
         torch.compile(branch, fullgraph=True)(torch.ones(2, 3), torch.tensor(True))
 
 
-class Sums(torch.nn.Module):
-    def forward(self, xs):
-        return scan(lambda total, x: (total + x, total + x), xs[0].clone(), xs)
+class Unknown(torch._ops.HigherOrderOperator):
+    def __call__(self, function, x):
+        return function(x)
 
 
-def test_a_scan_needs_fullgraph():
-    with fault("allow_scalar_outputs in inductor._prepare_scan", "_local_scalar_dense"):
-        torch.compile(Sums())(torch.ones(3, 2))
-
-
-def test_an_exported_scan_lacks_the_symbols_of_its_results():
-    """The fault stops the build before any C++ is compiled."""
-    program = torch.export.export(Sums(), (torch.ones(3, 2),), dynamic_shapes=[{1: Dim.DYNAMIC}])
-    with fault("inductor._pass_symbols", r"KeyError: s\d+"):
-        torch._inductor.aot_compile(program.module(), (torch.ones(3, 2),))
+def test_dynamo_refuses_an_operator_that_it_was_not_taught():
+    unknown = Unknown("tfops_test_unknown")
+    with fault("the patch 'loops in Dynamo'", "(?i)unsupported|not supported"):
+        torch.compile(lambda x: unknown(torch.sin, x), fullgraph=True, backend="eager")(
+            torch.ones(1)
+        )
 
 
 class LoopsInBackward(torch.autograd.Function):
@@ -75,9 +69,7 @@ def test_a_loop_in_backward_overwrites_what_it_closes_over():
     x = torch.eye(2, requires_grad=True)
     torch.compile(lambda x: LoopsInBackward.apply(x), fullgraph=True)(x).sum().backward()
     is_mended = torch.__version__ >= "2.15"
-    with (
-        contextlib.nullcontext() if is_mended else fault("inductor.donate_no_buffers", "not close")
-    ):
+    with contextlib.nullcontext() if is_mended else fault("donate_no_buffers", "not close"):
         assert_close(x.grad, torch.full((2, 2), 9.0))  # two steps, and each triples the ones
 
 
@@ -94,5 +86,5 @@ def test_a_mode_in_a_loop_body_counts_as_a_side_effect():
     def loop(x):
         return torch.while_loop(lambda x: x < 2, body, (x,))
 
-    with fault("loops.dynamo.hide_mode_changes and show_mode_changes", "(?i)side.effect"):
+    with fault("hide_mode_changes and show_mode_changes", "(?i)side.effect"):
         torch.compile(loop, fullgraph=True, backend="eager")(torch.tensor(0))

@@ -1,6 +1,5 @@
 """Times fused batch norm on a GPU, beside torch's own and a copy of as many bytes."""
 
-from argparse import Namespace
 from collections.abc import Iterator
 
 import torch
@@ -12,17 +11,17 @@ from benchmarks.batch_norm.workloads import (
     named_inputs,
     torch_contenders,
 )
-from benchmarks.harness_cuda import Trial, main
+from benchmarks.harness import Case, Options
+from benchmarks.on_gpu import tables
 
 
-def trials(dtype: torch.dtype, options: Namespace) -> Iterator[Trial]:
+def cases(dtype: torch.dtype, is_other: bool, options: Options) -> Iterator[Case]:
     workloads = [
         Workload((max(1, round(shape[0] * options.scale)), *shape[1:]), data_format)
-        for shape, data_format in (OTHER_SHAPES if options.other_shapes else CORE)
+        for shape, data_format in (OTHER_SHAPES if is_other else CORE)
     ]
-    for name, workload, inputs in named_inputs(workloads, options.k, dtype, options.device):
-        yield Trial(name, inputs.bytes_moved, torch_contenders(workload, inputs))
+    for name, workload, inputs in named_inputs(workloads, options.wanted, dtype, options.device):
+        yield Case(name, inputs.bytes_moved, torch_contenders(workload, inputs))
 
 
-if __name__ == "__main__":
-    main("batch norm", trials)
+TABLES = tables("Batch norm", cases)

@@ -1,18 +1,19 @@
 """Times the gradient ops on a GPU, beside torch's own and a copy of as many bytes."""
 
-from argparse import Namespace
 from collections.abc import Iterator
 
 import torch
 
 from benchmarks.elementwise.workloads import ELEMENTS, torch_cases
-from benchmarks.harness_cuda import Trial, main
+from benchmarks.harness import Case, Options
+from benchmarks.on_gpu import tables
 
 
-def trials(dtype: torch.dtype, options: Namespace) -> Iterator[Trial]:
-    for case, _ in torch_cases(int(ELEMENTS * options.scale), options.k, dtype, options.device):
-        yield Trial(case.name, case.bytes_moved, case.contenders)
+def cases(dtype: torch.dtype, is_other: bool, options: Options) -> Iterator[Case]:
+    for case, _ in torch_cases(
+        int(ELEMENTS * options.scale), options.wanted, dtype, options.device
+    ):
+        yield case
 
 
-if __name__ == "__main__":
-    main("gradient ops", trials)
+TABLES = tables("Gradient ops", cases, shapes=[""])

@@ -1,11 +1,11 @@
 """Times the unsorted segment reductions on a GPU: on wide rows, narrow rows and small inputs."""
 
-from argparse import Namespace
 from collections.abc import Iterator
 
 import torch
 
-from benchmarks.harness_cuda import WIDE_ROW_BYTES, Trial, main, making
+from benchmarks.harness import Case, Options
+from benchmarks.on_gpu import SEGMENT_TARGET, WIDE_ROW_BYTES, making, tables
 from benchmarks.segment.torch_peers import torch_contenders
 from benchmarks.segment.workloads import CORE, OTHER_SHAPES, Workload, make_inputs
 
@@ -18,14 +18,14 @@ SMALL = [
 ]
 
 
-def trials(dtype: torch.dtype, options: Namespace) -> Iterator[Trial]:
-    large = OTHER_SHAPES if options.other_shapes else CORE + NARROW
+def cases(dtype: torch.dtype, is_other: bool, options: Options) -> Iterator[Case]:
+    large = OTHER_SHAPES if is_other else CORE + NARROW
     scaled = [each._replace(rows=int(each.rows * options.scale)) for each in large]
-    for workload in scaled if options.other_shapes else SMALL + scaled:
+    for workload in scaled if is_other else SMALL + scaled:
         reduction, rows, width, segments, kind, with_backward = workload
         for backward in (False, True) if with_backward else (False,):
             name = f"{reduction} {rows}x{width} into {segments}, {kind}" + ", backward" * backward
-            if options.k not in name:
+            if options.wanted not in name:
                 continue
             with making(dtype, options):
                 data, ids = make_inputs(workload)
@@ -35,8 +35,7 @@ def trials(dtype: torch.dtype, options: Namespace) -> Iterator[Trial]:
                 moved += moved + (data.nbytes + grad.nbytes) * (reduction in ("max", "prod"))
             found = torch_contenders(reduction, data, ids, segments, grad if backward else None)
             is_wide = width * dtype.itemsize >= WIDE_ROW_BYTES and workload not in SMALL
-            yield Trial(name, moved, found, is_wide)
+            yield Case(name, moved * is_wide, found)
 
 
-if __name__ == "__main__":
-    main("unsorted segment reductions", trials)
+TABLES = tables("Unsorted reductions", cases, SEGMENT_TARGET)

@@ -1,13 +1,12 @@
 """Times the sorted and sparse reductions, softmax and message passing on a GPU."""
 
-from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 
-from benchmarks.harness import OURS, run_torch
-from benchmarks.harness_cuda import WIDE_ROW_BYTES, Trial, main, making
+from benchmarks.harness import OURS, Case, Options, run_torch
+from benchmarks.on_gpu import SEGMENT_TARGET, WIDE_ROW_BYTES, making, tables
 from benchmarks.segment.gather_workloads import Problem, attention, bags, messages, runs
 
 # A name has a place for each size. The sizes are rows, a width, and then more numbers of rows.
@@ -47,13 +46,13 @@ OTHER_SHAPES: list[Workload] = [
 ]
 
 
-def trials(dtype: torch.dtype, options: Namespace) -> Iterator[Trial]:
-    for workload in OTHER_SHAPES if options.other_shapes else SMALL + CORE:
+def cases(dtype: torch.dtype, is_other: bool, options: Options) -> Iterator[Case]:
+    for workload in OTHER_SHAPES if is_other else SMALL + CORE:
         title, make, (rows, width, *counts) = workload
         scale = 1 if workload in SMALL else options.scale
         sizes = int(rows * scale), width, *(int(count * scale) for count in counts)
         for backward in False, True:
-            if options.k not in (name := title.format(*sizes) + ", backward" * backward):
+            if options.wanted not in (name := title.format(*sizes) + ", backward" * backward):
                 continue
             with making(dtype, options):
                 inputs, constants, spellings, *_ = make(*sizes)
@@ -62,8 +61,7 @@ def trials(dtype: torch.dtype, options: Namespace) -> Iterator[Trial]:
             found = {key: run_torch(call, inputs, grad) for key, call in spellings.items()}
             moved = sum(tensor.nbytes for tensor in (*inputs, *constants, out)) * (1 + backward)
             is_wide = width * dtype.itemsize >= WIDE_ROW_BYTES and workload not in SMALL
-            yield Trial(name, moved, found, is_wide)
+            yield Case(name, moved * is_wide, found)
 
 
-if __name__ == "__main__":
-    main("sorted, sparse and softmax segment ops", trials)
+TABLES = tables("Sorted, sparse and softmax ops", cases, SEGMENT_TARGET)

@@ -244,10 +244,11 @@ def test_an_empty_batch_leaves_the_statistics(shape, unbiased_variance):
     assert [weight.grad.tolist() for weight in layer.parameters()] == [[0, 0], [0, 0]]
 
 
-def test_a_channel_with_nothing_kept_leaves_its_statistics():
+def test_a_mask_that_keeps_nothing_counts_as_zeros_unless_the_batch_is_empty():
     layer, x = BatchNormalization(momentum=0.5), torch.tensor([[2.0, 5.0], [6.0, 9.0]])
-    layer(x, mask=[[True, False], [True, False]])
-    assert [buffer.tolist() for buffer in layer.buffers()] == [[2, 0], [2.5, 1]]
+    layer(x, mask=[[True, False], [True, False]])  # Keras takes 0 for that mean and variance
+    layer(x[:0], mask=torch.ones(0, dtype=torch.bool))
+    assert [buffer.tolist() for buffer in layer.buffers()] == [[2, 0], [2.5, 0.5]]
 
 
 def test_a_compiled_batch_that_turns_out_empty_leaves_the_statistics():

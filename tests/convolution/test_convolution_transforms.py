@@ -7,7 +7,7 @@ from torch.func import grad, vmap
 from torch.testing import assert_close
 
 import torch_tfops as tfops
-from torch_tfops._torch import strides
+from torch_tfops._torch import patches
 
 from op_table import requiring_grad
 
@@ -113,7 +113,7 @@ def test_one_graph_serves_a_strided_network_at_twelve_sizes(backend):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.skipif(not strides.FAILS_ON_STRIDE_PRODUCTS, reason="this torch is not patched")
+@pytest.mark.skipif(not patches.is_needed("stride products"), reason="this torch is not patched")
 def test_inductor_still_fails_on_the_strides_of_torchs_own_convolutions():
     def ours(x):
         return tfops.conv2d(x, weight, 1, "VALID")

@@ -1,4 +1,4 @@
-"""The launches of each batch norm call, which docs/cuda.md lists. The emulator counts them."""
+"""The launches of each batch norm call, as docs/cuda_kernels.md lists them, on the emulator."""
 
 import pytest
 import torch
@@ -31,7 +31,7 @@ def plain(monkeypatch):
     for module in _ops, _running_primitives, _batch_norm:
         monkeypatch.setattr(module, "is_ordinary", lambda value: True)
     for primitive in PRIMITIVES.values():
-        monkeypatch.setattr(primitive, "attempt", lambda _, *args, op=primitive.op: op(*args))
+        monkeypatch.setattr(primitive, "attempt", primitive.op)
 
 
 def launches(call):

@@ -1,6 +1,5 @@
 """The logic of scripts/gpu-check, on stand-ins for its jobs."""
 
-import importlib.util
 import runpy
 import signal
 import tarfile
@@ -8,6 +7,8 @@ import types
 from pathlib import Path
 
 import pytest
+
+from benchmarks.__main__ import CUDA_FAMILIES
 
 ROOT = Path(__file__).parents[2]
 NAMES = runpy.run_path(str(ROOT / "scripts/gpu-check"))
@@ -123,14 +124,12 @@ def test_no_test_takes_the_later_ones_with_it(run, tmp_path):
         assert f"failed: test_a.py::{name}[cuda]: worker" in summary
 
 
-def test_the_real_stages(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
+def test_the_real_stages(tmp_path):
     stages = check.stages(tmp_path)
     assert list(stages) == ["build", "parity", "benchmarks", "tests", "sanitizers"]
     words = {word for step in stages["benchmarks"] for word in step.jobs[0].command}
-    modules = {f"benchmarks.{x.parent.name}.{x.stem}" for x in ROOT.glob("benchmarks/*/*cuda.py")}
-    assert modules <= words
-    assert all(importlib.util.find_spec(x) for x in words if x.startswith("benchmarks."))
+    families = {word.partition("=")[2] for word in words if word.startswith("--family")}
+    assert families == set(CUDA_FAMILIES)
 
 
 def test_the_sanitizers_meet_no_graph_capture():

@@ -19,7 +19,8 @@ pytestmark = pytest.mark.kernel
 
 OPS = torch.ops.tfops
 GATHER, DOT = OPS._segment_gather_reduce.default, OPS._segment_gather_dot.default
-NO_GATE = (None,) * 4
+NO_BACK = None, None
+NO_GATE = (None,) * 4 + NO_BACK
 
 
 def make_ids(lengths=(3, 0, 140, 1, 0), dropped=4):
@@ -49,10 +50,14 @@ def weighted_calls(dtype, heads, width, edges, rows=6):
     weights = signs((len(edges[1]), heads), dtypes.accumulator(dtype))
     gates = [NO_GATE]
     if dtype.itemsize >= 4:
-        gates += [(-table, weights.flip(0), grad, None), (table, None, grad, weights.flip(0))]
+        gates += [(-table, weights.flip(0), grad, None, *NO_BACK)]
+        gates += [(table, None, grad, weights.flip(0), *NO_BACK)]
         for reduction, fill in ("prod", None), ("min", None), ("max", table.new_tensor(7)):
             yield GATHER, (table, weights, 5, *edges, *NO_GATE, reduction, fill, "test")
-        yield GATHER, (table, None, 5, *edges, table, None, grad, None, "sum", None, "test")
+        yield (
+            GATHER,
+            (table, None, 5, *edges, table, None, grad, None, *NO_BACK, "sum", None, "test"),
+        )
     for gate in gates:
         yield GATHER, (table, weights, 5, *edges, *gate, "sum", None, "test")
         yield DOT, (table, grad, heads, *edges, *gate, "test")
@@ -183,11 +188,14 @@ def test_winners(name, width):
 def test_softmax_and_logsumexp(dtype, width, count):
     ids = make_ids().clamp(max=count - 1)
     data = special_values((len(ids), width), dtype)
-    softmax = OPS._segment_softmax(data, ids, count)
+    softmax = OPS._segment_softmax(data, ids, count, None, None)
     for op, args in [
-        (OPS._segment_softmax.default, (data, ids, count)),
+        (OPS._segment_softmax.default, (data, ids, count, None, None)),
         (OPS._segment_logsumexp.default, (data, ids, count)),
-        (OPS._segment_softmax_vjp.default, (torch.randn_like(data), softmax, ids, count)),
+        (
+            OPS._segment_softmax_vjp.default,
+            (torch.randn_like(data), softmax, ids, count, None, None),
+        ),
     ]:
         assert_close(run_cuda(op, *args), op(*args), equal_nan=True)
 
@@ -198,10 +206,8 @@ def test_softmax_follows_a_grouping(kind, width, count):
     _, ids, order, ends = make_edges(kind)
     segments = ids.clamp(max=count - 1), count, order, ends[:count]
     data = special_values((len(ids), width), torch.float32)
-    softmax = OPS._segment_softmax(data, *segments[:2])
-    assert_close(
-        run_cuda(OPS._segment_grouped_softmax.default, data, *segments), softmax, equal_nan=True
-    )
+    softmax = OPS._segment_softmax(data, *segments[:2], None, None)
+    assert_close(run_cuda(OPS._segment_softmax.default, data, *segments), softmax, equal_nan=True)
     args = torch.randn_like(data), softmax, *segments
-    found = run_cuda(OPS._segment_grouped_softmax_vjp.default, *args)
-    assert_close(found, OPS._segment_softmax_vjp(*args[:4]), equal_nan=True)
+    found = run_cuda(OPS._segment_softmax_vjp.default, *args)
+    assert_close(found, OPS._segment_softmax_vjp(*args[:4], None, None), equal_nan=True)

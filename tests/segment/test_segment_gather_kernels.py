@@ -183,7 +183,7 @@ def test_a_bad_index_is_refused_with_no_grouping(bad, repeats, width):
     indices, ids = torch.tensor([[0, bad, 9], [1, 0, -1]]).repeat(1, repeats)
     with pytest.raises(IndexError, match=f"indices has {bad} at position 1"):
         torch.ops.tfops._segment_gather_reduce(
-            torch.ones(2, width), None, 2, indices, ids, *[None] * 6, "sum", None, "test"
+            torch.ones(2, width), None, 2, indices, ids, *[None] * 8, "sum", None, "test"
         )
 
 

@@ -68,8 +68,8 @@ def test_no_number_of_segments_overflows_a_size(count, width):
     ops, data, ids = torch.ops.tfops, torch.ones(9, width), torch.arange(9) % 2
     calls = [
         lambda: torch_tfops.unsorted_segment_softmax(data, ids, count),
-        lambda: ops._segment_softmax(data, ids, count),
-        lambda: ops._segment_softmax_vjp(data, data, ids, count),
+        lambda: ops._segment_softmax(data, ids, count, None, None),
+        lambda: ops._segment_softmax_vjp(data, data, ids, count, None, None),
         lambda: ops._segment_logsumexp(data, ids, count),
         lambda: ops._segment_winners(data, ids, count, True),
         lambda: ops._segment_sorted_ends(ids.sort().values, count, "test"),
@@ -81,7 +81,7 @@ def test_no_number_of_segments_overflows_a_size(count, width):
 
 def test_no_expanded_operand_overflows_a_size():
     ops, ids, one = torch.ops.tfops, torch.tensor([0, 1]), torch.ones(1, 1)
-    tall, wide, no_gate = one.expand(2**60, 4), one.expand(2, 2**61), [None] * 4
+    tall, wide, no_gate = one.expand(2**60, 4), one.expand(2, 2**61), [None] * 6
     calls = [
         lambda: ops._segment_spread(tall, ids, "mean"),
         lambda: ops._segment_reduce_vjp(tall, torch.ones(2, 4), tall, ids, "prod"),

@@ -336,3 +336,33 @@ def test_one_that_grows_by_one_is_compiled(program, expected):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "(?s).*runs eagerly")
         assert torch.compile(program, backend="eager")(T(3)).stack().tolist() == expected
+
+
+def recurrent(xs, w):
+    def step(h, x):
+        return (h @ w + x).tanh(), {"sum": h.sum()}
+
+    last, outputs = tfops.scan(step, xs, xs.new_ones(2), reverse=True, with_outputs=True)
+    return last, outputs["sum"]
+
+
+def by_hand(xs, w):
+    h, sums = xs.new_ones(2), [xs.sum(1)[:0]]
+    for x in xs.flip(0):
+        h, sums = (h @ w + x).tanh(), [h.sum()[None], *sums]
+    return h, torch.cat(sums)
+
+
+@pytest.mark.parametrize("way", ["eager", "export", pytest.param("inductor", marks=slow)])
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_scan_with_outputs(way, steps):
+    args = torch.randn(steps, 2), torch.randn(2, 2)
+    check(by_hand, recurrent, *args)
+    check(by_hand, traced(way, recurrent, args), *args)
+
+
+def test_a_scan_with_outputs_needs_an_initializer_and_a_pair():
+    with pytest.raises(ValueError, match="with_outputs needs an initializer"):
+        tfops.scan(torch.add, torch.ones(2), with_outputs=True)
+    with pytest.raises(ValueError, match=r"return \(accumulator, outputs\)"):
+        tfops.scan(torch.add, torch.ones(3, 2), torch.ones(2), with_outputs=True)

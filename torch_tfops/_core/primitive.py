@@ -4,14 +4,15 @@ import functools
 import inspect
 import operator
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import dataclass_transform
 
-from torch_tfops._core import native
+from torch_tfops._core import named, native
 from torch_tfops._core.composite import LIBRARY, define
 from torch_tfops._dtensor import detection
 from torch_tfops._dtensor.detection import has_dtensor
@@ -26,7 +27,7 @@ from torch_tfops._torch.tracing import traced_whole_or_not_at_all
 
 PRIMITIVES: dict[str, type["Primitive"]] = {}
 
-Needs = tuple[bool, ...]
+Needs = Any  # a bool for each argument, by its name
 Grads = tuple[Tensor | None, ...]
 
 # What a saved name can ask of a tensor, in place of the tensor itself.
@@ -48,28 +49,31 @@ class Primitive:
     """Defining a subclass registers an op, which `Subclass.op` calls. A missing rule is an error.
 
     The arguments in its `schema` are positional, and have no defaults. C++ registers native kernels
-    under the same name. These rules are static:
+    under the same name. A rule lists only the arguments that it uses: the first ones by position,
+    and any later ones as keyword-only parameters, named as in the schema. These rules are static:
 
-    fake(*args)
+    fake(...)
         Returns empty outputs of the right shape, dtype and strides.
-    portable(*args)
-        Computes the op with plain torch ops, on devices that have no native kernel.
-    lowered(*args), which by default is `portable`
+    portable(...)
+        Computes the op with torch's own ops, on devices that have no native kernel.
+    lowered(...), which by default is `portable`
         Stands for the op in a lowered program, so it must trace at any size, and torch's own
         derivatives of it must be the op's. See `_core/traceable.py`.
-    vmap(info, in_dims, *args)
-        Returns the outputs and their batch dimensions, as for `torch.library.register_vmap`.
-    sharding(*args), and optionally combine(shards, *args)
+    vmap(info, dims, ...)
+        As for `torch.library.register_vmap`, but the batch dimension of `x` is `dims.x`.
+    sharding(...), and optionally combine(shards, ...)
         See `_dtensor/rules.py`.
 
     An instance is what one call saves for its derivatives. Each annotated field is filled from the
     argument or result of that name; for a tensor `x`, the fields `x_rows`, `x_shape` and `x_dtype`
-    work too. These rules are methods:
+    work too. A field may be a group, as in `_core/named.py`, which any rule can then ask for too.
+    These rules are methods:
 
     vjp(needs, *grads)
-        Returns a gradient or None for each argument; trailing Nones may be left out.
-    jvp(*tangents)
-        Returns the outputs' tangents, given a tangent or None for each argument.
+        Returns a gradient or None for each argument; trailing Nones may be left out. `needs.x`
+        says whether that of `x` is wanted.
+    jvp(...)
+        Returns the outputs' tangents. In place of each argument, it gets a tangent or None.
 
     `vjp`, `jvp` and `vmap` may call any differentiable op, which gives derivatives of every order.
     A subclass with `is_base=True` registers nothing, and only shares rules.
@@ -77,10 +81,12 @@ class Primitive:
 
     schema: ClassVar[str]
     op: ClassVar[Callable[..., Any]]
-    # `attempt(dtypes, *args)` spares a public function its checks. It calls the op if the call is
-    # plain, its first tensor has one of `dtypes` and the kernel takes it, and else returns None.
-    # Dynamo cannot trace it, so ask `is_dynamo_compiling` or `is_ordinary` first.
+    # `attempt(*args)` lets a public function skip its checks. It takes anything, anywhere, and
+    # returns None unless the call is plain, its first tensor has one of `attempt_dtypes`, and the
+    # kernel accepts it. So the binding must refuse whatever the public op would, in those dtypes.
     attempt: ClassVar[Callable[..., Any]]
+    attempt_dtypes: ClassVar[frozenset[torch.dtype]] = frozenset()
+    Arguments: ClassVar[Any]  # a named tuple with the schema's names, and the groups
     sources: ClassVar[list[Source]]
     overload: ClassVar[Op]  # as graphs name it
     # False for an op that is written in Python alone, whose portable form serves every device.
@@ -90,6 +96,8 @@ class Primitive:
     # True for an op that reads a CUDA tensor's values on the host, which keeps it out of CUDA
     # graphs. One that is written in Python alone is taken to do so, unless it says False.
     reads_on_host: ClassVar[bool]
+    # An optional rule: the fields that a call leaves as None, so that their memory is freed.
+    unused: ClassVar[Any] = None
 
     def __init__(self, **saved: Any) -> None:
         self.__dict__ = saved
@@ -98,20 +106,16 @@ class Primitive:
         if not is_base:
             _register(cls)
 
-    @staticmethod
-    def unused(*args: Any) -> Collection[str]:
-        """The fields that a call with these arguments leaves as None, to free their memory."""
-        return ()
-
     @classmethod
     def lower(cls: Any, *args: Any) -> Any:
-        return getattr(cls, "lowered", cls.portable)(*args)
+        with exact_numbers(args):
+            return named.bind(getattr(cls, "lowered", cls.portable), cls.Arguments)(*args)
 
     @classmethod
-    def _fields(cls, arguments: list[str]) -> list[str]:
+    def _fields(cls, arguments: list[str]) -> dict[str, Any]:
         bases = cls.__mro__[: cls.__mro__.index(Primitive)]
         annotations = [pair for base in bases for pair in inspect.get_annotations(base).items()]
-        return [name for name, kind in annotations if "ClassVar" not in str(kind)]
+        return {name: kind for name, kind in annotations if "ClassVar" not in str(kind)}
 
     @classmethod
     def _save(cls, output: Any, args: tuple[Any, ...]) -> dict[str, Any]:
@@ -120,7 +124,7 @@ class Primitive:
             name: _ASPECTS[aspect](values[position]) if aspect else values[position]
             for name, position, aspect in cls.sources
         }
-        return saved | dict.fromkeys(cls.unused(*args))
+        return saved | dict.fromkeys(cls.unused(*args) if cls.unused else ())
 
 
 class NoDerivative(Primitive, is_base=True):
@@ -159,16 +163,13 @@ class Transposed(Primitive, is_base=True):
 class Linear(Transposed, is_base=True):
     """One that is linear in its first argument, and constant in the others. It needs no fields."""
 
-    _others: ClassVar[list[str]]
-
-    def jvp(self, tangent: Tensor, *_: None) -> Tensor:
-        return type(self).op(tangent, *map(vars(self).get, self._others))
+    def jvp(self, tangent: Tensor) -> Tensor:
+        return type(self).op(tangent, *map(vars(self).get, self.Arguments._fields[1:]))
 
     @classmethod
-    def _fields(cls, arguments: list[str]) -> list[str]:
-        cls._others = arguments[1:]
-        named = [argument for argument in cls.transpose.arguments if isinstance(argument, str)]
-        return list(dict.fromkeys(cls._others + named))
+    def _fields(cls, arguments: list[str]) -> dict[str, Any]:
+        passed = [argument for argument in cls.transpose.arguments if isinstance(argument, str)]
+        return dict.fromkeys(arguments[1:] + passed)
 
 
 def _register(cls: Any) -> None:
@@ -178,50 +179,65 @@ def _register(cls: Any) -> None:
         raise TypeError(f"primitive {cls.__name__} has no {', '.join(missing)}")
     reads_on_host = getattr(cls, "reads_on_host", not cls.has_native_kernels)
     op = cls.overload = define(cls.schema, *[torch.Tag.cudagraph_unsafe] * reads_on_host)
-    arguments = [argument.name for argument in schema_of(op).arguments]
-    names = arguments + [result.name for result in schema_of(op).returns]
-    cls.sources = [_source(cls, field, names) for field in cls._fields(arguments)]
+    _declare_fields(cls, op)
+    bind = functools.partial(named.bind, arguments=cls.Arguments)
+    cls.portable = bind(cls.portable)
+    cls.unused = cls.unused and bind(cls.unused)
     if cls.vjp:  # or Dynamo would trace a backward pass that a compiled function starts
-        cls.vjp = traced_whole_or_not_at_all(cls.vjp)
-    derivatives = Derivatives(op, cls._save, None if issubclass(cls, NoDerivative) else cls)
+        cls.vjp, cls._jvp = traced_whole_or_not_at_all(cls.vjp), bind(cls.jvp, skipped=1)
+    derivatives = Derivatives(op, cls._save, cls.vjp and cls)
     PRIMITIVES[op.name().removeprefix("tfops::")] = cls
 
     # Only a binding checks what `attempt` hands it, and some ops have one for the CPU alone.
     on_cuda = has_cuda_kernel(op) if cls.has_native_kernels else "cuda" in native.DEVICES
-    portable = without_autocast(cls.portable)
+    portable, vmap = without_autocast(cls.portable), bind(cls.vmap, skipped=2)
     LIBRARY.impl(op, portable, "CompositeExplicitAutograd")
     if cls.has_native_kernels and "cuda" not in native.DEVICES:
         LIBRARY.impl(op, functools.partial(_portable_on_cuda, portable), "CUDA")
     for key in "SparseCPU", "SparseCUDA", "SparseCsrCPU", "SparseCsrCUDA":
         LIBRARY.impl(op, functools.partial(_refuse_sparse, op), key)
     LIBRARY.impl(op, derivatives.kernel, "Autograd", with_keyset=True)
-    torch.library.register_fake(op, noticing_compilers(cls.fake), lib=LIBRARY)
-    torch.library.register_vmap(op, cls.vmap, lib=LIBRARY)
-    swap_in_graphs(
-        op, functools.partial(_lower, cls), cls.portable if cls.decomposes else None, LIBRARY
+    torch.library.register_fake(op, noticing_compilers(bind(cls.fake)), lib=LIBRARY)
+    torch.library.register_vmap(
+        op, lambda info, dims, *args: vmap(info, cls.Arguments(*dims), *args), lib=LIBRARY
     )
+    swap_in_graphs(op, cls.lower, cls.portable if cls.decomposes else None, LIBRARY)
 
     otherwise = functools.partial(_dispatch, op)
     if accelerator.MODULE:
-        cls.op, cls.attempt = _accelerate(cls, op, otherwise, on_cuda)
+        cls.op, attempt = _accelerate(cls, otherwise, portable, on_cuda)
     else:
         cls.op = functools.partial(derivatives.call, otherwise)
-        cls.attempt = functools.partial(derivatives.attempt, on_cuda)
-    if cls.has_native_kernels and not native.DEVICES:  # so no binding would check the arguments
-        cls.attempt = lambda *args: None
-    RULES[op] = Rule(cls.op, cls.sharding, getattr(cls, "combine", None))
+        attempt = functools.partial(derivatives.attempt, on_cuda)
+    dtypes = cls.attempt_dtypes if native.DEVICES or not cls.has_native_kernels else frozenset()
+    cls.attempt = lambda *args: None if is_dynamo_compiling() else attempt(dtypes, *args)
+    combine = bind(cls.combine, skipped=1) if hasattr(cls, "combine") else None
+    RULES[op] = Rule(cls.op, bind(cls.sharding), combine)
 
 
-def _accelerate(cls: Any, op: Op, otherwise: Callable[..., Any], on_cuda: bool) -> Any:
+def _declare_fields(cls: Any, op: Op) -> None:
+    arguments = [argument.name for argument in schema_of(op).arguments]
+    names = arguments + [result.name for result in schema_of(op).returns]
+    fields = cls._fields(arguments)
+    groups = named.group_properties(fields, arguments)
+    saved = [name for name in fields if name not in groups]
+    for name, group in groups.items():
+        saved += [leaf for leaf in named.leaves(name, fields[name]) if leaf in arguments]
+        setattr(cls, name, group)
+    cls.sources = [_source(cls, name, names) for name in dict.fromkeys(saved)]
+    cls.Arguments = named.arguments_type(arguments, groups)
+
+
+def _accelerate(cls: Any, otherwise: Any, portable: Any, on_cuda: bool) -> Any:
     aspects = [None, *_ASPECTS]
     entries = accelerator.MODULE.accelerate(
-        op.name(),
-        f"{node_name(op)}Backward",
+        cls.overload.name(),
+        f"{node_name(cls.overload)}Backward",
         [(name, position, aspects.index(aspect)) for name, position, aspect in cls.sources],
         otherwise,
-        None if cls.has_native_kernels else without_autocast(cls.portable),
-        None if issubclass(cls, NoDerivative) else cls,
-        None if cls.unused is Primitive.unused else cls.unused,
+        None if cls.has_native_kernels else portable,
+        cls.vjp and cls,
+        cls.unused,
         on_cuda,
     )
     for name, other in PRIMITIVES.items():  # a transpose may be defined before or after
@@ -240,11 +256,6 @@ def _source(cls: type, field: str, names: list[str]) -> Source:
     if tensor not in names or aspect not in _ASPECTS:
         raise TypeError(f"primitive {cls.__name__} saves {field}, which its schema does not name")
     return Source(field, names.index(tensor), aspect)
-
-
-def _lower(cls: type[Primitive], *args: Any) -> Any:
-    with exact_numbers(args):
-        return cls.lower(*args)
 
 
 def _dispatch(op: Op, *args: Any) -> Any:

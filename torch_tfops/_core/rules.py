@@ -20,3 +20,8 @@ def all_batch_first(args: Sequence[Any], in_dims: Sequence[Any], size: int) -> l
 
 def or_zeros(tensor: Tensor | None, like: Tensor) -> Tensor:
     return torch.zeros_like(like) if tensor is None else tensor
+
+
+def total(terms: Sequence[Tensor]) -> Tensor:
+    """Unlike `sum`, this spends no op on adding the first term to 0."""
+    return sum(terms[1:], terms[0])

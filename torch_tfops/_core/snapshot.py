@@ -28,5 +28,5 @@ class Snapshot(NoDerivative):
         return x.new_empty(x.shape)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, x: Tensor) -> tuple[Tensor, int]:
-        return Snapshot.op(x), in_dims[0]
+    def vmap(info: Any, dims: Any, x: Tensor) -> tuple[Tensor, int]:
+        return Snapshot.op(x), dims.x

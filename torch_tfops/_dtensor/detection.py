@@ -38,7 +38,7 @@ def has_sharded_rows(tensor: Tensor) -> bool:
 
 
 def alike(constant: Any, other: Any) -> Tensor:
-    """`constant` as a DTensor if `other` is one, and otherwise as a plain tensor."""
+    """`constant` as a DTensor if `other` is one, and otherwise as a local tensor."""
     if is_dtensor(constant) == is_dtensor(other):
         return constant
     if is_dtensor(constant):

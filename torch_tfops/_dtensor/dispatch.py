@@ -1,6 +1,6 @@
 """The three steps from a public op with a DTensor to a kernel with local tensors.
 
-1. The op makes its plain tensors replicated DTensors, since torch's ops refuse a mixture, and adds
+1. The op makes its local tensors replicated DTensors, since torch's ops refuse a mixture, and adds
    up Partial ones.
 2. A primitive moves its arguments to where its rule wants them. Autograd sees that, so backward
    finds the saved tensors in place, and a gradient goes back to the placements of its argument.
@@ -31,7 +31,7 @@ def with_dtensors_only(
     values = [*args, *kwargs.values()]
     if not is_in_func_transform():
         mesh = mesh_of(values)
-        # Autograd cannot see that a plain tensor changed after the DTensor around it was saved.
+        # Autograd cannot see that a local tensor changed after the DTensor around it was saved.
         copies = tracing.may_be_differentiated(*(x for x in values if isinstance(x, Tensor)))
         for position, value in enumerate(values):
             if isinstance(value, DTensor):
@@ -54,7 +54,7 @@ def with_rule_placements(op: Op, args: Sequence[Any]) -> Sequence[Any]:
 
 
 def on_whole_tensors(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """Runs `function` on every rank, with plain tensors, and returns a replicated DTensor."""
+    """Runs `function` on every rank, with local tensors, and returns a replicated DTensor."""
     mesh = mesh_of(tensors)
     out = function(*(_Move.apply(tensor, mesh, None) for tensor in tensors))
     return _Move.apply(out, mesh, _everywhere(mesh))
@@ -79,7 +79,7 @@ def _run(_: type, op: Op, types: Any, args: Sequence[Any], kwargs: Any) -> Any:
 
 
 class _Move(torch.autograd.Function):
-    """Gives a tensor other placements, or with None makes it plain. It is its own transpose."""
+    """Gives a tensor other placements, or with None makes it local. It is its own transpose."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, mesh: DeviceMesh, target: Placements | None) -> Tensor:

@@ -43,6 +43,7 @@ _PLAIN_TYPES: dict[str, tuple[type, ...]] = {
 }
 # Torch has one forward level; nested jvp calls wrap tensors instead of adding levels.
 _DUAL_LEVEL = 0
+_RETYPES_ERRORS = torch.__version__ >= "2.15"  # a kernel's ValueError arrives as a RuntimeError
 
 
 class _GradModes:
@@ -119,7 +120,7 @@ class Derivatives:
     """Applies an op's rules, whichever way a call comes.
 
     `save(output, args)` returns by name what the rules need. Given those as keywords, `rules`
-    returns an object with `vjp` and `jvp`. If it is None, the op's results are constants.
+    returns the saved `Primitive`. If it is None, the op's results are constants.
     """
 
     def __init__(
@@ -155,7 +156,7 @@ class Derivatives:
         return otherwise(*args) if records is None else self._run(records, args)
 
     def attempt(self, on_cuda: bool, dtypes: Collection[torch.dtype], *args: Any) -> Any:
-        """Returns None unless the call is plain, and reaches a kernel that takes it."""
+        """Returns None unless the call is plain, and a kernel accepts its arguments."""
         # No compiled graph comes this way, so `forward_ad` knows of any dual level.
         if has_dual_level() or has_torch_function(args):
             return None
@@ -164,8 +165,12 @@ class Derivatives:
             return None
         try:
             return self._run(records, args)
-        except (ValueError, IndexError, RuntimeError):
+        except (ValueError, IndexError):
             return None
+        except RuntimeError as error:
+            if _RETYPES_ERRORS and type(error) is RuntimeError and "memory" not in str(error):
+                return None
+            raise
 
     def _run(self, records: bool, args: tuple[Any, ...]) -> Any:
         if records:
@@ -229,7 +234,8 @@ class Derivatives:
     def _vjp(self, ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[1:]
         given = any(grad is not None for grad in grads)
-        found = self._restore(ctx, ctx.saved_tensors).vjp(needs, *grads) if given else ()
+        saved = self._restore(ctx, ctx.saved_tensors)
+        found = saved.vjp(saved.Arguments(*needs), *grads) if given else ()
         # Autograd refuses a gradient for an argument that was None.
         found = [grad if needed else None for grad, needed in zip(found, needs, strict=False)]
         return None, *found, *[None] * (len(needs) - len(found))
@@ -238,7 +244,7 @@ class Derivatives:
         # Outer levels must see these ops, but this level must not differentiate its own rule.
         with _GradModes(torch.is_grad_enabled(), True):
             primals = [_unpack_dual(tensor, _DUAL_LEVEL)[0] for tensor in ctx.saved_tensors]
-            return self._restore(ctx, primals).jvp(*tangents)
+            return self._restore(ctx, primals)._jvp(*tangents)
 
     def _restore(self, ctx: Any, tensors: Sequence[Tensor]) -> Any:
         assert self._rules is not None

@@ -1,4 +1,4 @@
-"""Swaps primitives for plain torch ops as a graph is functionalised: to fuse them, or to lower it.
+"""Swaps primitives for torch's own ops as a graph is functionalised: to fuse them, or to lower it.
 
 That happens below autograd and vmap, so their rules have been applied by then.
 """

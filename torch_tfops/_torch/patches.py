@@ -1,4 +1,4 @@
-"""Every change that we make to torch for the whole process, and the one way to make it.
+"""Every change that we make to torch or PyG for the whole process, and the one way to make it.
 
 A patch is installed when it is first needed, and passes other people's graphs through untouched.
 If its target is gone or takes other arguments, it warns once and stays off.
@@ -106,6 +106,12 @@ PATCHES = {
         "torch:Tensor.retain_grad",
         "test_a_retained_gradient_is_left_alone",
         "jacobian may add to a retained gradient",
+    ),
+    "FusedAggregation": Patch(
+        "torch_geometric.nn.aggr.fused:FusedAggregation.__init__",
+        "test_pygs_fused_aggregation_takes_ours",
+        "it refuses our aggregations",
+        arguments=2,
     ),
 }
 

@@ -40,11 +40,11 @@ def _lower_as_traced(lower: Any, *args: Any, **kwargs: Any) -> Any:
 def mend_traced_graph() -> None:
     if patches.is_needed("stride products") and (output := dynamo_output()) is not None:
         rewriting.WITH_CONVOLUTIONS.add(output.shape_env)
-        _compare_plainly()
+        _compare_directly()
 
 
 @patches.wraps("stride products")
-def _compare_plainly(compare: Any, left: Any, right: Any) -> bool:
+def _compare_directly(compare: Any, left: Any, right: Any) -> bool:
     """To compare two strides, torch 2.13 also asks sympy whether one divides the other.
 
     If they multiply sizes that an earlier strided op derived, that raises ValueRangeError.
@@ -52,7 +52,7 @@ def _compare_plainly(compare: Any, left: Any, right: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols  # slow to import
 
     sizes = lazy.V.graph.sizevars
-    # Only a size that depends on data can leave the plain comparison open.
+    # Only a size that depends on data can leave the direct comparison open.
     if sizes.shape_env not in rewriting.WITH_CONVOLUTIONS or free_unbacked_symbols((left, right)):
         return compare(left, right)
     return sizes.guard_or_false(left >= right)

@@ -74,12 +74,12 @@ def current_level() -> int:
 
 def changes_in_place(tensor: Tensor) -> int:
     """Rises with each change, unless the tensor was made in inference mode."""
-    plain = torch.func.debug_unwrap(tensor)
-    return 0 if plain.is_inference() else plain._version
+    inner = torch.func.debug_unwrap(tensor)
+    return 0 if inner.is_inference() else inner._version
 
 
 def is_static(size: int | torch.SymInt) -> bool:
-    """Whether `size` is a plain number. To Dynamo, a symbolic one passes for an `int` too."""
+    """Whether `size` is a Python int. To Dynamo, a symbolic one passes for an `int` too."""
     if not torch.compiler.is_dynamo_compiling():
         return type(size) is int
     from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
@@ -142,16 +142,16 @@ def values_of(tensor: Tensor) -> tuple[list[Any], bool] | None:
     """The flattened values of every vmap member, and whether there are members. None if traced."""
     if is_compiling() or (count_dispatch_modes() and current_tracer() is not None):
         return None
-    plain = torch.func.debug_unwrap(tensor)
-    if plain.is_meta or (
-        type(plain) is not Tensor and isinstance(plain, (lazy.FakeTensor, lazy.FunctionalTensor))
+    inner = torch.func.debug_unwrap(tensor)
+    if inner.is_meta or (
+        type(inner) is not Tensor and isinstance(inner, (lazy.FakeTensor, lazy.FunctionalTensor))
     ):
         return None
-    if plain is tensor and tensor.ndim == 0:
+    if inner is tensor and tensor.ndim == 0:
         return [tensor.item()], False
-    is_batched = plain.ndim > tensor.ndim
+    is_batched = inner.ndim > tensor.ndim
     with torch._C._DisableFuncTorch():
-        return plain.flatten().tolist(), is_batched
+        return inner.flatten().tolist(), is_batched
 
 
 def call_outside_the_graph(

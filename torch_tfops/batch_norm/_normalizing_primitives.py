@@ -1,16 +1,18 @@
 """Normalisation by given statistics, or by a batch's own. `_channels.py` explains the arguments.
 
 Autograd would take three passes over `Moments` and `Normalize`, and write three arrays. The
-gradient of training takes two and writes one. Each of its primitives is sums followed by a line,
-and only vectors cross from one to the other, so that is where the shards of a batch meet.
+gradient of training takes two and writes one. Each of its primitives is `Sums`, then `Affine`.
+Only vectors pass from one to the other, so that is where the ranks of a sharded batch communicate.
 """
 
 import math
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_tfops._core.named import NEEDS_ALL
 from torch_tfops._core.primitive import Grads, Needs, Transpose, Transposed
 from torch_tfops._core.rules import or_zeros
 from torch_tfops._dtensor.rules import Shards
@@ -22,7 +24,7 @@ from torch_tfops.batch_norm._primitives import (
     OverChannels,
     ScaleAndSums,
     Sums,
-    line_tangent,
+    affine_tangent,
     merged_moments,
     moment_tangents,
     whole_count,
@@ -30,7 +32,7 @@ from torch_tfops.batch_norm._primitives import (
 
 Triple = tuple[Tensor, Tensor, Tensor]
 
-_LINE = "mean", "variance", "scale", "epsilon", "axes"
+_SAVED = "mean", "variance", "scale", "epsilon", "axes"
 _WITH_MOMENTS = "float epsilon, int[] axes) -> (Tensor out, Tensor mean, Tensor variance)"
 
 
@@ -50,12 +52,12 @@ class _Normalizing(OverChannels, is_base=True):
 
     def tangent(self, *tangents: Tensor | None) -> Tensor:
         """That of the normalised value, from those of `Normalize`'s tensors."""
-        d_x, d_mean, d_variance, d_scale, d_offset = tangents[:5]
+        d_x, d_mean, d_variance, d_scale, d_offset, *_ = tangents
         inverse, slope = self.slopes()
         d_slope = None if d_scale is None else inverse * d_scale
         if d_variance is not None:
             d_slope = or_zeros(d_slope, slope) - 0.5 * slope * inverse * (inverse * d_variance)
-        return line_tangent(self.x, self.mean, slope, d_x, d_mean, d_slope, d_offset, self.axes)
+        return affine_tangent(self.x, self.mean, slope, d_x, d_mean, d_slope, d_offset, self.axes)
 
 
 class Normalize(_Normalizing):
@@ -70,8 +72,8 @@ class Normalize(_Normalizing):
     jvp = _Normalizing.tangent
 
     def vjp(self, needs: Needs, grad: Tensor) -> Grads:
-        if any(needs[1:]):
-            return self.gradients(grad, needs[1] or needs[2])
+        if needs.mean or needs.variance or needs.scale or needs.offset:
+            return self.gradients(grad, needs.mean or needs.variance)
         zeros = torch.zeros_like(self.mean)  # a frozen layer need not read x
         return (Affine.op(grad, zeros, self.slopes()[1], zeros, None, None, self.axes),)
 
@@ -90,30 +92,30 @@ class NormalizeBatch(_Normalizing, Transposed):
 
     schema = f"_channel_normalize_batch(Tensor x, Tensor? scale, Tensor? offset, {_WITH_MOMENTS}"
     letters = "avv", "avv"
-    transpose = Transpose("_channel_normalize_batch_grad", ("x", ..., *_LINE))
+    transpose = Transpose("_channel_normalize_batch_grad", ("x", ..., *_SAVED))
     portable = staticmethod(_portable.normalize_batch)
 
-    def vjp(self, needs: Needs, grad: Tensor | None, *of_moments: Tensor | None) -> Grads:
+    def vjp(self, needs: Needs, grad: Any, *of_moments: Tensor | None) -> Grads:
         x, mean, axes, grad = self.x, self.mean, self.axes, or_zeros(grad, self.x)
-        if not needs[0]:  # a first layer can skip the second pass
+        if not needs.x:  # a first layer can skip the second pass
             total, dot = Sums.op(x, grad, mean, axes)
             return None, self.slopes(even_if_empty=True)[0] * dot, total
         by_x: Any
         by_x, *others = super().vjp(needs, grad)
-        if of_moments[0] is not None or of_moments[1] is not None:
+        if any(moment is not None for moment in of_moments):
             by_x = by_x + Moments(x=x, mean=mean, axes=axes).vjp(needs, *of_moments)[0]
         return by_x, *others
 
-    def jvp(self, d_x: Tensor | None, *tangents: Tensor | None) -> Triple:
+    def jvp(self, d_x: Tensor | None, *, scale: Any, offset: Any) -> Triple:
         if d_x is None:
             d_moments = torch.zeros_like(self.mean), torch.zeros_like(self.mean)
         else:
             d_moments = Moments(x=self.x, mean=self.mean, axes=self.axes).jvp(d_x)
-        return self.tangent(d_x, *d_moments, *tangents[:2]), *d_moments
+        return self.tangent(d_x, *d_moments, scale, offset), *d_moments
 
     @staticmethod
-    def combine(shards: Shards, x: Tensor, *args: Any) -> Triple:
-        mean, variance = Moments.combine(shards, x, args[-1])
+    def combine(shards: Shards, x: Tensor, *args: Any, axes: Axes) -> Triple:
+        mean, variance = Moments.combine(shards, x, axes)
         return Normalize.op(x, mean, variance, *args), mean, variance
 
 
@@ -126,7 +128,7 @@ class NormalizeBatchGrad(_Normalizing):
         by_scale, share = inverse * dot, -slope / n
         by_x = Affine(x, mean, share * inverse * by_scale, share * total, grad, slope)
 
-    and `total`. The rules below apply the chain rule to those lines.
+    and `total`. The rules below apply the chain rule to those steps.
     """
 
     schema = (
@@ -139,31 +141,30 @@ class NormalizeBatchGrad(_Normalizing):
     by_scale: Tensor
     total: Tensor
 
-    def vjp(self, needs: Needs, *grads: Tensor | None) -> Grads:
-        inverse, slope, count, share, gain, sums, line = self._steps()
-        of_line: Any = line.vjp((True,) * 6, or_zeros(grads[0], self.x))
-        of_x, of_mean, of_tilt, of_shift, of_grad, of_slope = of_line
+    def vjp(self, needs: Needs, of_by_x: Any, of_by_scale: Any, of_total: Any) -> Grads:
+        inverse, slope, count, share, gain, sums, affine = self._steps()
+        of_affine: Any = affine.vjp(NEEDS_ALL, or_zeros(of_by_x, self.x))
+        of_x, of_mean, of_tilt, of_shift, of_grad, of_slope = of_affine
         of_slope = of_slope - (of_tilt * gain + of_shift * self.total) / count
-        of_by_scale = or_zeros(grads[1], self.mean) + of_tilt * share * inverse
-        of_total = or_zeros(grads[2], self.mean) + of_shift * share
+        of_by_scale = or_zeros(of_by_scale, self.mean) + of_tilt * share * inverse
+        of_total = or_zeros(of_total, self.mean) + of_shift * share
         # Each use of `inverse` is as a factor, so take the gradient of its logarithm.
         of_log_inverse = of_slope * slope + of_tilt * share * gain + of_by_scale * self.by_scale
-        of_sums = sums.vjp((True,) * 3, of_total, of_by_scale * inverse)
-        return (
-            *(of_x + of_sums[0], of_grad + of_sums[1], of_mean + of_sums[2]),
-            *(-0.5 * inverse * (inverse * of_log_inverse), of_slope * inverse),
-        )
+        of_sums = sums.vjp(NEEDS_ALL, of_total, of_by_scale * inverse)
+        of_variance = -0.5 * inverse * (inverse * of_log_inverse)
+        of_operands = map(operator.add, (of_x, of_grad, of_mean), of_sums)
+        return *of_operands, of_variance, of_slope * inverse
 
     def jvp(self, *tangents: Tensor | None) -> Triple:
-        d_x, d_grad, d_mean, d_variance, d_scale = tangents[:5]
-        inverse, slope, count, share, gain, sums, line = self._steps()
+        d_x, d_grad, d_mean, d_variance, d_scale, *_ = tangents
+        inverse, slope, count, share, gain, sums, affine = self._steps()
         d_total, d_dot = sums.jvp(d_x, d_grad, d_mean)
         d_log_inverse = -0.5 * inverse * (inverse * or_zeros(d_variance, self.mean))
         d_by_scale = inverse * d_dot + d_log_inverse * self.by_scale
         d_slope = inverse * or_zeros(d_scale, self.mean) + d_log_inverse * slope
         d_share, d_gain = d_slope / -count, inverse * d_by_scale + d_log_inverse * gain
-        d_line = d_share * gain + share * d_gain, d_share * self.total + share * d_total
-        return line.jvp(d_x, d_mean, *d_line, d_grad, d_slope), d_by_scale, d_total
+        d_affine = d_share * gain + share * d_gain, d_share * self.total + share * d_total
+        return affine.jvp(d_x, d_mean, *d_affine, d_grad, d_slope), d_by_scale, d_total
 
     @staticmethod
     def combine(shards: Shards, x: Tensor, grad: Tensor, *args: Any) -> Triple:
@@ -183,8 +184,8 @@ class NormalizeBatchGrad(_Normalizing):
         count = torch.sym_max(per_channel(x, axes), 1)
         share, gain = slope / -count, inverse * self.by_scale
         sums = Sums(x=x, grad=grad, center=mean, total=self.total, axes=axes)
-        line = Affine(x=x, center=mean, scale=share * gain, other=grad, weight=slope, axes=axes)
-        return inverse, slope, count, share, gain, sums, line
+        affine = Affine(x=x, center=mean, scale=share * gain, other=grad, weight=slope, axes=axes)
+        return inverse, slope, count, share, gain, sums, affine
 
 
 class NormalizeMasked(_Normalizing):
@@ -208,22 +209,22 @@ class NormalizeMasked(_Normalizing):
         mean, variance = _masked_moments(x, mask, axes)
         return Normalize.op(x, mean, variance, scale, offset, epsilon, axes), mean, variance
 
-    def vjp(self, needs: Needs, *grads: Tensor | None) -> Grads:
+    def vjp(self, needs: Needs, grad: Any, of_mean: Any, of_variance: Any) -> Grads:
         x, mean, axes = self.x, self.mean, self.axes
-        grad, count = or_zeros(grads[0], x), _count(self.mask, axes)
+        grad, count = or_zeros(grad, x), _count(self.mask, axes)
         inverse, slope = self.slopes()
         by_offset, dot, if_dropped = ScaleAndSums.op(x, grad, mean, slope, axes)
         by_scale = inverse * dot
-        tilt = (2 * or_zeros(grads[2], mean) - slope * inverse * by_scale) / count
-        shift = (or_zeros(grads[1], mean) - slope * by_offset) / count
+        tilt = (2 * or_zeros(of_variance, mean) - slope * inverse * by_scale) / count
+        shift = (or_zeros(of_mean, mean) - slope * by_offset) / count
         if_kept = Affine.op(x, mean, tilt, shift, grad, slope, axes)
         return torch.where(self.mask, if_kept, if_dropped), by_scale, by_offset
 
-    def jvp(self, d_x: Tensor | None, *tangents: Tensor | None) -> Triple:
+    def jvp(self, d_x: Tensor | None, *, scale: Any, offset: Any) -> Triple:
         x, mask, axes = self.x, self.mask, self.axes
         kept, d_kept = torch.where(mask, x, 0), torch.where(mask, or_zeros(d_x, x), 0)
         d_moments = moment_tangents(kept, d_kept, self.mean, _count(mask, axes), axes)
-        return self.tangent(d_x, *d_moments, *tangents[:2]), *d_moments
+        return self.tangent(d_x, *d_moments, scale, offset), *d_moments
 
     @staticmethod
     def combine(shards: Shards, x: Tensor, *args: Any) -> Triple:

@@ -83,7 +83,7 @@ def attempt_fused(x: Any, scale: Any, offset: Any, *args: Any) -> Triple | None:
     elif mean is not None or variance is not None:
         return None
     if is_training is False and has_statistics:
-        y = Normalize.attempt(dtypes.FLOATS, x, mean, variance, scale, offset, epsilon, axes)
+        y = Normalize.attempt(x, mean, variance, scale, offset, epsilon, axes)
         return None if y is None else (y, *Running.op(mean, variance, None, None, 1.0, 1))
     if is_training is not True or has_statistics == (factor == 1):
         return None
@@ -261,7 +261,7 @@ def _of_integers(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
 
 
 def _infer(x: Tensor, mean: Tensor, variance: Tensor, *args: Any) -> Tensor:
-    # Training may move the statistics before backward runs. A compiler would undo a plain clone.
+    # Training may move the statistics before backward runs. A compiler would undo a clone.
     is_learning = any(isinstance(arg, Tensor) and arg.requires_grad for arg in (x, *args))
     if is_learning and torch.is_grad_enabled() and not may_be_differentiated(mean, variance):
         mean, variance = Running.op(mean, variance, None, None, 1.0, 1)

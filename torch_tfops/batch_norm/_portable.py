@@ -1,4 +1,4 @@
-"""The native primitives in plain torch ops, for devices that have no kernel."""
+"""The native primitives in torch's own ops, for devices that have no kernel."""
 
 import torch
 from torch import Tensor

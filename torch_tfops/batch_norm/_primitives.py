@@ -1,4 +1,4 @@
-"""A line through each channel, and its sums, which are each other's derivatives; and moments.
+"""A per-channel affine map and per-channel sums, which are each other's derivatives; and moments.
 
 Every other rule of the family is written in these. `_channels.py` explains the arguments.
 """
@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from torch_tfops._core import dtypes
 from torch_tfops._core.checks import check_one_device
 from torch_tfops._core.dtypes import widened
 from torch_tfops._core.primitive import Grads, Linear, Needs, Primitive, Transpose
@@ -32,37 +33,38 @@ _THREADED_SUM = 2**15  # elements, from which torch uses its threads
 
 
 class OverChannels(Primitive, is_base=True):
-    """The rules that follow from `letters`: one for each tensor among the arguments and among the
-    results, `a` for an array, `v` for a vector and `m` for a mask.
+    """Derives the fake, vmap and sharding rules from `letters`.
+
+    Those have a letter for each tensor among the arguments, and among the results: `a` for an
+    array, `v` for a vector and `m` for a mask.
     """
 
     letters: ClassVar[tuple[str, str]]
+    attempt_dtypes = dtypes.FLOATS
     axes: Axes
 
     @classmethod
-    def fake(cls, x: Tensor, *args: Any) -> Any:
-        check_one_device(x, *args)
-        outs = [
-            torch.empty_like(x) if kind == "a" else new_vector(x, args[-1])
-            for kind in cls.letters[1]
-        ]
+    def fake(cls, x: Tensor, *others: Any, axes: Axes) -> Any:
+        check_one_device(x, *others)
+        _, kinds = cls.letters
+        outs = [torch.empty_like(x) if kind == "a" else new_vector(x, axes) for kind in kinds]
         return tuple(outs) if len(outs) > 1 else outs[0]
 
     @classmethod
-    def vmap(cls, info: Any, in_dims: Any, *args: Any) -> tuple[Any, int]:
+    def vmap(cls, info: Any, dims: Any, *args: Any) -> tuple[Any, int]:
         """The batch becomes the first of the channel axes."""
-        *operands, axes = all_batch_first(args, in_dims, info.batch_size)
+        *operands, axes = all_batch_first(args, dims, info.batch_size)
         return cls.op(*operands, [0, *(axis + 1 for axis in axes)]), 0
 
     @classmethod
-    def sharding(cls, x: Tensor, *args: Any) -> Layout:
+    def sharding(cls, x: Tensor, *, axes: Axes, mask: Tensor | None = None) -> Layout:
         """Any axis can be cut. Only vectors cross between ranks, and none if only channels are."""
-        names: dict[str, Names] = {"a": range(x.ndim), "v": args[-1]}
-        if "m" in cls.letters[0]:
-            sizes = enumerate(args[cls.letters[0].index("m") - 1].shape)
+        names: dict[str, Names] = {"a": range(x.ndim), "v": axes}
+        if mask is not None:
+            sizes = enumerate(mask.shape)
             names["m"] = [axis if size == x.shape[axis] else None for axis, size in sizes]
         inputs, outputs = ([names[kind] for kind in kinds] for kinds in cls.letters)
-        return Layout(inputs, outputs, other_axes(x, args[-1]), keeps_format=True)
+        return Layout(inputs, outputs, other_axes(x, axes), keeps_format=True)
 
 
 class Affine(OverChannels):
@@ -85,20 +87,20 @@ class Affine(OverChannels):
             self.x, grad, self.center, self.scale, self.axes
         )
         grads = by_x, -by_offset * self.scale, by_scale, by_offset
-        if not (needs[4] or needs[5]):
+        if not (needs.other or needs.weight):
             return grads
         zeros = torch.zeros_like(self.weight)
         _, by_weight, by_other = ScaleAndSums.op(self.other, grad, zeros, self.weight, self.axes)
         return *grads, by_other, by_weight
 
     def jvp(self, *tangents: Tensor | None) -> Tensor:
-        d_x, d_center, d_scale, d_offset, d_other, d_weight = tangents[:6]
-        line = self.x, self.center, self.scale
-        out = line_tangent(*line, d_x, d_center, d_scale, d_offset, self.axes)
+        d_x, d_center, d_scale, d_offset, d_other, d_weight, *_ = tangents
+        affine = self.x, self.center, self.scale
+        out = affine_tangent(*affine, d_x, d_center, d_scale, d_offset, self.axes)
         if d_other is None and d_weight is None:
             return out
-        line = self.other, torch.zeros_like(self.weight), self.weight
-        return out + line_tangent(*line, d_other, None, d_weight, None, self.axes)
+        affine = self.other, torch.zeros_like(self.weight), self.weight
+        return out + affine_tangent(*affine, d_other, None, d_weight, None, self.axes)
 
 
 class Sums(OverChannels):
@@ -119,10 +121,11 @@ class Sums(OverChannels):
     total: Tensor
 
     def vjp(self, needs: Needs, *grads: Tensor | None) -> Grads:
-        return self._gradients(needs, grads[0], grads[1], None, None)
+        of_total, of_dot = grads
+        return self._gradients(needs, of_total, of_dot, None, None)
 
     def jvp(self, *tangents: Tensor | None) -> tuple[Tensor, ...]:
-        d_x, d_grad, d_center = tangents[:3]
+        d_x, d_grad, d_center, *_ = tangents
         if d_grad is None:
             d_total, d_dot = torch.zeros_like(self.total), torch.zeros_like(self.total)
         else:
@@ -141,17 +144,17 @@ class Sums(OverChannels):
     def _gradients(self, needs: Needs, of_total: Any, of_dot: Any, *added: Tensor | None) -> Grads:
         """`added` is an array and a vector, whose product joins the gradient of `grad`."""
         center, by_x, by_grad = self.center, None, None
-        if needs[1]:
+        if needs.grad:
             slope, offset = or_zeros(of_dot, center), or_zeros(of_total, center)
             by_grad = Affine.op(self.x, center, slope, offset, *added, self.axes)
-        if of_dot is not None and needs[0]:
+        if of_dot is not None and needs.x:
             zeros = torch.zeros_like(center)
             by_x = Affine.op(self.grad, zeros, of_dot, zeros, None, None, self.axes)
         return by_x, by_grad, None if of_dot is None else -of_dot * self.total
 
 
 class ScaleAndSums(Sums):
-    """Returns what `Sums` does, and `grad * scale` from the same pass: the vjp of a line."""
+    """Returns what `Sums` does, and `grad * scale` from the same pass: the vjp of `Affine`."""
 
     schema = (
         "_channel_scale_and_sums(Tensor x, Tensor grad, Tensor center, Tensor scale, int[] axes) "
@@ -165,13 +168,14 @@ class ScaleAndSums(Sums):
         of_total, of_dot, of_scaled = grads
         weight = None if of_scaled is None else self.scale
         found = self._gradients(needs, of_total, of_dot, of_scaled, weight)
-        if of_scaled is None or not needs[3]:
+        if of_scaled is None or not needs.scale:
             return found
         return *found, Sums.op(self.grad, of_scaled, torch.zeros_like(self.scale), self.axes)[1]
 
     def jvp(self, *tangents: Tensor | None) -> tuple[Tensor, ...]:
-        line = self.grad, torch.zeros_like(self.scale), self.scale
-        d_scaled = line_tangent(*line, tangents[1], None, tangents[3], None, self.axes)
+        _, d_grad, _, d_scale, _ = tangents
+        affine = self.grad, torch.zeros_like(self.scale), self.scale
+        d_scaled = affine_tangent(*affine, d_grad, None, d_scale, None, self.axes)
         return *super().jvp(*tangents), d_scaled
 
 
@@ -191,7 +195,7 @@ class Moments(OverChannels):
             return (spread(offset, x, axes).to(x.dtype).expand_as(x),)
         return (Affine.op(x, self.mean, 2 * of_variance / count, offset, None, None, axes),)
 
-    def jvp(self, d_x: Tensor, *_: None) -> tuple[Tensor, Tensor]:
+    def jvp(self, d_x: Tensor) -> tuple[Tensor, Tensor]:
         return moment_tangents(self.x, d_x, self.mean, per_channel(self.x, self.axes), self.axes)
 
     @staticmethod
@@ -220,7 +224,7 @@ class Total(OverChannels):
     def vjp(self, needs: Needs, grad: Tensor) -> Grads:
         return (spread_over(grad.to(self.x_dtype), self.x_shape, self.axes).expand(self.x_shape),)
 
-    def jvp(self, d_x: Tensor, _: None) -> Tensor:
+    def jvp(self, d_x: Tensor) -> Tensor:
         return Total.op(d_x, self.axes)
 
     @staticmethod
@@ -248,9 +252,9 @@ class Repeat(Linear):
         return spread_over(vector, shape, axes).clone().expand(shape)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, vector: Tensor, shape: list[int], axes: Axes) -> Any:
+    def vmap(info: Any, dims: Any, vector: Tensor, shape: list[int], axes: Axes) -> Any:
         more_axes = [0, *(axis + 1 for axis in axes)]
-        return Repeat.op(vector.movedim(in_dims[0], 0), [info.batch_size, *shape], more_axes), 0
+        return Repeat.op(vector.movedim(dims.vector, 0), [info.batch_size, *shape], more_axes), 0
 
 
 def ready_to_broadcast(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -270,7 +274,7 @@ def ready_to_broadcast(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return Repeat.op(tensor.squeeze(), list(shape), axes)
 
 
-def line_tangent(
+def affine_tangent(
     x: Tensor,
     center: Tensor,
     scale: Tensor,

@@ -20,7 +20,7 @@ _FOLLOWERS = _aten.add.Tensor, _aten.relu.default, _aten.clamp_min.default  # as
 
 
 @rewrites(Normalize.overload, NormalizeBatch.overload)
-def _line_and_followers(node: Any) -> Replacement | None:
+def _affine_and_followers(node: Any) -> Replacement | None:
     is_batch = isinstance(value(node), (tuple, list))
     results = [x for x in node.users if x.args[1] == 0] if is_batch else [node]
     is_followed = any(is_call(x, *_FOLLOWERS) for result in results for x in result.users)

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tfops._core import dtypes
 from torch_tfops._core.checks import check_one_device
 from torch_tfops._core.primitive import NoDerivative
 from torch_tfops._core.rules import all_batch_first
@@ -33,11 +32,11 @@ class Running(NoDerivative):
         return mean.new_empty(mean.shape), mean.new_empty(mean.shape)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, *args: Any) -> tuple[Any, int]:
-        return Running.op(*all_batch_first(args, in_dims, info.batch_size)), 0
+    def vmap(info: Any, dims: Any, *args: Any) -> tuple[Any, int]:
+        return Running.op(*all_batch_first(args, dims, info.batch_size)), 0
 
     @staticmethod
-    def sharding(mean: Tensor, *_: Any) -> Layout:
+    def sharding(mean: Tensor) -> Layout:
         return Layout([range(mean.ndim)] * 4, [range(mean.ndim)] * 2)
 
 
@@ -55,10 +54,10 @@ class NormalizeAndMove(NormalizeBatch):
     sharding = staticmethod(replicated)  # type: ignore[assignment]
 
     @staticmethod
-    def portable(x: Tensor, scale: Any, offset: Any, *args: Any) -> Triple:
-        old, moved, (factor, count, epsilon, axes) = args[:2], args[2:4], args[4:]
+    def portable(x: Tensor, *args: Any) -> Triple:
+        scale, offset, old_mean, old_variance, *moved, factor, count, epsilon, axes = args
         out, mean, variance = _portable.normalize_batch(x, scale, offset, epsilon, axes)
-        found = _portable.running(mean, variance, old[0], old[1], factor, count)
+        found = _portable.running(mean, variance, old_mean, old_variance, factor, count)
         for target, value in zip(moved, found, strict=True):
             target.copy_(value)
         return out, mean, variance
@@ -74,9 +73,7 @@ def attempt_training(
     if not is_ordinary(scale):
         return None
     moved = torch.empty_like(scale), torch.empty_like(scale)
-    found = NormalizeAndMove.attempt(
-        dtypes.FLOATS, x, scale, offset, mean, variance, *moved, *options
-    )
+    found = NormalizeAndMove.attempt(x, scale, offset, mean, variance, *moved, *options)
     return found and (found[0], *moved)
 
 
@@ -85,7 +82,7 @@ def attempt_training_in_place(
 ) -> Tensor | None:
     """As `attempt_training`, but it changes the statistics that it is given."""
     running = mean, variance
-    found = NormalizeAndMove.attempt(dtypes.FLOATS, x, scale, offset, *running, *running, *options)
+    found = NormalizeAndMove.attempt(x, scale, offset, *running, *running, *options)
     if found is None:
         return None
     torch.autograd.graph.increment_version(running)  # in case a backward pass has saved them

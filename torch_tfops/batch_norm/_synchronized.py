@@ -1,4 +1,4 @@
-"""The moments of a batch that lies in plain tensors on several processes."""
+"""The moments of a batch that lies in local tensors on several processes."""
 
 from typing import Any
 

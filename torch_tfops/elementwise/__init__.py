@@ -1,39 +1,6 @@
 """Elementwise functions, and the gradient ops."""
 
-from torch_tfops.elementwise._functions import (
-    bias_add_grad,
-    elu_grad,
-    leaky_relu_grad,
-    pow,
-    real,
-    realdiv,
-    reciprocal,
-    reciprocal_grad,
-    relu,
-    relu6,
-    relu6_grad,
-    relu_grad,
-    right_shift,
-    rint,
-    round,
-    rsqrt,
-    rsqrt_grad,
-    selu,
-    selu_grad,
-    sigmoid,
-    sigmoid_grad,
-    sign,
-    sin,
-    softplus,
-    softplus_grad,
-    softsign,
-    softsign_grad,
-    sqrt,
-    sqrt_grad,
-    square,
-    squared_difference,
-    tanh_grad,
-)
+from torch_tfops.elementwise._functions import *
 
 __all__ = [
     "bias_add_grad",

@@ -14,7 +14,7 @@ from torch_tfops._core.arguments import TensorLike, as_tensor, as_tensor_like
 from torch_tfops._core.checks import check_tensor
 from torch_tfops._core.composite import composite
 from torch_tfops._torch.tracing import holds
-from torch_tfops.batch_norm._primitives import ready_to_broadcast
+from torch_tfops.batch_norm._internal import ready_to_broadcast
 
 Compute = Callable[..., Tensor]
 

@@ -4,15 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from torch_tfops._core import dtypes
 from torch_tfops._core.checks import check_tensor
 from torch_tfops._core.composite import composite
 from torch_tfops._core.dtypes import FLOATS, INEXACT, INTEGERS, NUMBERS, REALS, SIGNED
 from torch_tfops._core.windows import channel_dim
-from torch_tfops.batch_norm._channels import total
-from torch_tfops.batch_norm._primitives import Total
+from torch_tfops.batch_norm._internal import Total, total
 from torch_tfops.elementwise._operands import Compute, binary, unary
 from torch_tfops.elementwise._primitives import Gradient, Power, SlopedAtInput, SlopedAtResult
 
@@ -57,13 +55,7 @@ def _with_gradient_op(
 ) -> Compute:
     primitive = SlopedAtInput if op in ("relu6", "softplus", "softsign") else SlopedAtResult
     checked = unary(op, name, kind, compute or (lambda x: primitive.op(x, op)))
-    attempt, inexact = primitive.attempt, kind - INTEGERS
-
-    def function(x: Any) -> Tensor:
-        out = None if is_dynamo_compiling() else attempt(inexact, x, op)
-        return checked(x) if out is None else out
-
-    return function
+    return lambda x: checked(x) if (out := primitive.attempt(x, op)) is None else out
 
 
 def _right_shift(x: Tensor, y: Tensor) -> Tensor:
@@ -97,33 +89,32 @@ def _bias_add_grad(x: Tensor, data_format: str = "NHWC") -> Tensor:
     return dtypes.cast(Total.op(x, [axis]), x.dtype)
 
 
-def _output_first(formula: str) -> Compute:
+def _output_first(function_name: str) -> Compute:
     def compute(y: Tensor, dy: Tensor) -> Tensor:
-        return Gradient.op(y, dy, formula, 0.0)
+        return Gradient.op(y, dy, function_name, 0.0)
 
     def function(y: Any, dy: Any) -> Tensor:
-        out = None if is_dynamo_compiling() else Gradient.attempt(INEXACT, y, dy, formula, 0.0)
+        out = Gradient.attempt(y, dy, function_name, 0.0)
         return checked(y, dy) if out is None else out
 
-    checked = binary(f"{formula}_grad", ("y", "dy"), INEXACT, compute, broadcasts=False)
+    checked = binary(f"{function_name}_grad", ("y", "dy"), INEXACT, compute, broadcasts=False)
     return function
 
 
 def _gradients_first(
-    formula: str, point_name: str, kind: frozenset[torch.dtype], options: str = ""
+    function_name: str, point_name: str, kind: frozenset[torch.dtype], options: str = ""
 ) -> Compute:
     def compute(gradients: Tensor, point: Tensor, alpha: float = ALPHA) -> Tensor:
-        return Gradient.op(point, gradients, formula, alpha)
+        return Gradient.op(point, gradients, function_name, alpha)
 
     def function(gradients: Any, point: Any, *rest: float) -> Tensor:
-        if not is_dynamo_compiling():
-            out = Gradient.attempt(kind, point, gradients, formula, rest[0] if rest else ALPHA)
-            if out is not None:
-                return out
-        return checked(gradients, point, *rest)
+        out = Gradient.attempt(point, gradients, function_name, rest[0] if rest else ALPHA)
+        return checked(gradients, point, *rest) if out is None else out
 
     names = "gradients", point_name
-    checked = binary(f"{formula}_grad", names, kind, compute, broadcasts=False, options=options)
+    checked = binary(
+        f"{function_name}_grad", names, kind, compute, broadcasts=False, options=options
+    )
     return function
 
 

@@ -1,4 +1,4 @@
-"""The primitives in plain torch. The gradients follow csrc/common/elementwise/math.h.
+"""The primitives in torch's own ops. The gradients follow csrc/common/elementwise/math.h.
 
 Each of those is `grad * slope(point)`, where the point is the input or the output of a function.
 """
@@ -38,8 +38,8 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 _SIMPLE_EXPONENTS = (-1, 0, 1, 2, 3)
 
 
-def unary(x: Tensor, formula: str) -> Tensor:
-    return _FUNCTIONS[formula](x)
+def unary(x: Tensor, function_name: str) -> Tensor:
+    return _FUNCTIONS[function_name](x)
 
 
 def power(x: Tensor, y: Tensor) -> Tensor:
@@ -55,25 +55,25 @@ def power(x: Tensor, y: Tensor) -> Tensor:
     return torch.pow(x, y)
 
 
-def gradient(point: Tensor, grad: Tensor, formula: str, alpha: float) -> Tensor:
+def gradient(point: Tensor, grad: Tensor, function_name: str, alpha: float) -> Tensor:
     x, grad = dtypes.widened(point), dtypes.widened(grad)
-    if formula in POWERS:
-        found = torch.where(grad == 0, 0, of_power(x.conj(), grad, formula))
-    elif point.dtype == torch.uint64 and formula == "relu":
+    if function_name in POWERS:
+        found = torch.where(grad == 0, 0, of_power(x.conj(), grad, function_name))
+    elif point.dtype == torch.uint64 and function_name == "relu":
         found = grad * (x != 0)  # its upper half is negative in int64
     else:
-        found = _of_activation(x, grad, formula, alpha)
+        found = _of_activation(x, grad, function_name, alpha)
     return torch.empty_like(point).copy_(found)
 
 
-def of_power(y: Tensor, grad: Tensor, formula: str) -> Tensor:
-    if formula == "sqrt":
+def of_power(y: Tensor, grad: Tensor, function_name: str) -> Tensor:
+    if function_name == "sqrt":
         return 0.5 * grad / y
-    return -0.5 * (grad * y) * (y * y) if formula == "rsqrt" else -grad * y * y
+    return -0.5 * (grad * y) * (y * y) if function_name == "rsqrt" else -grad * y * y
 
 
-def _of_activation(point: Tensor, grad: Tensor, formula: str, alpha: float) -> Tensor:
-    match formula:
+def _of_activation(point: Tensor, grad: Tensor, function_name: str, alpha: float) -> Tensor:
+    match function_name:
         case "tanh":
             return grad * (1 - point * point)
         case "sigmoid":
@@ -93,7 +93,7 @@ def _of_activation(point: Tensor, grad: Tensor, formula: str, alpha: float) -> T
             return grad * torch.where(point >= 0, SELU_SCALE, point - SELU_FLOOR)
         case "leaky_relu":
             return torch.where(point > 0, grad, grad * alpha)
-    raise ValueError(f"_elementwise_grad: unknown formula '{formula}'")
+    raise ValueError(f"_elementwise_grad: unknown function_name '{function_name}'")
 
 
 def _known(scalar: Tensor) -> Any:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_tfops._core import dtypes
 from torch_tfops._core.primitive import Grads, Needs, Primitive, Transpose, Transposed
+from torch_tfops._core.rules import total
 from torch_tfops._dtensor.rules import Layout
 from torch_tfops.elementwise import _lowered, _portable
 from torch_tfops.elementwise._portable import POWERS, RAMPS
@@ -16,6 +17,7 @@ from torch_tfops.elementwise._portable import POWERS, RAMPS
 class _Elementwise(Primitive, is_base=True):
     decomposes = True
     reads_on_host = False
+    attempt_dtypes = dtypes.FLOATS
 
     @staticmethod
     def sharding(*args: Any) -> Layout:
@@ -35,49 +37,51 @@ class _Elementwise(Primitive, is_base=True):
 class Gradient(_Elementwise):
     """Returns `grad * slope(point)`, of one shape, with the strides of `empty_like(point)`."""
 
-    schema = "_elementwise_grad(Tensor point, Tensor grad, str formula, float alpha) -> Tensor"
+    schema = (
+        "_elementwise_grad(Tensor point, Tensor grad, str function_name, float alpha) -> Tensor"
+    )
     portable = staticmethod(_portable.gradient)
     lowered = staticmethod(_lowered.gradient)
     point: Tensor
     grad: Tensor
-    formula: str
+    function_name: str
     alpha: float
 
     @staticmethod
-    def fake(point: Tensor, *args: Any) -> Tensor:
+    def fake(point: Tensor) -> Tensor:
         return torch.empty_like(point)
 
     @staticmethod
-    def unused(point: Tensor, grad: Tensor, formula: str, alpha: float) -> Collection[str]:
-        return ("grad",) if formula in RAMPS else ()
+    def unused(point: Tensor, grad: Tensor, function_name: str) -> Collection[str]:
+        return ("grad",) if function_name in RAMPS else ()
 
     def vjp(self, needs: Needs, upstream: Tensor) -> Grads:
-        point, formula = self.point, self.formula
+        point, function_name = self.point, self.function_name
         by_point = by_grad = None
-        if needs[0]:
+        if needs.point:
             by_point = dtypes.cast(
-                _curvature(point, self.grad, _conj(upstream), formula), point.dtype
+                _curvature(point, self.grad, _conj(upstream), function_name), point.dtype
             )
-            by_point = by_point if formula in POWERS else _conj(by_point)
-        if needs[1]:
-            by_grad = Gradient.op(_conj(point), upstream, formula, self.alpha)
+            by_point = by_point if function_name in POWERS else _conj(by_point)
+        if needs.grad:
+            by_grad = Gradient.op(_conj(point), upstream, function_name, self.alpha)
         return by_point, by_grad
 
-    def jvp(self, d_point: Tensor | None, d_grad: Tensor | None, *_: None) -> Tensor:
-        point, formula = self.point, self.formula
+    def jvp(self, d_point: Tensor | None, d_grad: Tensor | None) -> Tensor:
+        point, function_name = self.point, self.function_name
         if d_point is None:
-            return Gradient.op(point, d_grad, formula, self.alpha)
+            return Gradient.op(point, d_grad, function_name, self.alpha)
         out = _curvature(
-            point, self.grad, d_point.conj() if formula in POWERS else d_point, formula
+            point, self.grad, d_point.conj() if function_name in POWERS else d_point, function_name
         )
         if d_grad is not None:
-            out = out + Gradient.op(point, d_grad, formula, self.alpha)
+            out = out + Gradient.op(point, d_grad, function_name, self.alpha)
         return out.to(point.dtype)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, point: Tensor, grad: Tensor, *args: Any) -> Any:
+    def vmap(info: Any, dims: Any, point: Tensor, grad: Tensor, *args: Any) -> Any:
         # The batch stays where it is. The kernels read a repeated operand through its strides.
-        point_dim, grad_dim = in_dims[:2]
+        point_dim, grad_dim = dims.point, dims.grad
         if point_dim is None:
             return Gradient.op(point.unsqueeze(grad_dim).expand_as(grad), grad, *args), grad_dim
         if grad_dim is None:
@@ -93,24 +97,25 @@ class _Unary(_Elementwise, Transposed, is_base=True):
     has_native_kernels = False
     fake = portable = staticmethod(_portable.unary)
     lowered = staticmethod(_lowered.unary)
-    transpose = Transpose("_elementwise_grad", ("point", ..., "formula", 0.0))
+    transpose = Transpose("_elementwise_grad", ("point", ..., "function_name", 0.0))
     point: Tensor
-    formula: str
+    function_name: str
 
-    def jvp(self, d_x: Tensor, _: None) -> Tensor:
-        return Gradient.op(_conj(self.point), d_x, self.formula, 0.0)
+    def jvp(self, d_x: Tensor) -> Tensor:
+        return Gradient.op(_conj(self.point), d_x, self.function_name, 0.0)
 
     @classmethod
-    def vmap(cls, info: Any, in_dims: Any, x: Tensor, formula: str) -> Any:
-        return cls.op(x, formula), in_dims[0]
+    def vmap(cls, info: Any, dims: Any, x: Tensor, function_name: str) -> Any:
+        x_dim, _ = dims
+        return cls.op(x, function_name), x_dim
 
 
 class SlopedAtResult(_Unary):
-    schema = "_elementwise(Tensor x, str formula) -> Tensor point"
+    schema = "_elementwise(Tensor x, str function_name) -> Tensor point"
 
 
 class SlopedAtInput(_Unary):
-    schema = "_elementwise_at_input(Tensor point, str formula) -> Tensor"
+    schema = "_elementwise_at_input(Tensor point, str function_name) -> Tensor"
 
 
 class Power(_Elementwise):
@@ -136,12 +141,12 @@ class Power(_Elementwise):
 
     def jvp(self, *tangents: Tensor | None) -> Tensor:
         pairs = zip(tangents, _SLOPES, strict=True)
-        first, *rest = (d * slope(self.x, self.y) for d, slope in pairs if d is not None)
-        return sum(rest, first).to(self.x.dtype)
+        terms = [d * slope(self.x, self.y) for d, slope in pairs if d is not None]
+        return total(terms).to(self.x.dtype)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, *args: Tensor) -> Any:
-        pairs = list(zip(args, in_dims, strict=True))
+    def vmap(info: Any, dims: Any, *args: Tensor) -> Any:
+        pairs = list(zip(args, dims, strict=True))
         rank = max(arg.ndim - (dim is not None) for arg, dim in pairs)
 
         def aligned(arg: Tensor, dim: int | None) -> Tensor:
@@ -156,19 +161,19 @@ def _conj(x: Tensor) -> Tensor:
     return x.conj() if x.is_complex() else x  # which is quicker than asking `conj`
 
 
-def _curvature(point: Tensor, grad: Tensor, change: Tensor, formula: str) -> Tensor:
+def _curvature(point: Tensor, grad: Tensor, change: Tensor, function_name: str) -> Tensor:
     """`grad * change` times the derivative of the slope, in the dtype of the arithmetic."""
-    if formula in RAMPS:
+    if function_name in RAMPS:
         return torch.zeros_like(change)
     point = dtypes.widened(point)
     weight = dtypes.cast(grad, point.dtype) * change
 
-    def sloped(point: Tensor, weight: Tensor, formula: str = formula) -> Tensor:
-        return Gradient.op(point, weight, formula, 0.0)
+    def sloped(point: Tensor, weight: Tensor, function_name: str = function_name) -> Tensor:
+        return Gradient.op(point, weight, function_name, 0.0)
 
     # A power's mask is never written as `where(weight == 0, 0, ...)`, whose derivative in the
     # weight would be 0 there.
-    match formula:
+    match function_name:
         case "sqrt":
             return -2 * sloped(point, sloped(point, weight))
         case "rsqrt":

@@ -6,9 +6,8 @@ from torch_tfops._core import dtypes
 from torch_tfops._core.checks import check_beside, check_tensor
 from torch_tfops._torch.lowering import is_lowering
 from torch_tfops._torch.tracing import is_exporting
-from torch_tfops.segment import _checks
-from torch_tfops.segment._edges._primitives import Gather
-from torch_tfops.segment._edges._sparse_primitives import SparseLookup
+from torch_tfops.segment._internal import Gather, SparseLookup
+from torch_tfops.segment._internal import integers as as_ids
 
 
 def is_making_a_program() -> bool:
@@ -27,7 +26,7 @@ def look_up(
 def integers(op: str, name: str, ids: Tensor, table_name: str, table: Tensor) -> Tensor:
     """Returns `ids` as int32 or int64."""
     check_beside(op, name, ids, table_name, table)
-    return _checks.integers(op, name, ids, table)
+    return as_ids(op, name, ids, table)
 
 
 def as_factors(op: str, name: str, weights: Tensor, table_name: str, table: Tensor) -> Tensor:

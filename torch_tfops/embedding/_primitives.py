@@ -10,21 +10,10 @@ from torch_tfops._core.rules import all_batch_first
 from torch_tfops._core.traceable import change_of, with_gradient_of
 from torch_tfops._dtensor.rules import Layout
 from torch_tfops.embedding import _portable
-from torch_tfops.segment._ids._primitives import _OfIds
+from torch_tfops.segment._internal import OfIds
 
 
-class CheckedRange(_OfIds):
-    """Returns the ids called `name` as int64, once they are known to be rows of `owner`."""
-
-    schema = (
-        "_embedding_checked_range(Tensor ids, SymInt limit, str name, str owner, str op) -> Tensor"
-    )
-    has_native_kernels = False
-    reads_on_host = False
-    portable = staticmethod(_portable.checked_range)
-
-
-class Bags(_OfIds):
+class Bags(OfIds):
     """Checks offsets, and returns the bag of each index, or -1 for padding, and their grouping.
 
     Without `padding` the bags are sorted, and `order` is empty.
@@ -37,9 +26,7 @@ class Bags(_OfIds):
     portable = staticmethod(_portable.bags)
 
     @staticmethod
-    def fake(
-        input: Tensor, offsets: Tensor, has_last: bool, padding: int | None, op: str
-    ) -> tuple[Tensor, ...]:
+    def fake(input: Tensor, offsets: Tensor, has_last: bool, padding: int | None) -> Any:
         *batch, length = input.shape
         return (
             input.new_empty(input.shape, dtype=torch.int32),
@@ -57,7 +44,7 @@ class DivideDerivative(Primitive):
     counts: Tensor
 
     @staticmethod
-    def portable(rows: Tensor, counts: Tensor) -> Tensor:
+    def portable(rows: Tensor) -> Tensor:
         return rows.clone(memory_format=torch.contiguous_format)
 
     @staticmethod
@@ -65,19 +52,19 @@ class DivideDerivative(Primitive):
         return with_gradient_of(DivideDerivative(counts=counts).jvp(change_of(rows)), rows)
 
     @staticmethod
-    def fake(rows: Tensor, counts: Tensor) -> Tensor:
+    def fake(rows: Tensor) -> Tensor:
         return rows.new_empty(rows.shape)
 
     def vjp(self, needs: Needs, grad: Tensor) -> Grads:
         return (self.jvp(grad),)
 
-    def jvp(self, tangent: Tensor, *_: None) -> Tensor:
+    def jvp(self, tangent: Tensor) -> Tensor:
         wide = torch.promote_types(tangent.dtype, torch.float32)  # a count may not fit in a half
         return (tangent / self.counts.unsqueeze(-1).to(wide)).to(tangent.dtype)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, *args: Tensor) -> tuple[Tensor, int]:
-        return DivideDerivative.op(*all_batch_first(args, in_dims, info.batch_size)), 0
+    def vmap(info: Any, dims: Any, *args: Tensor) -> tuple[Tensor, int]:
+        return DivideDerivative.op(*all_batch_first(args, dims, info.batch_size)), 0
 
     @staticmethod
     def sharding(rows: Tensor, counts: Tensor) -> Layout:

@@ -15,7 +15,7 @@ from torch_tfops.image._pixels import mix, pick
 
 
 class ResizeMethod:
-    """TensorFlow's names for the methods of `resize`. Each is a plain string.
+    """TensorFlow's names for the methods of `resize`. Each is a string.
 
     Example:
         >>> tfops.image.ResizeMethod.NEAREST_NEIGHBOR

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_tfops._core.arguments import as_size, as_tensor
 from torch_tfops._torch.tracing import pytree, traced_whole_or_not_at_all
-from torch_tfops.loops._compiler.rebinding import as_plain, kind_of
+from torch_tfops.loops._compiler.rebinding import as_base, kind_of
 from torch_tfops.tensor_array import TensorArray
 from torch_tfops.tensor_array._internal import make_array
 
@@ -109,7 +109,7 @@ def run_loop(run: Callable[[], Any], back_prop: bool) -> Any:
         if isinstance(leaf, TensorArray):  # which the caller may rightly ignore
             leaf._mark_used()
         else:
-            as_plain(leaf)
+            as_base(leaf)
     return result
 
 

@@ -18,7 +18,7 @@ class ChosenMember(NoDerivative):
     sharding = staticmethod(replicated)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, *args: Tensor) -> tuple[Tensor, None]:
-        value, chosen = all_batch_first(args, in_dims, info.batch_size)
+    def vmap(info: Any, dims: Any, *args: Tensor) -> tuple[Tensor, None]:
+        value, chosen = all_batch_first(args, dims, info.batch_size)
         first = chosen.byte().argmax().to(value.device).unsqueeze(0)
         return ChosenMember.op(value.index_select(0, first)[0], chosen.any()), None

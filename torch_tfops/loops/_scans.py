@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tfops._core.arguments import as_tensor
+from torch_tfops._core.arguments import as_flag, as_tensor
 from torch_tfops._core.dtypes import join
 from torch_tfops._torch import tracing
 from torch_tfops._torch.torchscript import refuse_tracing
@@ -74,6 +74,8 @@ def scan(
     swap_memory: bool = False,
     infer_shape: bool = True,
     reverse: bool = False,
+    *,
+    with_outputs: bool = False,
 ) -> Any:
     """Computes `accumulator = fn(accumulator, slice)` along `elems`, and stacks the accumulators.
 
@@ -83,13 +85,18 @@ def scan(
         initializer: The first accumulator, any nest of tensors and numbers, which the result
             leaves out. By default the first slice is the first accumulator, and the first row.
         reverse: Whether to start from the last slice. Rows stay in the order of `elems`.
+        with_outputs: If true, `fn` returns `(accumulator, outputs)`, and the result is the last
+            accumulator and the stacked outputs. `initializer` is then needed, and may hold arrays.
 
     Example:
         >>> tfops.scan(lambda total, x: total + x, torch.tensor([1, 2, 3]), reverse=True)
         tensor([6, 5, 3])
+        >>> tfops.scan(lambda total, x: (total + x, total * x), [1, 2, 3], 0, with_outputs=True)
+        (tensor(6), tensor([0, 2, 9]))
     """
     _nest.check_options("scan", parallel_iterations, fn=fn)
-    return _nest.run_loop(lambda: _accumulate("scan", fn, elems, initializer, reverse), back_prop)
+    run = _with_outputs if as_flag("scan", "with_outputs", with_outputs) else _accumulate
+    return _nest.run_loop(lambda: run("scan", fn, elems, initializer, reverse), back_prop)
 
 
 def foldl(
@@ -164,8 +171,7 @@ def _accumulate(
 
     state: State
     if initializer is not None:
-        values = _nest.leaves(initializer)
-        state = variables([_nest.number_like(op, "initializer", value, xs[0]) for value in values])
+        state = _first_state(op, initializer, xs)
     elif holds(xs[0].shape[0] > 0):
         first = [x[-1:] if reverse else x[:1] for x in xs]
         state = variables([_only_row(x) if emits else x[0] for x in first])
@@ -186,6 +192,34 @@ def _accumulate(
         pairs = zip(first, rows, strict=True)
         rows = [join(torch.cat, [rest, row] if reverse else [row, rest]) for row, rest in pairs]
     return _nest.rebuild(template, rows)
+
+
+def _with_outputs(
+    op: str, fn: Callable[[Any, Any], Any], elems: Any, initializer: Any, reverse: bool
+) -> Any:
+    if initializer is None:
+        raise ValueError(f"{op}: with_outputs needs an initializer, got None")
+    elems, xs = _as_elements(op, elems)
+
+    def step(state: State, slices: Slices) -> Stepped:
+        emitted: Any = []
+
+        def call_fn(old: State) -> State:
+            result = fn(_nest.rebuild(initializer, old), _nest.rebuild(elems, variables(slices)))
+            if not isinstance(result, (tuple, list)) or len(result) != 2:
+                raise ValueError(f"{op}: with_outputs needs fn to return (accumulator, outputs)")
+            emitted.append(result[1])
+            return _nest.next_state(op, "fn's accumulator", initializer, old, result[0])
+
+        return take_step(call_fn, state), emitted[0]
+
+    last, rows = _run(op, step, _first_state(op, initializer, xs), xs, reverse, True)
+    return _nest.rebuild(initializer, last), rows
+
+
+def _first_state(op: str, initializer: Any, xs: list[Tensor]) -> State:
+    values = _nest.leaves(initializer)
+    return variables([_nest.number_like(op, "initializer", value, xs[0]) for value in values])
 
 
 def _run(

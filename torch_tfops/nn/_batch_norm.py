@@ -26,10 +26,17 @@ from torch_tfops._core.dtypes import widened
 from torch_tfops._dtensor.detection import alike, is_dtensor
 from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops._torch.tracing import is_static
-from torch_tfops.batch_norm import _checks, _ops
-from torch_tfops.batch_norm._channels import per_channel, total
-from torch_tfops.batch_norm._running_primitives import attempt_training_in_place
-from torch_tfops.batch_norm._synchronized import has_other_ranks, moments_of_all_ranks
+from torch_tfops.batch_norm._internal import (
+    LAYER_INFERENCE,
+    LAYER_TRAINING,
+    as_parameter,
+    attempt_training_in_place,
+    has_other_ranks,
+    moments_of_all_ranks,
+    per_channel,
+    total,
+    vectors,
+)
 
 __all__ = ["BatchNormalization"]
 
@@ -137,11 +144,11 @@ class BatchNormalization(LazyModuleMixin, Module):
         x = as_tensor(_NAME, "inputs", inputs)
         axis = self._channel_axis(x)
         weights = {name: getattr(self, name) for name in _INITIAL_VALUES}
-        gamma, beta, mean, variance = _checks.vectors(_NAME, x, axis, **weights)
+        gamma, beta, mean, variance = vectors(_NAME, x, axis, **weights)
         mask = None if mask is None else _as_mask(mask, x, axis)
         training = self.training if training is None else as_flag(_NAME, "training", training)
         if not (training and self._trainable):
-            return _ops.LAYER_INFERENCE(x, mean, variance, gamma, beta, self.epsilon, [axis])
+            return LAYER_INFERENCE(x, mean, variance, gamma, beta, self.epsilon, [axis])
 
         group = self.process_group
         is_shared = self.synchronized and not is_dtensor(x) and has_other_ranks(group)
@@ -156,13 +163,14 @@ class BatchNormalization(LazyModuleMixin, Module):
         count: Any = _count(x, mask, axis) if self.unbiased_variance or not has_elements else None
         if is_shared:
             mean, variance, count = moments_of_all_ranks(x, mask, axis, count, group)
-            out = _ops.LAYER_INFERENCE(x, mean, variance, gamma, beta, self.epsilon, [axis])
+            out = LAYER_INFERENCE(x, mean, variance, gamma, beta, self.epsilon, [axis])
         else:
-            out, mean, variance = _ops.LAYER_TRAINING(x, gamma, beta, mask, self.epsilon, [axis])
-        if count is not None:
-            count = alike(count, variance)
+            out, mean, variance = LAYER_TRAINING(x, gamma, beta, mask, self.epsilon, [axis])
         if self.unbiased_variance:
+            count = alike(count, variance)
             variance = variance * (count.to(variance.dtype) / (count - 1).clamp(min=1))
+        if mask is not None:  # as in Keras, a batch with nothing kept still moves the statistics
+            count = _count(x, None, axis) + is_shared
         for moving, new in (self.moving_mean, mean), (self.moving_variance, variance):
             old = widened(moving) * self.momentum
             moved = old.add(alike(new.detach(), old), alpha=1 - self.momentum)
@@ -187,7 +195,7 @@ class BatchNormalization(LazyModuleMixin, Module):
             )
         like = torch.empty(0, dtype=self.moving_mean.dtype)
         values = [
-            _checks.as_parameter(_NAME, name, weight, like)
+            as_parameter(_NAME, name, weight, like)
             for name, weight in zip(targets, weights, strict=True)
         ]
         channels = (values[0] if is_lazy(self.moving_mean) else self.moving_mean).numel()

@@ -21,9 +21,9 @@ class AllIterations(Primitive):
     portable = fake = staticmethod(lambda x, index: x.unsqueeze(0).clone())
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], x: Tensor, index: Tensor) -> tuple[Tensor, Any]:
-        x = batch_first(x, in_dims[0], info.batch_size)
-        if in_dims[1] is None:  # a vmap inside the body
+    def vmap(info: Any, dims: Any, x: Tensor, index: Tensor) -> tuple[Tensor, Any]:
+        x = batch_first(x, dims.x, info.batch_size)
+        if dims.index is None:  # a vmap inside the body
             return AllIterations.op(x, index), 1
         return x.clone(), None
 

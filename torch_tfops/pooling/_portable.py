@@ -1,4 +1,4 @@
-"""The pooling primitives in plain torch ops, for devices that have no native kernel.
+"""The pooling primitives in torch's own ops, for devices that have no native kernel.
 
 Each copies its windows out by tables of positions, which are clipped to the input.
 """

@@ -5,7 +5,7 @@ along the choices of a max. A choice is a byte that numbers an element of its wi
 int64 that numbers an element of the pooled and inner dimensions (an index).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,13 +41,13 @@ def choose(input: Tensor, axes: list[int], inner_dims: int, propagate_nans: bool
 
 class _Pooling(Primitive, is_base=True):
     @classmethod
-    def vmap(cls, info: Any, in_dims: Any, *args: Any) -> tuple[Any, int]:
-        return cls.op(*all_batch_first(args, in_dims, info.batch_size)), 0
+    def vmap(cls, info: Any, dims: Any, *args: Any) -> tuple[Any, int]:
+        return cls.op(*all_batch_first(args, dims, info.batch_size)), 0
 
     @classmethod
-    def sharding(cls, *args: Any) -> Layout:
+    def sharding(cls, *args: Any, axes: list[int], inner_dims: int) -> Layout:
         """Nothing crosses between ranks, as long as the dimensions that windows span are whole."""
-        tensors, axes, inner_dims = _parts(args)
+        tensors = [arg for arg in args if isinstance(arg, Tensor)]
         rank, pooled = tensors[0].ndim, len(unpack(axes))
         names: list[int | None] = [*range(rank - inner_dims - pooled)]
         # An index, unlike a tap, also counts along the inner dimensions.
@@ -56,18 +56,12 @@ class _Pooling(Primitive, is_base=True):
         return Layout([names] * len(tensors), [names] * 2)
 
 
-def _parts(args: Sequence[Any]) -> tuple[list[Tensor], list[int], int]:
-    tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    return tensors, args[len(tensors)], args[len(tensors) + 1]
-
-
 def _fake(
     shape: Callable[..., list[int]], dtype: torch.dtype | None = None
 ) -> Callable[..., Tensor]:
-    def fake(*args: Any) -> Tensor:
-        tensors, axes, inner_dims = _parts(args)
-        check_one_device(*tensors)
-        return tensors[0].new_empty(shape(tensors[0], axes, inner_dims), dtype=dtype)
+    def fake(first: Tensor, *others: Any, axes: list[int], inner_dims: int) -> Tensor:
+        check_one_device(first, *others)
+        return first.new_empty(shape(first, axes, inner_dims), dtype=dtype)
 
     return fake
 
@@ -87,7 +81,7 @@ class Max(_Pooling):
     def vjp(self, needs: Needs, grad: Tensor) -> Grads:
         return (Scatter.op(grad, self._choices(), self.axes, self.inner_dims),)
 
-    def jvp(self, tangent: Tensor, *_: None) -> Tensor:
+    def jvp(self, tangent: Tensor) -> Tensor:
         return Gather.op(tangent, self._choices(), self.axes, self.inner_dims)
 
     def _choices(self) -> Tensor:
@@ -109,11 +103,11 @@ class MaxWithTaps(_Pooling, Transposed):
     inner_dims: int
 
     @staticmethod
-    def fake(*args: Any) -> tuple[Tensor, Tensor]:
-        out = Max.fake(*args)
+    def fake(input: Tensor, axes: list[int], inner_dims: int) -> tuple[Tensor, Tensor]:
+        out = input.new_empty(output_shape(input, axes, inner_dims))
         return out, torch.empty_like(out, dtype=torch.uint8)
 
-    def jvp(self, tangent: Tensor, *_: None) -> tuple[Tensor, None]:
+    def jvp(self, tangent: Tensor) -> tuple[Tensor, None]:
         return Gather.op(tangent, self.taps, self.axes, self.inner_dims), None
 
 

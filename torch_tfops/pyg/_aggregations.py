@@ -1,14 +1,13 @@
 """Aggregations that reduce with the segment ops."""
 
-import functools
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch_geometric.nn import aggr
-from torch_geometric.nn.aggr.fused import FusedAggregation
 
 from torch_tfops import segment
+from torch_tfops._torch import patches
 from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops._torch.torchscript import refuse_tracing
 
@@ -177,15 +176,10 @@ def _as_pygs(module: Any) -> Any:
     return str(module) if is_ours else module
 
 
-def admit_to_fused_aggregation() -> None:
+@patches.wraps("FusedAggregation")
+def admit_to_fused_aggregation(build: Any, self: Any, aggrs: Any) -> None:
     """PyG's `FusedAggregation` takes only its own exact classes, and computes them by itself.
 
     Listing ours among those would make every `MultiAggregation` of ours bypass the segment ops.
     """
-    build = FusedAggregation.__init__
-
-    @functools.wraps(build)
-    def build_from_ours_too(self: Any, aggrs: Any) -> None:
-        build(self, list(map(_as_pygs, aggrs)) if isinstance(aggrs, (list, tuple)) else aggrs)
-
-    FusedAggregation.__init__ = build_from_ours_too
+    build(self, list(map(_as_pygs, aggrs)) if isinstance(aggrs, (list, tuple)) else aggrs)

@@ -11,10 +11,11 @@ from torch_geometric.nn import Linear, conv
 from torch_geometric.utils.loop import compute_loop_attr
 from torch_geometric.utils.sparse import set_sparse_value
 
+from torch_tfops._torch.modules import has_hooks
 from torch_tfops.pyg import _fusing
 from torch_tfops.pyg._aggregations import reduce_by_index
 from torch_tfops.pyg._graphs import EdgeList, Graph, graph_of, read_edges
-from torch_tfops.segment._formulas import _graph_ops
+from torch_tfops.segment._internal import graph_ops
 
 _FILLS = {"add": "sum", "sum": "sum", "mean": "mean", "min": "min", "max": "max", "mul": "prod"}
 
@@ -64,7 +65,7 @@ class GATConv(conv.GATConv):
             folded = (_matrix_by_head(self) * self.att_edge.permute(1, 2, 0)).sum(1)
             by_edge = functional.linear(features, folded).unsqueeze(2)
         terms = by_source, by_target, by_edge, None, self.negative_slope
-        scores = _graph_ops.ADDITIVE_SCORES(*terms, *graph.from_nodes(by_source))
+        scores = graph_ops.ADDITIVE_SCORES(*terms, *graph.from_nodes(by_source))
         return _attend(self, graph, scores, sources, receivers, shown)
 
 
@@ -91,7 +92,7 @@ class GATv2Conv(conv.GATv2Conv):
         sources, targets = _project(self, self.lin_l, self.lin_r, senders, receivers)
         by_edge = None if features is None else _by_head(self, self.lin_edge(features))
         terms = sources, targets, by_edge, self.att, self.negative_slope
-        scores = _graph_ops.ADDITIVE_SCORES(*terms, *graph.from_nodes(sources))
+        scores = graph_ops.ADDITIVE_SCORES(*terms, *graph.from_nodes(sources))
         return _attend(self, graph, scores, sources, receivers, shown)
 
 
@@ -113,7 +114,7 @@ class TransformerConv(conv.TransformerConv):
     ) -> Any:
         senders, receivers = _fusing.as_pair(x)
         reduction, features = _fusing.reduction_of(self.aggr_module), edge_attr
-        is_fused = reduction and _fusing.is_plain(self) and not _fusing.has_patched_propagate(self)
+        is_fused = reduction and _fusing.is_stock(self) and not _fusing.has_patched_propagate(self)
         is_valid = receivers is not None and senders.ndim == receivers.ndim == 2
         edges = (
             read_edges(self, edge_index, None, *_fusing.as_pair(x))
@@ -132,7 +133,7 @@ class TransformerConv(conv.TransformerConv):
         graph, matrix = graph_of(edge_index, edges), None
         query = _by_head(self, self.lin_query(receivers)) / math.sqrt(self.out_channels)
         key, value = (_by_head(self, lin(senders)) for lin in (self.lin_key, self.lin_value))
-        scores = _graph_ops.DOT(key, query, *graph.from_nodes(key))
+        scores = graph_ops.DOT(key, query, *graph.from_nodes(key))
         if features is not None:
             # The projection is linear, so it can be applied to the queries and the sums instead.
             if _is_matrix(self.lin_edge) and features.shape[1] <= self.out_channels:
@@ -141,12 +142,12 @@ class TransformerConv(conv.TransformerConv):
                 features = features.unsqueeze(1).to(query.dtype)  # as autocast would have
             else:
                 features = _by_head(self, self.lin_edge(features))
-            scores = scores + _graph_ops.DOT(features, query, *graph.from_edges())
+            scores = scores + graph_ops.DOT(features, query, *graph.from_edges())
         attention = graph.softmax(scores)
         shares = functional.dropout(attention, self.dropout, self.training)
         out = graph.reduce(value, shares, reduction)
         if features is not None:
-            sums = _graph_ops.REDUCE(features, shares, reduction, *graph.from_edges())
+            sums = graph_ops.REDUCE(features, shares, reduction, *graph.from_edges())
             out = out + (sums if matrix is None else _by_head(self, sums.flatten(1) @ matrix.T))
         out = out.flatten(1) if self.concat else out.mean(1)
         if self.root_weight:
@@ -170,7 +171,7 @@ def _prepare(
 ) -> tuple[Graph, Tensor | None, Tensor | None] | None:
     """A GAT's graph, its edge features, and any `edge_index` to return. None leaves it to PyG."""
     senders, receivers = _fusing.as_pair(x)
-    is_fused = may_fuse and _fusing.reduction_of(layer.aggr_module) and _fusing.is_plain(layer)
+    is_fused = may_fuse and _fusing.reduction_of(layer.aggr_module) and _fusing.is_stock(layer)
     if not is_fused or _fusing.has_patched_propagate(layer) or senders.ndim != 2:
         return None
     if (edges := read_edges(layer, edge_index, size, senders, receivers)) is None:
@@ -256,7 +257,7 @@ def _has_a_row_each(edges: EdgeList, features: Tensor | None) -> bool:
 
 def _is_matrix(module: Any) -> bool:
     """Whether its weight is all that it does. A lazy one has a hook until its first call."""
-    return type(module) is Linear and module.bias is None and not _fusing.has_hooks(module)
+    return type(module) is Linear and module.bias is None and not has_hooks(module)
 
 
 def _matrix_by_head(layer: Any) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import aggr, conv
 
+from torch_tfops._torch.modules import has_hooks
 from torch_tfops._torch.torchscript import refuse_tracing
 from torch_tfops.pyg._aggregations import (
     MaxAggregation,
@@ -41,7 +42,7 @@ def reduction_of(module: Any) -> str:
     return _REDUCTIONS.get(type(module), "")
 
 
-def is_plain(layer: Any) -> bool:
+def is_stock(layer: Any) -> bool:
     """Whether no subclass, explainer, patch or hook could want to see or change the messages."""
     if torch.jit.is_tracing():
         refuse_tracing(type(layer).__name__, "the graph")
@@ -64,13 +65,6 @@ def has_patched_propagate(layer: Any) -> bool:
     """PyG itself leaves the class's method on a layer that has been explained."""
     patch = vars(layer).get("propagate")
     return patch is not None and getattr(patch, "__func__", None) is not type(layer).propagate
-
-
-def has_hooks(module: Any) -> bool:
-    """Or a replaced `forward`, which is how some libraries attach theirs."""
-    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
-    backward = len(module._backward_hooks) + len(module._backward_pre_hooks)
-    return forward + backward > 0 or "forward" in vars(module)
 
 
 def as_pair(x: Any) -> tuple[Tensor, Tensor | None]:

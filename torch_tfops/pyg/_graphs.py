@@ -13,14 +13,18 @@ from torch_geometric.utils import to_edge_index
 from torch_tfops._core.arguments import as_size
 from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops.pyg._aggregations import without_negatives
-from torch_tfops.segment._edges._ops import SOFTMAX
-from torch_tfops.segment._edges._primitives import Gather
-from torch_tfops.segment._edges._terms import Edges
-from torch_tfops.segment._formulas._graph_ops import REDUCE
-from torch_tfops.segment._ids._ops import FROM_IDS
-from torch_tfops.segment._ids._primitives import Group
-from torch_tfops.segment._rows._primitives import LINEAR
+from torch_tfops.segment._internal import (
+    FROM_IDS,
+    LINEAR,
+    SOFTMAX,
+    Edges,
+    Gate,
+    Gather,
+    Group,
+    graph_ops,
+)
 
+_NO_GATE = Gate()
 _FORMS_OF_A_GRAPH = 4  # with and without loops, in either direction
 # By the id of the tensor that the user holds: a reference to it, and for each form the edges as
 # they were and their `Graph`. Torch's weak dictionary of tensors is too slow for a small layer.
@@ -128,10 +132,9 @@ class Graph:
             # The kernel checks this call by itself, and the op's checks are much of a small one.
             sources, targets, ends, order, source_ends, source_order = graph
             edges, back = Edges(sources, targets, order, ends), (source_order, source_ends)
-            return Gather("graph_reduce", edges, ends.shape[0], back=back).reduce(
-                table, None, reduction
-            )
-        return REDUCE(table, weights, reduction, *graph)
+            gather = Gather("graph_reduce", edges, ends.shape[0], _NO_GATE, *back)
+            return gather.reduce(table, None, reduction)
+        return graph_ops.REDUCE(table, weights, reduction, *graph)
 
     def softmax(self, scores: Tensor) -> Tensor:
         return SOFTMAX["segment_softmax"](scores, self._targets, None, *self._by_target)

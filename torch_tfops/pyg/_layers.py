@@ -10,7 +10,7 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
 from torch_tfops.pyg import _fusing
 from torch_tfops.pyg._graphs import graph_of, read_edges
-from torch_tfops.segment._formulas import _graph_ops
+from torch_tfops.segment._internal import graph_ops
 
 
 def _propagate(layer: Any, edge_index: Any, size: Any = None, **arguments: Any) -> Tensor:
@@ -26,7 +26,7 @@ def _fused(
     is_multiple, dim = type(layer.aggr_module) is aggr.MultiAggregation, layer.node_dim
     modules = layer.aggr_module.aggrs if is_multiple else [layer.aggr_module]
     reductions = [_fusing.reduction_of(module) for module in modules]
-    if not (all(reductions) and _fusing.is_plain(layer) and nodes.is_floating_point()):
+    if not (all(reductions) and _fusing.is_stock(layer) and nodes.is_floating_point()):
         return None
     # PyG multiplies by a sparse matrix, which builds no rows either.
     edges = read_edges(layer, edge_index, size, nodes, receivers) if _is_dense(edge_index) else None
@@ -100,7 +100,7 @@ class GINEConv(conv.GINEConv):
 
     def _fused(self, edge_index: Any, size: Any, x: Any, features: Tensor | None) -> Tensor | None:
         (nodes, receivers), reduction = _fusing.as_pair(x), _fusing.reduction_of(self.aggr_module)
-        if not (reduction in ("sum", "mean") and _fusing.is_plain(self)):
+        if not (reduction in ("sum", "mean") and _fusing.is_stock(self)):
             return None
         if not nodes.is_floating_point() or nodes.ndim < 2 or (self.node_dim + 2) % nodes.ndim:
             return None
@@ -119,7 +119,7 @@ class GINEConv(conv.GINEConv):
             _by_batch(features if self.lin is None else self.lin(features)),
         )
         graph = graph_of(edge_index, edges).from_nodes(table)
-        out = _graph_ops.REDUCE_RECTIFIED(table, rows, reduction == "mean", *graph)
+        out = graph_ops.REDUCE_RECTIFIED(table, rows, reduction == "mean", *graph)
         return _moved(out.view(out.shape[0], *batch, width), 0, -2).contiguous()
 
 
@@ -138,7 +138,7 @@ class GCNConv(conv.GCNConv):
 
     def forward(self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
         """As PyG's, but the grouping outlives the normalised edges that each call makes."""
-        is_usual = isinstance(x, Tensor) and _is_dense(edge_index) and _fusing.is_plain(self)
+        is_usual = isinstance(x, Tensor) and _is_dense(edge_index) and _fusing.is_stock(self)
         if self.cached or not (self.normalize and is_usual) or _fusing.has_patched_propagate(self):
             return super().forward(x, edge_index, edge_weight)
         options = x.size(self.node_dim), self.improved, self.add_self_loops, self.flow, x.dtype

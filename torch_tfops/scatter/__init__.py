@@ -3,39 +3,10 @@
 from torch_tfops.scatter import composite as composite
 from torch_tfops.scatter import utils as utils
 from torch_tfops.scatter._install import install
-from torch_tfops.scatter.composite import (
-    scatter_log_softmax,
-    scatter_logsumexp,
-    scatter_softmax,
-    scatter_std,
-)
-from torch_tfops.scatter.scatter import (
-    scatter,
-    scatter_add,
-    scatter_max,
-    scatter_mean,
-    scatter_min,
-    scatter_mul,
-    scatter_sum,
-)
-from torch_tfops.scatter.segment_coo import (
-    gather_coo,
-    segment_add_coo,
-    segment_coo,
-    segment_max_coo,
-    segment_mean_coo,
-    segment_min_coo,
-    segment_sum_coo,
-)
-from torch_tfops.scatter.segment_csr import (
-    gather_csr,
-    segment_add_csr,
-    segment_csr,
-    segment_max_csr,
-    segment_mean_csr,
-    segment_min_csr,
-    segment_sum_csr,
-)
+from torch_tfops.scatter.composite import *
+from torch_tfops.scatter.scatter import *
+from torch_tfops.scatter.segment_coo import *
+from torch_tfops.scatter.segment_csr import *
 
 __version__ = "2.1.2"  # of the torch_scatter that this stands in for
 

@@ -6,8 +6,7 @@ from torch import Tensor
 from torch_tfops._core.arguments import as_indices
 from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops._torch.tracing import holds, is_static
-from torch_tfops.segment._along._portable import aligned
-from torch_tfops.segment._along._primitives import without_repeats
+from torch_tfops.segment._internal import aligned, without_repeats
 
 
 def as_index(op: str, name: str, index: Tensor, src: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from torch_tfops._core import dtypes
 from torch_tfops._core.arguments import as_size
@@ -18,17 +17,17 @@ from torch_tfops._core.composite import composite
 from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops._torch.tracing import is_in_func_transform
 from torch_tfops.scatter._checks import as_index, fitted
-from torch_tfops.segment._along import _portable
-from torch_tfops.segment._along._primitives import (
+from torch_tfops.segment._internal import (
     ALONG,
     AddAlong,
     ExtremumAlong,
+    Reduce,
     RunIds,
     TakeAlong,
+    along,
     as_rows,
+    integers,
 )
-from torch_tfops.segment._checks import integers
-from torch_tfops.segment._rows._primitives import Reduce
 
 
 def add(
@@ -41,14 +40,14 @@ def add(
     may_drop: bool = False,
 ) -> Tensor:
     if torch.jit.is_scripting():
-        return _portable.add(src, fitted(op, src, index, dim), dim, size, is_mean, may_drop, op)
+        return along.add(src, fitted(op, src, index, dim), dim, size, is_mean, may_drop, op)
     return _ADD(src, index, dim, size, is_mean, may_drop, op)
 
 
 def take(op: str, src: Tensor, index: Tensor, dim: int, may_drop: bool = False) -> Tensor:
     if torch.jit.is_scripting():
         index = fitted(op, src, index, dim, True)
-        return _portable.take(src, index, dim, None, False, may_drop, op)
+        return along.take(src, index, dim, None, False, may_drop, op)
     return _TAKE(src, index, dim, src.shape[dim], False, may_drop, op)
 
 
@@ -63,35 +62,34 @@ def extremum(
 ) -> tuple[Tensor, Tensor]:
     if torch.jit.is_scripting():
         index = fitted(op, src, index, dim)
-        return _portable.extremum(src, index, dim, size, largest, may_drop, op)
+        return along.extremum(src, index, dim, size, largest, may_drop, op)
     return _EXTREMUM(src, index, dim, size, largest, may_drop, op)
 
 
 def product(op: str, src: Tensor, index: Tensor, dim: int, size: int | None) -> Tensor:
     if torch.jit.is_scripting():
-        return _portable.product(src, fitted(op, src, index, dim), dim, size, op)
+        return along.product(src, fitted(op, src, index, dim), dim, size, op)
     return _PRODUCT(src, index, dim, size, op)
 
 
 def run_ids(op: str, src: Tensor, indptr: Tensor, length: int | None) -> Tensor:
     if torch.jit.is_scripting():
-        return _portable.run_ids(indptr, length, op)
-    if not is_dynamo_compiling() and src.is_cpu:
-        ids = RunIds.attempt(dtypes.INTEGERS, indptr, length, op)
+        return along.run_ids(indptr, length, op)
+    if src.is_cpu:
+        ids = RunIds.attempt(indptr, length, op)
         if ids is not None:
             return ids
     indptr = _integers(op, "indptr", indptr, src)
-    return (_portable.run_ids if torch.jit.is_tracing() else _RUN_IDS)(indptr, length, op)
+    return (along.run_ids if torch.jit.is_tracing() else _RUN_IDS)(indptr, length, op)
 
 
 def attempt_runs(op: str, src: Tensor, indptr: Tensor, is_mean: bool) -> Tensor | None:
     """The usual sum or mean of runs, whose kernels check it. Any other call gives None."""
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a whole statement)
-        if is_ordinary(src) and src.is_cpu and src.ndim > 0 and getattr(indptr, "ndim", 0) == 1:
-            ids = RunIds.attempt(dtypes.INTEGERS, indptr, src.shape[0], op)
-            if ids is not None:
-                size = indptr.numel() - 1
-                return AddAlong.attempt(dtypes.FLOATS, src, ids, 0, size, is_mean, True, op)
+        if is_ordinary(src) and src.is_cpu and src.is_floating_point() and src.ndim > 0:
+            ids = RunIds.attempt(indptr, src.shape[0], op)
+            if ids is not None and ids.ndim == 1:
+                return AddAlong.attempt(src, ids, 0, indptr.numel() - 1, is_mean, True, op)
     return None
 
 
@@ -103,7 +101,7 @@ def _integers(op: str, name: str, ids: Tensor, src: Tensor) -> Tensor:
 def _extent(op: str, index: Tensor) -> int:
     """Known before a primitive is traced, so that its derivatives share the symbol."""
     try:
-        return _portable.extent(index)
+        return along.extent(index)
     except RuntimeError as error:
         if type(error) is RuntimeError and (index.is_meta or is_in_func_transform()):
             message = f"{op}: dim_size must be given if index is batched by vmap, or on meta"
@@ -116,9 +114,9 @@ def _define(
     kinds: frozenset[torch.dtype],
     compute: Callable[..., Any],
     portable: Callable[..., Any],
-    attempt: Callable[..., Any] | None = None,
+    attempt: Callable[..., Any],
 ) -> Callable[..., Any]:
-    allowed, takes = kinds - dtypes.WIDE_UNSIGNED, portable is _portable.take
+    allowed, takes = kinds - dtypes.WIDE_UNSIGNED, portable is along.take
 
     def checked(op: str, src: Tensor, index: Tensor, dim: Any) -> Tensor:
         check_tensor(op, "src", src, kinds)
@@ -136,10 +134,8 @@ def _define(
     public = composite(schema, kernel)
 
     def call(*args: Any) -> Any:
-        if attempt is not None and not is_dynamo_compiling():
-            found = attempt(allowed, *args)
-            if found is not None:
-                return found
+        if (found := attempt(*args)) is not None:
+            return found
         src, index, dim, size, *rest = args
         op = rest[-1]
         index, dim = as_index(op, "index", index, src), as_size(op, "dim", dim)
@@ -161,35 +157,31 @@ def _product(src: Tensor, index: Tensor, dim: int, size: int, op: str) -> Tensor
     return out if out.ndim == len(shape) else out.view(shape)
 
 
-def _attempt_product(
-    allowed: frozenset[torch.dtype], src: Any, index: Any, dim: Any, size: Any, op: str
-) -> Tensor | None:
+def _attempt_product(src: Any, index: Any, dim: Any, size: Any, op: str) -> Tensor | None:
     if type(dim) is not int or not isinstance(src, Tensor) or dim not in (0, -src.ndim):
         return None
     # `Reduce` would drop a negative id. This sum checks the ids, and finds the size.
-    sums = AddAlong.attempt(dtypes.INTEGERS, index, index, 0, size, False, False, op)
-    if sums is None:
+    sums = AddAlong.attempt(index, index, 0, size, False, False, op)
+    if sums is None or src.dtype not in AddAlong.attempt_dtypes:
         return None
-    return Reduce.attempt(allowed, src, index, sums.shape[0], "prod", None)
+    return Reduce.attempt(src, index, sums.shape[0], "prod", None)
 
 
 _LINEAR = f"({ALONG}, bool is_mean, bool may_drop, str caller) -> Tensor"
-_ADD = _define(f"add_along{_LINEAR}", dtypes.NUMBERS, AddAlong.op, _portable.add, AddAlong.attempt)
-_TAKE = _define(
-    f"take_along{_LINEAR}", dtypes.NUMBERS, TakeAlong.op, _portable.take, TakeAlong.attempt
-)
+_ADD = _define(f"add_along{_LINEAR}", dtypes.NUMBERS, AddAlong.op, along.add, AddAlong.attempt)
+_TAKE = _define(f"take_along{_LINEAR}", dtypes.NUMBERS, TakeAlong.op, along.take, TakeAlong.attempt)
 _EXTREMUM = _define(
     f"extremum_along({ALONG}, bool largest, bool may_drop, str caller) -> (Tensor, Tensor)",
     dtypes.REALS,
     ExtremumAlong.op,
-    _portable.extremum,
+    along.extremum,
     ExtremumAlong.attempt,
 )
 _PRODUCT = _define(
     f"product_along({ALONG}, str caller) -> Tensor",
     dtypes.NUMBERS,
     _product,
-    _portable.product,
+    along.product,
     _attempt_product,
 )
 _RUN_IDS = composite("run_ids(Tensor indptr, SymInt? length, str caller) -> Tensor", RunIds.op)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops.scatter import _ops
 from torch_tfops.scatter._checks import as_index, checked_out_size, fitted
-from torch_tfops.segment._along._portable import checked_slots, widened
+from torch_tfops.segment._internal import checked_slots, widened
 
 
 def total(

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch_tfops.scatter import _ops, _reductions
 from torch_tfops.scatter._checks import are_equal, as_index, checked_out_size, last_dim
 from torch_tfops.scatter._reductions import written
-from torch_tfops.segment._along._portable import aligned
+from torch_tfops.segment._internal import aligned
 
 __all__ = [
     "gather_csr",

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torch_tfops.segment._along._portable import aligned
+from torch_tfops.segment._internal import aligned
 
 __all__ = ["broadcast"]
 

@@ -11,7 +11,7 @@ from torch_tfops._core.arguments import INT64_MAX
 from torch_tfops._core.checks import check_beside, check_tensor
 from torch_tfops._torch.tracing import assert_on_sizes
 
-_PLAIN_NUMBERS = (int, float, complex)
+_PYTHON_NUMBERS = (int, float, complex)
 
 DTYPES = {
     **dict.fromkeys(["sum", "mean", "prod"], dtypes.NUMBERS),
@@ -105,7 +105,7 @@ def fill_for(op: str, data: Tensor, empty_value: Any) -> Tensor:
         lowest, highest = dtypes.LIMITS[dtype]
         for fits in empty_value >= lowest, empty_value <= min(highest, INT64_MAX):
             assert_on_sizes(fits, lambda: f"{op}: empty_value must fit in {dtype}")
-    elif isinstance(empty_value, _PLAIN_NUMBERS) or dtype in dtypes.INTEGERS:
+    elif isinstance(empty_value, _PYTHON_NUMBERS) or dtype in dtypes.INTEGERS:
         if not _fits(empty_value, dtype.to_real()):
             raise ValueError(f"{op}: empty_value must fit in {dtype}, got {empty_value}")
         empty_value = int(empty_value) if dtype in dtypes.INTEGERS else float(empty_value)

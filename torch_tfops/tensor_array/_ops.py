@@ -14,7 +14,7 @@ from torch_tfops._core import dtypes
 from torch_tfops._core.composite import composite
 from torch_tfops._torch.tracing import holds
 from torch_tfops.segment import unsorted_segment_sum
-from torch_tfops.segment._ids._portable import find_ends
+from torch_tfops.segment._internal import find_ends
 from torch_tfops.tensor_array._primitives import CheckedIndices, CheckedLengths, Range
 
 _WRITE_OPTIONS = "bool dynamic_size=False, bool accumulate=False"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core.primitive import NoDerivative
-from torch_tfops._core.rules import batch_first
+from torch_tfops._core.rules import all_batch_first
 from torch_tfops._dtensor.rules import replicated
 from torch_tfops._torch.tracing import assert_on_device
 from torch_tfops.tensor_array import _lowered
@@ -47,7 +47,7 @@ def _as_int64(tensor: Tensor) -> Tensor:
     return tensor.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
 
 
-def _like_int64(tensor: Tensor, *_: Any) -> Tensor:
+def _like_int64(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.shape, dtype=torch.int64)
 
 
@@ -88,13 +88,8 @@ class CheckedIndices(_InPython):
         return indices
 
     @staticmethod
-    def vmap(
-        info: Any, in_dims: tuple[Any, ...], indices: Tensor, sizes: Tensor | None, *args: Any
-    ) -> tuple[Tensor, int]:
-        indices = batch_first(indices, in_dims[0], info.batch_size)
-        if sizes is not None:
-            sizes = batch_first(sizes, in_dims[1], info.batch_size)
-        return CheckedIndices.op(indices, sizes, *args), 0
+    def vmap(info: Any, dims: Any, *args: Any) -> tuple[Tensor, int]:
+        return CheckedIndices.op(*all_batch_first(args, dims, info.batch_size)), 0
 
 
 class CheckedLengths(_InPython):
@@ -114,8 +109,8 @@ class CheckedLengths(_InPython):
         return _as_int64(lengths)
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], lengths: Tensor, *args: Any) -> tuple[Any, int]:
-        return CheckedLengths.op(lengths.movedim(in_dims[0], 0), *args), 0
+    def vmap(info: Any, dims: Any, lengths: Tensor, *args: Any) -> tuple[Any, int]:
+        return CheckedLengths.op(lengths.movedim(dims.lengths, 0), *args), 0
 
 
 class Range(_InPython):
@@ -138,10 +133,10 @@ class Range(_InPython):
         return torch.arange(count, device=counts.device)
 
     @staticmethod
-    def fake(counts: Tensor, limit: int | None, largest: bool, op: str) -> Tensor:
+    def fake(counts: Tensor) -> Tensor:
         context = torch.library.get_ctx()
         return counts.new_empty(context.new_dynamic_size(), dtype=torch.int64)
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, None]:
+    def vmap(info: Any, dims: Any, *args: Any) -> tuple[Tensor, None]:
         return Range.op(*args), None

@@ -23,8 +23,6 @@ class UnsortedBindings {
     library.impl("_segment_reduce_vjp", TORCH_BOX(&reduce_vjp));
     library.impl("_segment_winners", TORCH_BOX(&winners));
     library.impl("_segment_logsumexp", TORCH_BOX(&logsumexp));
-    library.impl("_segment_softmax", TORCH_BOX(&softmax));
-    library.impl("_segment_softmax_vjp", TORCH_BOX(&softmax_vjp));
   }
 
  private:
@@ -78,22 +76,6 @@ class UnsortedBindings {
     const SegmentCall call =
         describe_rows("unsorted_segment_logsumexp", Reduction::kMax, data, ids, num_segments);
     return run<Device>(Device::logsumexp, call, {{&SegmentCall::values, data}}, num_segments,
-                       call.dtype);
-  }
-
-  static Tensor softmax(Tensor data, Tensor ids, int64_t num_segments) {
-    const SegmentCall call =
-        describe_rows("unsorted_segment_softmax", Reduction::kMax, data, ids, num_segments);
-    return run<Device>(or_zeros<Device::softmax>, call, {{&SegmentCall::values, data}},
-                       call.ids.rows, call.dtype);
-  }
-
-  static Tensor softmax_vjp(Tensor grad, Tensor softmax, Tensor ids, int64_t num_segments) {
-    const SegmentCall call =
-        describe_rows("unsorted_segment_softmax", Reduction::kSum, softmax, ids, num_segments);
-    check_like(call.op, "grad", grad, softmax.sizes(), "softmax", softmax);
-    return run<Device>(or_zeros<Device::softmax_vjp>, call,
-                       {{&SegmentCall::values, grad}, {&SegmentCall::data, softmax}}, call.ids.rows,
                        call.dtype);
   }
 

@@ -23,7 +23,7 @@ class GatherBindings {
                               std::optional<int64_t> num_segments, Text reduction,
                               bool /* sparse_gradient */, Text op) {
     const Tensor ends = Device::sorted_ends(ids, num_segments, op);
-    return gather_reduce(values, {}, ends.numel(), indices, ids, {}, ends, {}, {}, {}, {},
+    return gather_reduce(values, {}, ends.numel(), indices, ids, {}, ends, {}, {}, {}, {}, {}, {},
                          reduction, {}, op);
   }
 
@@ -31,16 +31,19 @@ class GatherBindings {
                               Tensor indices, Tensor ids, std::optional<Tensor> order,
                               std::optional<Tensor> ends, Text reduction, Text op) {
     return gather_reduce(values, weights, num_segments, indices, ids, order, ends, {}, {}, {}, {},
-                         reduction, {}, op);
+                         {}, {}, reduction, {}, op);
   }
 
  protected:
   using Optional = std::optional<Tensor>;
 
+  // Only the derivatives use the grouping of the indices, `back_order` and `back_ends`.
   static Tensor gather_reduce(Tensor values, Optional weights, int64_t num_segments,
                               Optional indices, Tensor ids, Optional order, Optional ends,
                               Optional by_index, Optional index_weights, Optional by_id,
-                              Optional id_weights, Text reduction, Optional empty_value, Text op) {
+                              Optional id_weights, Optional /* back_order */,
+                              Optional /* back_ends */, Text reduction, Optional empty_value,
+                              Text op) {
     SegmentCall call = describe(op.c_str(), parse_reduction(reduction), "data", values, ids);
     set_num_segments(call, num_segments);
     set_empty_value(call, empty_value, values);
@@ -71,7 +74,8 @@ class GatherBindings {
 
   static Tensor gather_dot(Tensor left, Tensor right, int64_t heads, Tensor indices, Tensor ids,
                            Optional order, Optional /* ends */, Optional by_index,
-                           Optional index_weights, Optional by_id, Optional id_weights, Text op) {
+                           Optional index_weights, Optional by_id, Optional id_weights,
+                           Optional /* back_order */, Optional /* back_ends */, Text op) {
     SegmentCall call = describe(op.c_str(), Reduction::kSum, "data", left, ids);
     set_num_segments(call, right.dim() > 0 ? right.size(0) : 0);
     check_like(call.op, "grad", right, with_rows(left, call.ids.num_segments), "data", left);

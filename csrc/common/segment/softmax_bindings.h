@@ -1,4 +1,4 @@
-// Softmax over ids that come with a grouping, as torch sees it, for any device.
+// Softmax over ids that may come with a grouping, as torch sees it, for any device.
 #pragma once
 
 #include "common/segment/gather_bindings.h"
@@ -6,12 +6,12 @@
 namespace tfops::segment {
 
 template <class Device>
-class GroupedSoftmaxBindings : GatherBindings<Device> {
+class SoftmaxBindings : GatherBindings<Device> {
  public:
   template <class Library>
   static void add_to(Library& library) {
-    library.impl("_segment_grouped_softmax", TORCH_BOX(&softmax));
-    library.impl("_segment_grouped_softmax_vjp", TORCH_BOX(&softmax_vjp));
+    library.impl("_segment_softmax", TORCH_BOX(&softmax));
+    library.impl("_segment_softmax_vjp", TORCH_BOX(&softmax_vjp));
   }
 
  private:
@@ -40,7 +40,8 @@ class GroupedSoftmaxBindings : GatherBindings<Device> {
 
   static SegmentCall describe_grouped(const Tensor& data, const Tensor& ids, int64_t count,
                                       Optional& order, Optional& ends) {
-    SegmentCall call = describe("segment_softmax", Reduction::kSum, "data", data, ids);
+    SegmentCall call = describe(ends ? "segment_softmax" : "unsorted_segment_softmax",
+                                Reduction::kSum, "data", data, ids);
     if (call.dtype != ScalarType::Float && call.dtype != ScalarType::Double) {
       fail(call.op, ": this kernel takes float32 or float64, got ", dtype_name(call.dtype));
     }

@@ -122,7 +122,7 @@ std::tuple<Tensor, Tensor> group(Tensor ids, int64_t count, Text op) {
 STABLE_TORCH_LIBRARY_IMPL(tfops, CPU, library) {
   segment::UnsortedBindings<Cpu>::add_to(library);
   segment::GatherBindings<Cpu>::add_to(library);
-  segment::GroupedSoftmaxBindings<Cpu>::add_to(library);
+  segment::SoftmaxBindings<Cpu>::add_to(library);
   FormulaBindings<Cpu>::add_to(library);
   library.impl("_segment_sorted_ends", TORCH_BOX(&sorted_ends));
   library.impl("_segment_sorted_lookup", TORCH_BOX(&segment::GatherBindings<Cpu>::sorted_lookup));

@@ -29,7 +29,7 @@ struct Cuda {
 STABLE_TORCH_LIBRARY_IMPL(tfops, CUDA, library) {
   segment::UnsortedBindings<Cuda>::add_to(library);
   segment::GatherBindings<Cuda>::add_to(library);
-  segment::GroupedSoftmaxBindings<Cuda>::add_to(library);
+  segment::SoftmaxBindings<Cuda>::add_to(library);
   library.impl("_segment_sorted_ends", TORCH_BOX(&sorted_ends));
   library.impl("_segment_group", TORCH_BOX(&group));
   library.impl("_segment_sorted_lookup", TORCH_BOX(&segment::GatherBindings<Cuda>::sorted_lookup));

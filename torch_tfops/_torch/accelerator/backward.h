@@ -56,6 +56,7 @@ inline variable_list call_vjp(const Primitive& primitive, const Stack& saved, Fl
                               const variable_list& grads) {
   pybind11::gil_scoped_acquire gil;
   static PyObject* const kVjp = PyUnicode_InternFromString("vjp");
+  static PyObject* const kArguments = PyUnicode_InternFromString("Arguments");  // a named tuple
   const auto rules = reinterpret_cast<PyTypeObject*>(primitive.rules);
   THPObjectPtr self = owned(rules->tp_new(rules, owned(PyTuple_New(0)), nullptr));
   for (size_t index = 0; index < saved.size(); ++index) {
@@ -67,8 +68,11 @@ inline variable_list call_vjp(const Primitive& primitive, const Stack& saved, Fl
   }
   THPObjectPtr arguments = tuple_of(1 + grads.size(), [&](size_t index) {
     if (index > 0) return to_python(grads[index - 1]);
-    return tuple_of(primitive.parameters.size(),
-                    [&](size_t argument) { return to_python(bool(needs >> argument & 1)); });
+    const auto flag = [&](size_t argument) { return to_python(bool(needs >> argument & 1)); };
+    THPObjectPtr type = owned(PyObject_GetAttr(primitive.rules, kArguments));
+    THPObjectPtr flags =
+        tuple_of(1, [&](size_t) { return tuple_of(primitive.parameters.size(), flag); });
+    return owned(PyTuple_Type.tp_new(reinterpret_cast<PyTypeObject*>(type.get()), flags, nullptr));
   });
   return tensors_from(
       owned(PyObject_Call(owned(PyObject_GetAttr(self, kVjp)), arguments, nullptr)));

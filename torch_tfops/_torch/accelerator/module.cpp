@@ -34,20 +34,9 @@ void run(const Primitive& primitive, Stack& stack, Objects objects) {
   }
 }
 
-// If `may_decline`, an error of the kernel's gives None.
-PyObject* call_plain(const Primitive& primitive, Stack& stack, Objects objects, bool may_decline) {
+PyObject* call_plain(const Primitive& primitive, Stack& stack, Objects objects) {
   const Stack arguments = records(primitive, stack) ? stack : Stack();
-  try {
-    run(primitive, stack, objects);
-  } catch (python_error& error) {
-    error.restore();
-    if (!may_decline || !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
-    PyErr_Clear();
-    Py_RETURN_NONE;
-  } catch (const std::exception&) {
-    if (!may_decline) throw;
-    Py_RETURN_NONE;
-  }
+  run(primitive, stack, objects);
   if (!arguments.empty()) record(primitive, arguments, stack);
   if (stack.size() == 1) return to_python(stack[0]).release();
   return tuple_of(stack.size(), [&](size_t index) { return to_python(stack[index]); }).release();
@@ -62,7 +51,7 @@ PyObject* call(PyObject* self, PyObject* const* first, Py_ssize_t count) {
     return PyObject_Vectorcall(primitive.in_python, first, count, nullptr);
   }
   try {
-    return call_plain(primitive, stack, objects, false);
+    return call_plain(primitive, stack, objects);
   } catch (const std::invalid_argument& error) {  // as `torch.ops` raises these two
     return PyErr_Format(PyExc_ValueError, "%s", error.what());
   } catch (const std::out_of_range& error) {
@@ -84,7 +73,12 @@ PyObject* attempt(PyObject* self, PyObject* const* first, Py_ssize_t count) {
   }
   THPDtype* dtype = torch::getTHPDtype(stack[0].toTensor().scalar_type());
   if (PySet_Contains(first[0], reinterpret_cast<PyObject*>(dtype)) != 1) Py_RETURN_NONE;
-  return call_plain(primitive, stack, objects, true);
+  try {
+    return call_plain(primitive, stack, objects);
+  } catch (const std::invalid_argument&) {  // a refused argument, which the public op then names
+  } catch (const std::out_of_range&) {
+  }
+  Py_RETURN_NONE;
   END_HANDLE_TH_ERRORS
 }
 

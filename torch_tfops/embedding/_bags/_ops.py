@@ -12,16 +12,22 @@ from torch_tfops._core.composite import composite
 from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops._torch.tracing import is_static, may_be_differentiated
 from torch_tfops.embedding._lookup import as_factors, integers, is_making_a_program, look_up
-from torch_tfops.embedding._primitives import Bags, CheckedRange, DivideDerivative
-from torch_tfops.segment import _checks
-from torch_tfops.segment._along._primitives import TakeAlong
-from torch_tfops.segment._edges._attempts import attempt_edges
-from torch_tfops.segment._edges._gathering import reduce_edges
-from torch_tfops.segment._edges._ops import GROUPED
-from torch_tfops.segment._edges._primitives import Gather
-from torch_tfops.segment._edges._sparse_primitives import Distinct, SparseLookup
-from torch_tfops.segment._edges._terms import Edges
-from torch_tfops.segment._rows._primitives import Add, Spread
+from torch_tfops.embedding._primitives import Bags, DivideDerivative
+from torch_tfops.segment._internal import (
+    GROUPED,
+    Add,
+    CheckedIndices,
+    Distinct,
+    Edges,
+    Gather,
+    SparseLookup,
+    Spread,
+    TakeAlong,
+    attempt_edges,
+    integer_vector,
+    is_prefix,
+    reduce_edges,
+)
 
 OP = "embedding_bag"
 
@@ -43,13 +49,13 @@ def attempt(
         if input.ndim != 2 or offsets is not None or type(has_last) is not bool:
             return None
         input, offsets, has_last = input.flatten(), _offsets_of_rows(input), False
-    if (bags := Bags.attempt(dtypes.INTEGERS, input, offsets, has_last, padding, OP)) is None:
+    if (bags := Bags.attempt(input, offsets, has_last, padding, OP)) is None:
         return None
     ids, order, ends = bags
     edges = input, ids, None if padding is None else order, ends
     weights = None if weights is None else weights.reshape(-1, 1)
     if sparse and table.requires_grad:
-        return SparseLookup.attempt(dtypes.FLOATS, table, weights, ends.numel(), *edges, mode, OP)
+        return SparseLookup.attempt(table, weights, ends.numel(), *edges, mode, OP)
     return attempt_edges(OP, table, weights, edges, mode)
 
 
@@ -131,13 +137,13 @@ def _checked_indices(input: Tensor, table: Tensor) -> Tensor:
     input = integers(OP, "input", input, "weight", table)
     if input.ndim not in (1, 2):
         raise ValueError(f"{OP}: input must be 1-D or 2-D, got shape {list(input.shape)}")
-    return CheckedRange.op(input.flatten(), table.shape[0], "input", "weight", OP)
+    return CheckedIndices.op(input.flatten(), None, table.shape[0], OP, "input", "weight")
 
 
 def _checked_weights(weights: Tensor | None, input: Tensor, table: Tensor) -> Tensor | None:
     if weights is None:
         return None
-    if weights.ndim != input.ndim or not _checks.is_prefix(OP, weights.shape, input.shape):
+    if weights.ndim != input.ndim or not is_prefix(OP, weights.shape, input.shape):
         raise ValueError(
             f"{OP}: per_sample_weights must have input's shape, {list(input.shape)}, "
             f"got {list(weights.shape)}"
@@ -165,7 +171,7 @@ def _checked_offsets(
     offsets = integers(OP, "offsets", offsets, "weight", table)
     if has_last and offsets.shape == (0,):
         raise ValueError(f"{OP}: offsets must start at 0, but has no elements")
-    return _checks.integer_vector(OP, "offsets", offsets, table)
+    return integer_vector(OP, "offsets", offsets, table)
 
 
 def _renormalized_rows(

@@ -18,7 +18,7 @@ from torch_tfops._core.arguments import (
     as_text,
 )
 from torch_tfops.embedding._entries import entries_of
-from torch_tfops.embedding._sparse._ops import LOOKUP_ENTRIES, PLAIN, SAFE, Names
+from torch_tfops.embedding._sparse._ops import BASIC, LOOKUP_ENTRIES, SAFE, Names
 
 
 def embedding_lookup_sparse(
@@ -55,7 +55,7 @@ def embedding_lookup_sparse(
         tensor([[50.5000],
                 [10.0000]])
     """
-    return _look_up(PLAIN, params, sp_ids, sp_weights, combiner, max_norm, None, sparse_gradient)
+    return _look_up(BASIC, params, sp_ids, sp_weights, combiner, max_norm, None, sparse_gradient)
 
 
 def safe_embedding_lookup_sparse(

@@ -12,14 +12,19 @@ from torch_tfops._core.composite import composite
 from torch_tfops._core.traceable import size_from
 from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops.embedding._lookup import as_factors, integers, look_up
-from torch_tfops.embedding._primitives import Bags, CheckedRange
-from torch_tfops.segment import _checks
-from torch_tfops.segment._edges._gathering import weighted_form, zero_void
-from torch_tfops.segment._edges._primitives import Gather
-from torch_tfops.segment._edges._sparse_primitives import Distinct
-from torch_tfops.segment._edges._terms import Edges
-from torch_tfops.segment._rows._primitives import Add
-from torch_tfops.segment._rows._products import per_row
+from torch_tfops.embedding._primitives import Bags
+from torch_tfops.segment._internal import (
+    Add,
+    CheckedIndices,
+    Distinct,
+    Edges,
+    Gather,
+    check_length,
+    integer_vector,
+    per_row,
+    weighted_form,
+    zero_void,
+)
 
 
 class Names(NamedTuple):
@@ -29,7 +34,7 @@ class Names(NamedTuple):
     weights: str
 
 
-PLAIN = Names("embedding_lookup_sparse", "params", "sp_ids", "sp_weights")
+BASIC = Names("embedding_lookup_sparse", "params", "sp_ids", "sp_weights")
 SAFE = Names("safe_embedding_lookup_sparse", "embedding_weights", "sparse_ids", "sparse_weights")
 _REDUCTIONS = {"sum": "sum", "mean": "mean", "sqrtn": "sqrt_n"}
 
@@ -46,19 +51,17 @@ def _lookup_entries(
     default_id: int | None,
     sparse_gradient: bool,
 ) -> Tensor:
-    names = SAFE if is_safe else PLAIN
+    names = SAFE if is_safe else BASIC
     op = names.op
     if (reduction := _REDUCTIONS.get(combiner.lower())) is None:
         raise ValueError(f"{op}: combiner must be sum, mean or sqrtn, got {combiner!r}")
     only_adds = reduction == "sum" and weights is None and max_norm is None
     rows = _count_rows(names, shards, dtypes.REALS if only_adds else dtypes.FLOATS)
     table = shards[0]
-    ids = _checks.integer_vector(
-        op, names.ids, integers(op, names.ids, ids, names.params, table), table
-    )
+    ids = integer_vector(op, names.ids, integers(op, names.ids, ids, names.params, table), table)
     if weights is not None:
         weights = as_factors(op, names.weights, weights, names.params, table)
-        _checks.check_length(op, names.weights, weights, ids, names.ids)
+        check_length(op, names.weights, weights, ids, names.ids)
 
     bag_shape = shape[:-1] if is_safe else shape[:1]
     bags = _bags_of(names, ids, places, shape, len(bag_shape))
@@ -70,7 +73,7 @@ def _lookup_entries(
         if weights is not None and reduction != "sum":
             is_pruned = is_pruned | ~(weights[:, 0] > 0)
         ids, bags = ids.masked_fill(is_pruned, 0), bags.masked_fill(is_pruned, -1)
-    ids = CheckedRange.op(ids, rows, names.ids, names.params, op)
+    ids = CheckedIndices.op(ids, None, rows, op, names.ids, names.params)
     if default_id is not None:
         if not 0 <= default_id < rows:
             raise IndexError(
@@ -117,7 +120,9 @@ def _bags_of(names: Names, ids: Tensor, places: Tensor, shape: list[int], rank: 
         return rows // math.prod(shape[rank:-1]) if rank < len(shape) - 1 else rows
     bags = ids.new_zeros(ids.shape, dtype=torch.int64) if rank == 0 else None
     for dim in range(rank):
-        found = CheckedRange.op(places[dim], shape[dim], f"row {dim} of {name}", names.ids, op)
+        found = CheckedIndices.op(
+            places[dim], None, shape[dim], op, f"row {dim} of {name}", names.ids
+        )
         bags = found if bags is None else bags * shape[dim] + found
     assert bags is not None
     return bags

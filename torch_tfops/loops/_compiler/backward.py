@@ -129,7 +129,7 @@ class _Builder:
         for node in list(self.graph.nodes):
             if node in idle or node.op == "output" or idle.isdisjoint(node.all_input_nodes):
                 continue
-            if sparse.is_plain_sum(node):
+            if sparse.is_simple_sum(node):
                 [kept] = [part for part in node.all_input_nodes if part not in idle]
                 if are_equal(value(kept).stride(), value(node).stride()):
                     node.replace_all_uses_with(kept)

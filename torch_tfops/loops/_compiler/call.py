@@ -69,12 +69,12 @@ class Loop(NamedTuple):
 
     def empty_results(self, rows: Sequence[Tensor], count: Callable[[], Any]) -> tuple[Tensor, ...]:
         """Uninitialised results. `count()` supplies each length that only a running loop knows."""
-        plain = len(rows) - self.joined
-        steps = count() if self.steps is None and plain else self.steps
+        stacked = len(rows) - self.joined
+        steps = count() if self.steps is None and stacked else self.steps
         return (
             *(empty(x, x.shape) for x in self.state),
-            *(empty(row, (steps, *row.shape)) for row in rows[:plain]),
-            *(empty(row, (count(), *row.shape[1:])) for row in rows[plain:]),
+            *(empty(row, (steps, *row.shape)) for row in rows[:stacked]),
+            *(empty(row, (count(), *row.shape[1:])) for row in rows[stacked:]),
         )
 
 

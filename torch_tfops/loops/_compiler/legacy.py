@@ -14,7 +14,7 @@ from torch_tfops._torch.autograd import Derivatives
 from torch_tfops.loops._compiler import for_inductor
 
 _OP = define("loop_entry(Tensor x, bool require_grad) -> Tensor")
-_RULES = SimpleNamespace(vjp=lambda needs, grad: (grad,), jvp=lambda tangent, _: tangent)
+_RULES = SimpleNamespace(Arguments=lambda *_: None, vjp=lambda _, x: (x,), _jvp=lambda x, _: x)
 _IDENTITY = Derivatives(_OP, lambda *_: {}, lambda: _RULES)
 
 

@@ -35,7 +35,7 @@ _OPERATORS = {
     for name, method in _METHODS.items()
     for spelling in (method, f"__i{name}__", f"i{name}")
 }
-_PLAIN_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+_NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
 def as_variable(tensor: Tensor) -> Tensor:
@@ -49,10 +49,10 @@ def as_variable(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def as_plain(tensor: Any) -> Tensor:
+def as_base(tensor: Any) -> Tensor:
     """Undoes `as_variable`, for a loop's results."""
     if not is_dynamo_compiling() and isinstance(tensor, _Rebinding):
-        tensor.__class__ = tensor._plain_class
+        tensor.__class__ = tensor._base_class
     return tensor
 
 
@@ -68,14 +68,14 @@ def kind_of(dtype: torch.dtype) -> tuple[bool, bool, bool]:
 
 
 class _Rebinding:
-    """A body may keep a variable, so it prints, copies and pickles as the plain tensor."""
+    """A body may keep a variable, so it prints, copies and pickles as its base class."""
 
     __slots__ = ()
-    _plain_class: Any
+    _base_class: Any
 
-    def _as_plain_class(self: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    def _as_base_class(self: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         try:
-            return getattr(as_plain(self), method)(*args, **kwargs)
+            return getattr(as_base(self), method)(*args, **kwargs)
         finally:
             as_variable(self)
 
@@ -88,27 +88,27 @@ def _augmented_method(name: str) -> Callable[[Tensor, Any], Tensor]:
 for _name in (f"__i{name}__" for name in _METHODS):
     setattr(_Rebinding, _name, _augmented_method(_name))
 for _name in "__repr__", "__format__", "__deepcopy__", "__reduce_ex__":
-    setattr(_Rebinding, _name, functools.partialmethod(_Rebinding._as_plain_class, _name))
+    setattr(_Rebinding, _name, functools.partialmethod(_Rebinding._as_base_class, _name))
 
 
 class LoopVariable(_Rebinding, Tensor):
-    _plain_class = Tensor
-    __torch_function__ = _PLAIN_TORCH_FUNCTION  # so ops cost no more, and return plain tensors
+    _base_class = Tensor
+    __torch_function__ = _NO_TORCH_FUNCTION  # so ops cost no more, and return base tensors
 
 
 @functools.cache
-def _variable_class(plain: Any) -> Any:
-    """For a subclass such as DTensor. Its handlers are bound to it, so its results stay plain."""
-    if issubclass(plain, (_Rebinding, lazy.FunctionalTensor)):  # torch checks the latter's type
-        return plain
-    members = {"_plain_class": plain, "__slots__": ()}
-    if (handler := plain.__torch_function__) is not _PLAIN_TORCH_FUNCTION:
+def _variable_class(base: Any) -> Any:
+    """For a subclass such as DTensor. Its handlers stay bound to it, and so do its results."""
+    if issubclass(base, (_Rebinding, lazy.FunctionalTensor)):  # torch checks the latter's type
+        return base
+    members = {"_base_class": base, "__slots__": ()}
+    if (handler := base.__torch_function__) is not _NO_TORCH_FUNCTION:
 
-        def as_plain_class(cls: Any, func: Any, types: Any, *args: Any) -> Any:
-            return handler(func, tuple(getattr(x, "_plain_class", x) for x in types), *args)
+        def as_base_class(cls: Any, func: Any, types: Any, *args: Any) -> Any:
+            return handler(func, tuple(getattr(x, "_base_class", x) for x in types), *args)
 
-        members["__torch_function__"] = classmethod(as_plain_class)
-    return type(plain.__name__, (_Rebinding, plain), members)
+        members["__torch_function__"] = classmethod(as_base_class)
+    return type(base.__name__, (_Rebinding, base), members)
 
 
 treat_as_ordinary(LoopVariable)

@@ -76,10 +76,10 @@ def _stacks(loop: Loop, emitted: list[Any]) -> list[Tensor]:
         rows = loop.fake_rows() if emits else ()
         return list(loop._replace(state=()).empty_results(rows, int))
     columns = list(zip(*emitted, strict=True))
-    plain, order = len(columns) - loop.joined, -1 if loop.reverse else 1
+    stacked, order = len(columns) - loop.joined, -1 if loop.reverse else 1
     with torch._C._DisableAutocast():
-        stacks = [torch.stack(column[::order]) for column in columns[:plain]]
-        return [x.contiguous() for x in (*stacks, *map(torch.cat, columns[plain:]))]
+        stacks = [torch.stack(column[::order]) for column in columns[:stacked]]
+        return [x.contiguous() for x in (*stacks, *map(torch.cat, columns[stacked:]))]
 
 
 def _copy(tensor: Tensor) -> Tensor:

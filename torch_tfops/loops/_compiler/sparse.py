@@ -18,7 +18,7 @@ from torch_tfops.loops._compiler.call import loop_at
 aten = torch.ops.aten
 
 
-def is_plain_sum(node: Node) -> bool:
+def is_simple_sum(node: Node) -> bool:
     """Whether the node adds two tensors, with no broadcasting, promotion or `alpha`."""
     if not is_call(node, aten.add.Tensor) or node.kwargs:
         return False
@@ -32,7 +32,7 @@ def is_plain_sum(node: Node) -> bool:
 def add_rows_to_totals(graph: Graph, forward: Collection[Node]) -> None:
     """Leaves the `forward` nodes as they are, since only their results are on the tape."""
     for node in list(graph.nodes):
-        if node in forward or not is_plain_sum(node) or not graphs.is_dense(node):
+        if node in forward or not is_simple_sum(node) or not graphs.is_dense(node):
             continue
         for total, part in node.args, node.args[::-1]:
             if graphs.is_dense(total) and _is_sparse(part, total, forward):

@@ -38,15 +38,15 @@ class Stacks:
     """
 
     def __init__(self, loop: Loop, samples: Sequence[Tensor], kept: list[int]) -> None:
-        self.samples, self.steps, self.plain = samples, loop.steps, len(samples) - loop.joined
-        stacked = {place: samples[place] for place in kept if place < self.plain}
+        self.samples, self.steps, self.stacked = samples, loop.steps, len(samples) - loop.joined
+        stacked = {place: samples[place] for place in kept if place < self.stacked}
         self.grows = loop.steps is None and bool(stacked)
         self.rows = _rows_in_a_block(stacked.values()) if self.grows else loop.steps
         zero = functools.partial(torch.zeros, (), dtype=torch.int64, device="cpu")
         self.start: dict[str, Any] = {
             "blocks": {place: empty(x, (self.rows, *x.shape)) for place, x in stacked.items()},
             "ticket": [zero()] if self.grows else [],
-            "pieces": {place: [zero(), zero()] for place in kept if place >= self.plain},
+            "pieces": {place: [zero(), zero()] for place in kept if place >= self.stacked},
         }
         self.shelf = tape.OPEN(zero()) if self.grows or self.start["pieces"] else None
 
@@ -66,7 +66,7 @@ class Stacks:
         return {"blocks": blocks, "ticket": ticket, "pieces": pieces}
 
     def finish(self, end: Any) -> list[Tensor]:
-        steps = _as_size(*end["step"]) if self.steps is None and self.plain else self.steps
+        steps = _as_size(*end["step"]) if self.steps is None and self.stacked else self.steps
         found = dict(end["blocks"])
         for ticket in end["ticket"]:
             for column, (place, block) in enumerate(end["blocks"].items()):
@@ -77,8 +77,8 @@ class Stacks:
                 rest = empty(sample, (0, *sample.shape[1:]))
                 found[place] = tape.JOIN(self.shelf, ticket, rest, 0, _as_size(length))
             elif place not in found:  # nothing uses it
-                is_plain = place < self.plain
-                shape = (steps, *sample.shape) if is_plain else (0, *sample.shape[1:])
+                is_stacked = place < self.stacked
+                shape = (steps, *sample.shape) if is_stacked else (0, *sample.shape[1:])
                 found[place] = empty(sample, shape)
         return [found[place] for place in range(len(self.samples))]
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch_tfops.scatter import _ops
 from torch_tfops.scatter._checks import check_floats
 from torch_tfops.scatter._reductions import counts, size_for, written
-from torch_tfops.segment._along._portable import widened
+from torch_tfops.segment._internal import widened
 
 __all__ = ["scatter_std"]
 

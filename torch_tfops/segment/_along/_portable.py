@@ -1,4 +1,4 @@
-"""The primitives along a dimension in plain torch ops, written so that TorchScript compiles them.
+"""The primitives along a dimension in torch's own ops, written so that TorchScript compiles them.
 
 No branch depends on a size, so a trace holds at other sizes. There a size may be a 0-d tensor.
 A dropped element goes to a spare segment at the end. A bad id goes past the end, which every

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tfops._core import native
+from torch_tfops._core import dtypes, native
 from torch_tfops._core.checks import check_one_device
 from torch_tfops._core.composite import LIBRARY
 from torch_tfops._core.primitive import Grads, Linear, Needs, NoDerivative, Primitive, Transpose
@@ -29,26 +29,38 @@ _SAME_CALL = (..., "index", "dim", "dim_size", "is_mean", "may_drop", "caller")
 
 
 class _Along(Primitive, is_base=True):
+    attempt_dtypes = dtypes.NUMBERS - dtypes.WIDE_UNSIGNED
+
     @staticmethod
-    def fake(src: Tensor, index: Tensor, dim: int, size: int | None, *rest: Any) -> Any:
+    def fake(src: Tensor, index: Tensor, dim: int, size: int | None, *, caller: str) -> Any:
         check_one_device(src, index)
         shape = list(src.shape)
-        shape[dim] = size_from_data(rest[-1], "dim_size must be given") if size is None else size
+        shape[dim] = size_from_data(caller, "dim_size must be given") if size is None else size
         return src.new_empty(shape)
 
     @classmethod
-    def vmap(cls, info: Any, in_dims: Any, src: Tensor, index: Tensor, dim: int, *rest: Any) -> Any:
-        if rest[0] is None and in_dims[1] is not None:
-            raise ValueError(f"{rest[-1]}: vmap over index needs dim_size")
-        src = batch_first(src, in_dims[0], info.batch_size)
+    def vmap(
+        cls,
+        info: Any,
+        dims: Any,
+        src: Tensor,
+        index: Tensor,
+        dim: int,
+        *rest: Any,
+        dim_size: Any,
+        caller: str,
+    ) -> Any:
+        if dim_size is None and dims.index is not None:
+            raise ValueError(f"{caller}: vmap over index needs dim_size")
+        src = batch_first(src, dims.src, info.batch_size)
         dim = dim % (src.ndim - 1) + 1
-        index = batch_first(index, in_dims[1], 1)
+        index = batch_first(index, dims.index, 1)
         for _ in range(dim - 1 if index.ndim == 2 else 0):
             index = index.unsqueeze(1)
         return cls.op(src, index, dim, *rest), 0
 
     @classmethod
-    def sharding(cls, src: Tensor, index: Tensor, dim: int, *_: Any) -> Layout:
+    def sharding(cls, src: Tensor, index: Tensor, dim: int) -> Layout:
         names = [None if each == dim % src.ndim else each for each in range(src.ndim)]
         shared = zip(names, index.shape if index.ndim > 1 else (), strict=False)
         own = [None if size == 1 else name for name, size in shared]
@@ -71,8 +83,9 @@ class TakeAlong(_Along, Linear):
     portable = staticmethod(_portable.take)
 
     @staticmethod
-    def fake(src: Tensor, index: Tensor, dim: int, *_: Any) -> Tensor:
-        return _Along.fake(src, index, dim, index.shape[0 if index.ndim == 1 else dim % src.ndim])
+    def fake(src: Tensor, index: Tensor, dim: int, size: int | None, *, caller: str) -> Tensor:
+        size = index.shape[0 if index.ndim == 1 else dim % src.ndim]
+        return _Along.fake(src, index, dim, size, caller=caller)
 
 
 class ExtremumAlong(_Along):
@@ -86,21 +99,22 @@ class ExtremumAlong(_Along):
         "-> (Tensor best, Tensor winners)"
     )
     portable = staticmethod(_portable.extremum)
+    attempt_dtypes = dtypes.REALS - dtypes.WIDE_UNSIGNED
     src_shape: torch.Size
     winners: Tensor
     dim: int
     caller: str
 
     @staticmethod
-    def fake(*args: Any) -> tuple[Tensor, Tensor]:
-        best = _Along.fake(*args)
+    def fake(src: Tensor, index: Tensor, dim: int, size: int | None, *, caller: str) -> Any:
+        best = _Along.fake(src, index, dim, size, caller=caller)
         return best, torch.empty_like(best, dtype=torch.int64)
 
     def vjp(self, needs: Needs, grad: Tensor, _: Any) -> Grads:
         length = self.src_shape[self.dim]
         return (AddAlong.op(grad, self.winners, self.dim, length, False, True, self.caller),)
 
-    def jvp(self, tangent: Tensor, *_: None) -> tuple[Tensor, None]:
+    def jvp(self, tangent: Tensor) -> tuple[Tensor, None]:
         length = self.src_shape[self.dim]
         return TakeAlong.op(tangent, self.winners, self.dim, length, False, True, self.caller), None
 
@@ -114,6 +128,7 @@ class RunIds(NoDerivative):
     schema = "_segment_run_ids(Tensor indptr, SymInt? length, str caller) -> Tensor"
     portable = staticmethod(_portable.run_ids)
     sharding = staticmethod(replicated)
+    attempt_dtypes = dtypes.INTEGERS
 
     @staticmethod
     def fake(indptr: Tensor, length: int | None, op: str) -> Tensor:
@@ -121,10 +136,10 @@ class RunIds(NoDerivative):
         return indptr.new_empty((*indptr.shape[:-1], length), dtype=torch.int64)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, indptr: Tensor, length: int | None, op: str) -> Any:
+    def vmap(info: Any, dims: Any, indptr: Tensor, length: int | None, op: str) -> Any:
         if length is None:
             raise ValueError(f"{op}: vmap over indptr needs out, which gives the result's size")
-        return RunIds.op(indptr.movedim(in_dims[0], 0), length, op), 0
+        return RunIds.op(indptr.movedim(dims.indptr, 0), length, op), 0
 
 
 def as_rows(

@@ -3,40 +3,38 @@
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from torch_tfops._core import dtypes
 from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops.segment._edges._primitives import GatherReduce
 from torch_tfops.segment._ids._primitives import SortedEnds
 from torch_tfops.segment._rows._primitives import LINEAR
 
+_NONE = (None,) * 6  # for the gate, and for a grouping of the indices
+
 
 def attempt_sorted(
     op: str, data: Any, weights: Any, indices: Any, ids: Any, count: Any, reduction: str
 ) -> Tensor | None:
-    if reduction not in LINEAR or is_dynamo_compiling():
-        return None
-    if weights is not None and reduction != "sum":
-        return None
-    if (ends := SortedEnds.attempt(dtypes.INTEGERS, ids, count, op)) is None:
-        return None
-    return attempt_edges(op, data, weights, (indices, ids, None, ends), reduction)
+    ends = SortedEnds.attempt(ids, count, op) if _is_usual(weights, reduction) else None
+    edges = indices, ids, None, ends
+    return None if ends is None else attempt_edges(op, data, weights, edges, reduction)
 
 
-def attempt_edges(
-    op: str, data: Any, weights: Any, edges: tuple[Any, Any, Any, Tensor], reduction: str
-) -> Tensor | None:
-    if reduction not in LINEAR or is_dynamo_compiling():
+def attempt_edges(op: str, data: Any, weights: Any, edges: Any, reduction: str) -> Tensor | None:
+    """`edges` are those of `Edges`, with `ends`."""
+    if not _is_usual(weights, reduction):
         return None
     if weights is not None:
-        if not (is_ordinary(weights) and isinstance(data, Tensor) and data.ndim > 1):
+        has_columns = isinstance(data, Tensor) and data.ndim > 1
+        if not has_columns or edges[0] is None or weights.ndim not in (1, 2):
             return None
-        if reduction != "sum" or edges[0] is None or weights.ndim not in (1, 2):
+        weights = weights.unsqueeze(1) if weights.ndim == 1 else weights
+        if weights.shape[1] not in (1, data.shape[1]):  # the kernels take any divisor of a row
             return None
-        if weights.ndim == 1:
-            weights = weights.unsqueeze(1)
-        elif weights.shape[1] not in (1, data.shape[1]):  # the kernels take any divisor of a row
-            return None
-    rest = None, None, None, None, reduction, None, op
-    return GatherReduce.attempt(dtypes.FLOATS, data, weights, edges[3].numel(), *edges, *rest)
+    return GatherReduce.attempt(
+        data, weights, edges[-1].numel(), *edges, *_NONE, reduction, None, op
+    )
+
+
+def _is_usual(weights: Any, reduction: str) -> bool:
+    return reduction in LINEAR if weights is None else reduction == "sum" and is_ordinary(weights)

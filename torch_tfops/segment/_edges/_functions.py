@@ -1,9 +1,7 @@
 """The sorted and sparse functions. They only put their arguments in order for the ops."""
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from torch_tfops._core import dtypes
 from torch_tfops._core.arguments import Number, Size, TensorLike, as_indices
 from torch_tfops.segment._arguments import as_empty_value, as_weights, with_sorted_ids
 from torch_tfops.segment._edges import _ops
@@ -180,9 +178,8 @@ def _sorted(
     empty_value: Number | None = None,
 ) -> Tensor:
     op = f"segment_{reduction}"
-    if (
-        out := attempt_sorted(op, data, None, None, segment_ids, num_segments, reduction)
-    ) is not None:
+    out = attempt_sorted(op, data, None, None, segment_ids, num_segments, reduction)
+    if out is not None:
         return out
     options = {} if empty_value is None else {"empty_value": as_empty_value(op, empty_value)}
     return _ops.SORTED[reduction](*with_sorted_ids(op, data, segment_ids, num_segments), **options)
@@ -198,9 +195,9 @@ def _sparse(
     sparse_gradient: bool,
 ) -> Tensor:
     op, out = _SPARSE_NAMES[reduction], None
-    if weights is None and not is_dynamo_compiling():
-        given = data, indices, segment_ids, num_segments, reduction, sparse_gradient, op
-        out = SortedLookup.attempt(dtypes.FLOATS, *given)
+    if weights is None:
+        given = data, indices, segment_ids, num_segments
+        out = SortedLookup.attempt(*given, reduction, sparse_gradient, op)
     elif indices is not None and sparse_gradient is False:
         out = attempt_sorted(op, data, weights, indices, segment_ids, num_segments, reduction)
     if out is not None:

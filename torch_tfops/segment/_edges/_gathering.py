@@ -81,7 +81,7 @@ def are_heads(data: Tensor, weights: Tensor) -> bool:
 
 
 def checked_weights(gather: Gather, data: Tensor, weights: Tensor, rank: int = 0) -> Tensor:
-    """In the dtype of the arithmetic, and with ones added up to `rank`, by default the data's."""
+    """Returns them in the accumulator's dtype, padded to `rank` dimensions or to the data's."""
     op, shape = gather.op, tuple(weights.shape)
     check_beside(op, "weights", weights, "data", data)
     if data.dtype not in dtypes.FLOATS:
@@ -106,9 +106,10 @@ def checked_weights(gather: Gather, data: Tensor, weights: Tensor, rank: int = 0
 def weighted_form(
     gather: Gather, weights: Tensor, reduction: str
 ) -> tuple[Gather, Tensor, str, Tensor | None]:
-    """What the primitive takes: edges with indices, and an average as a sum with other weights.
+    """Rewrites a weighted call as the primitive takes it: with indices, and no average.
 
-    The last result is for `zero_void`: by segment and head, whether the denominator is 0.
+    An average becomes a sum with normalised weights. It is *void* where its denominator is 0; the
+    last result says where that is, by segment and head, for `zero_void`.
     """
     is_void = None
     if reduction in ("mean", "sqrt_n"):
@@ -117,7 +118,7 @@ def weighted_form(
 
 
 def zero_void(out: Tensor, is_void: Tensor | None) -> Tensor:
-    """The weights of those averages are 0, which an infinite or NaN row would turn into NaN."""
+    """Zeroes the void averages. Their weights are 0, but an infinite row would still give NaN."""
     if is_void is None:
         return out
     width = math.prod(out.shape[1:]) // larger(is_void.shape[1], 1)

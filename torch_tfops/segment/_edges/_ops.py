@@ -28,7 +28,7 @@ from torch_tfops.segment._formulas._weights import by_heads, reduce_weighted
 from torch_tfops.segment._ids._primitives import SortedEnds
 from torch_tfops.segment._rows._primitives import LINEAR
 from torch_tfops.segment._rows._products import per_row
-from torch_tfops.segment._rows._softmax_primitives import GroupedSoftmax
+from torch_tfops.segment._rows._softmax_primitives import Softmax
 
 _OP = "segment_reduce"
 _DTYPES = {
@@ -66,12 +66,7 @@ def _truncated_mean(gather: Gather, data: Tensor) -> Tensor:
 def _sorted_gather(
     op: str, data: Tensor, indices: Tensor | None, ids: Tensor, num_segments: int | None
 ) -> Gather:
-    ids = _checks.integer_vector(op, "segment_ids", ids, data)
-    if indices is None:
-        _checks.check_length(op, "data", data, ids)
-    else:
-        indices = _checks.integer_vector(op, "indices", indices, data)
-        _checks.check_length(op, "indices", indices, ids)
+    indices, ids = _checked_edges(op, data, indices, ids, "segment_ids")
     _checks.check_num_segments(op, num_segments, math.prod(data.shape[1:]) * data.itemsize)
     ends = SortedEnds.op(ids, num_segments, op)
     return Gather(op, Edges(indices, ids, None, ends), ends.shape[0])
@@ -133,13 +128,20 @@ def _grouped(
 def _grouped_gather(
     op: str, data: Tensor, indices: Tensor | None, ids: Tensor, order: Tensor | None, ends: Tensor
 ) -> Gather:
-    ids = _checks.integer_vector(op, "segments", ids, data)
+    edges = Edges(*_checked_edges(op, data, indices, ids, "segments"), order, ends)
+    return Gather(op, edges, ends.shape[0])
+
+
+def _checked_edges(
+    op: str, data: Tensor, indices: Tensor | None, ids: Tensor, name: str
+) -> tuple[Tensor | None, Tensor]:
+    ids = _checks.integer_vector(op, name, ids, data)
     if indices is None:
-        _checks.check_length(op, "data", data, ids, "segments")
+        _checks.check_length(op, "data", data, ids, name)
     else:
         indices = _checks.integer_vector(op, "indices", indices, data)
-        _checks.check_length(op, "indices", indices, ids, "segments")
-    return Gather(op, Edges(indices, ids, order, ends), ends.shape[0])
+        _checks.check_length(op, "indices", indices, ids, name)
+    return indices, ids
 
 
 def _softmax(
@@ -158,7 +160,7 @@ def _softmax(
     if op == "segment_log_softmax":
         return _statistics.log_softmax(gather, data)
     _, ids, order, ends = gather.edges
-    out = GroupedSoftmax.op(dtypes.widened(data), ids, gather.num_segments, order, ends)
+    out = Softmax.op(dtypes.widened(data), ids, gather.num_segments, order, ends)
     return dtypes.cast(out, data.dtype)
 
 

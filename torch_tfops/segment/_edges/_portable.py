@@ -1,28 +1,23 @@
-"""The gather primitives in plain torch ops. Unlike the kernels, these build a row for each edge."""
+"""The gather primitives in torch's own ops. Unlike the kernels, these build a row for each edge."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
 from torch_tfops._torch.lowering import is_lowering, keeps_gradients
-from torch_tfops.segment._edges._terms import Edges, Gate
+from torch_tfops.segment._edges._terms import Gate
 from torch_tfops.segment._ids._portable import checked_ids, checked_indices
 from torch_tfops.segment._rows._portable import reduce as reduce_rows
 from torch_tfops.segment._rows._portable import zero_dropped
 
 
 def reduce(
-    table: Tensor,
-    weights: Tensor | None,
-    count: int,
-    edges: Edges,
-    gate: Gate,
-    reduction: str,
-    fill: Tensor | None,
-    op: str,
+    table: Tensor, weights: Any, *, gather: Any, reduction: str, empty_value: Tensor | None
 ) -> Tensor:
+    (op, edges, count, gate, _, _), fill = gather, empty_value
     ids = checked_ids(edges.ids, count, op)
     if is_lowering() and edges.ends is not None:  # or ONNX would drop them, and their checks
         ids = ids.masked_fill(edges.ends[-1:].sum() < 0, -1)
@@ -40,8 +35,8 @@ def reduce(
     return reduce_rows(rows, ids, count, reduction, fill, clamps=False).to(table.dtype)
 
 
-def dot(table: Tensor, by_segment: Tensor, heads: int, edges: Edges, gate: Gate, op: str) -> Tensor:
-    assert edges.indices is not None
+def dot(table: Tensor, by_segment: Tensor, heads: int, *, gather: Any) -> Tensor:
+    op, edges, gate = gather.op, gather.edges, gather.gate
     ids = checked_ids(edges.ids, by_segment.shape[0], op)
     indices = checked_indices(edges.indices, ids, table.shape[0], op)
     factors = [_rows(table, indices), _rows(by_segment, ids.clamp(min=0))]

@@ -1,4 +1,4 @@
-"""The primitives that reduce rows without first gathering them. `_terms.py` has their terms.
+"""The primitives that reduce rows of a table without copying them. `_terms.py` defines the terms.
 
 A weighted sum is linear in the table and in the weights. Its transpose in the table is the same op
 on the transposed edges, and its transpose in the weights is `GatherDot`. The derivatives of min and
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torch_tfops._core import dtypes
 from torch_tfops._core.primitive import Grads, Needs, Primitive
+from torch_tfops._core.rules import total
 from torch_tfops._dtensor.rules import Shards
 from torch_tfops._torch.tracing import may_be_differentiated
 from torch_tfops.segment._edges import _portable, _sharding
@@ -20,8 +21,7 @@ from torch_tfops.segment._edges._batching import EdgeBatch, is_one_head
 from torch_tfops.segment._edges._portable import by_head, scaled
 from torch_tfops.segment._edges._products import vjp_by_tables
 from torch_tfops.segment._edges._terms import Edges, Gate
-from torch_tfops.segment._hints import Hinted, with_grouping
-from torch_tfops.segment._ids._primitives import CheckedIndices
+from torch_tfops.segment._ids._primitives import ROW, checked_rows
 from torch_tfops.segment._rows._batching import member_size
 from torch_tfops.segment._rows._primitives import (
     LINEAR,
@@ -30,23 +30,33 @@ from torch_tfops.segment._rows._primitives import (
     ReduceJvp,
     ReduceVjp,
     Spread,
+    point,
     reduce_across,
 )
 from torch_tfops.segment._rows._products import per_row
 
+EDGES = "Tensor? indices, Tensor ids, Tensor? order, Tensor? ends"
+BACK = "Tensor? back_order, Tensor? back_ends"
 _GATE = "Tensor? by_index, Tensor? index_weights, Tensor? by_id, Tensor? id_weights"
 _NO_GATE = Gate()
 
 
 class Gather(NamedTuple):
-    """All but the table and the weights of a call."""
+    """All the arguments of a gather primitive but the table and the weights."""
 
     op: str  # the public name, for errors
     edges: Edges
     num_segments: int
     gate: Gate = _NO_GATE
-    # The `order` and `ends` of the indices. With them, a dropped edge's index must be negative.
-    back: tuple[Any, ...] = (None, None)
+    # A grouping of the indices, which spares the gradient a sort. With one, a dropped edge's index
+    # must be negative.
+    back_order: Tensor | None = None
+    back_ends: Tensor | None = None
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """The run of arguments that `GatherReduce` and `GatherDot` share."""
+        return *self.edges, *self.gate, self.back_order, self.back_ends
 
     def reduce(
         self,
@@ -55,17 +65,16 @@ class Gather(NamedTuple):
         reduction: str = "sum",
         fill: Tensor | None = None,
     ) -> Tensor:
-        args = table, weights, self.num_segments, *self.edges, *self.gate, reduction, fill, self.op
-        return (
-            GatherReduce.op(*args) if self.back[1] is None else TwoWayReduce.op(*args, *self.back)
-        )
+        count = self.num_segments
+        return GatherReduce.op(table, weights, count, *self.arguments, reduction, fill, self.op)
 
     def dot(self, table: Tensor, by_segment: Tensor, heads: int) -> Tensor:
-        args = table, by_segment, heads, *self.edges, *self.gate, self.op
-        return GatherDot.op(*args) if self.back[1] is None else TwoWayDot.op(*args, *self.back)
+        return GatherDot.op(table, by_segment, heads, *self.arguments, self.op)
 
     def transposed(self, rows: int) -> "Gather":
-        return Gather(self.op, self.edges.transposed(*self.back), rows, self.gate.transposed())
+        """The same edges, from the segments back to a table of so many rows."""
+        edges = self.edges.transposed(self.back_order, self.back_ends)
+        return Gather(self.op, edges, rows, self.gate.transposed())
 
     def through_indices(self) -> "Gather":
         """The same call, with indices even where each edge carries the row at its own position."""
@@ -78,67 +87,54 @@ class Gather(NamedTuple):
         """The same segments, where each edge carries the row at its own position."""
         return Gather(self.op, self.edges._replace(indices=None), self.num_segments)
 
-
-def _gather(count: int, tensors: Any, op: str) -> Gather:
-    return Gather(op, Edges(*tensors[:4]), count, Gate(*tensors[4:]))
-
-
-class _Gathering(Primitive, is_base=True):
-    indices: Tensor | None
-    segment_ids: Tensor
-    order: Tensor | None
-    ends: Tensor | None
-    by_index: Tensor | None
-    index_weights: Tensor | None
-    by_id: Tensor | None
-    id_weights: Tensor | None
-    caller: str
-
-    def gather(self, count: int) -> Gather:
-        edges = Edges(self.indices, self.segment_ids, self.order, self.ends)
-        gate = Gate(self.by_index, self.index_weights, self.by_id, self.id_weights)
-        return Gather(self.caller, edges, count, gate)
+    def on_shard(self, shards: Shards) -> "Gather":
+        """The call on this rank's edges. A grouping of all the ids serves only if it is sorted."""
+        indices, ids, order, ends = edges = self.edges
+        if ROW in shards.sizes and ends is not None and order is None:
+            edges = Edges(indices, ids, None, (ends - shards.start(ROW)).clamp(0, ids.shape[0]))
+        elif ROW in shards.sizes:
+            edges = Edges(indices, ids)
+        return Gather(self.op, edges, self.num_segments, self.gate)
 
 
-class GatherReduce(_Gathering):
-    """Min and max start from infinity. Weights and gates need indices, and no average."""
+class GatherReduce(Primitive):
+    """Reduces each segment's weighted rows of `data`.
+
+    Min and max start from infinity. Weights and gates need indices, and a reduction that is not an
+    average.
+    """
 
     schema = (
-        "_segment_gather_reduce(Tensor data, Tensor? weights, SymInt num_segments, "
-        f"Tensor? indices, Tensor segment_ids, Tensor? order, Tensor? ends, {_GATE}, "
-        "str reduction, Tensor? empty_value, str caller) -> Tensor result"
+        f"_segment_gather_reduce(Tensor data, Tensor? weights, SymInt num_segments, {EDGES}, "
+        f"{_GATE}, {BACK}, str reduction, Tensor? empty_value, str op) -> Tensor result"
     )
+    portable = staticmethod(_portable.reduce)
     sharding = staticmethod(_sharding.reduce_layout)
+    attempt_dtypes = dtypes.FLOATS
     data: Tensor
     data_rows: int
     weights: Any
-    num_segments: int
+    gather: Gather
     reduction: str
     result: Tensor
 
     @staticmethod
-    def portable(table: Tensor, weights: Tensor | None, count: int, *rest: Any) -> Tensor:
-        *tensors, reduction, fill, op = rest
-        _, edges, _, gate, _ = _gather(count, tensors, op)
-        return _portable.reduce(table, weights, count, edges, gate, reduction, fill, op)
+    def fake(table: Tensor, *, ids: Tensor, num_segments: int, reduction: str) -> Tensor:
+        return Reduce.fake(table, ids, num_segments, reduction)
 
     @staticmethod
-    def fake(table: Tensor, weights: Tensor | None, count: int, *rest: Any) -> Tensor:
-        return Reduce.fake(table, rest[1], count, *rest[-3:-1])
-
-    @staticmethod
-    def unused(table: Tensor, weights: Tensor | None, *rest: Any) -> Collection[str]:
-        if rest[-3] not in LINEAR:
+    def unused(table: Tensor, weights: Tensor | None, *, reduction: str) -> Collection[str]:
+        if reduction not in LINEAR:
             return ()
         return ("result", "data") if weights is None else ("result",)
 
     def vjp(self, needs: Needs, grad: Tensor) -> Grads:
-        table, weights, reduction, ids = self.data, self.weights, self.reduction, self.segment_ids
-        if self.indices is None and reduction in LINEAR:
+        table, weights, reduction, gather = self.data, self.weights, self.reduction, self.gather
+        (indices, ids, _, _), dtype = gather.edges, grad.dtype
+        if indices is None and reduction in LINEAR:
             return (Spread.op(grad, ids, reduction),)
-        if self.indices is None:
-            return (ReduceVjp.op(grad, *self._point()),)
-        gather, dtype = self.gather(self.num_segments), grad.dtype
+        if indices is None:
+            return (ReduceVjp.op(grad, *point(table, self.result, ids, reduction)),)
         if reduction == "prod":
             return _product_vjp(gather, table, weights, self.result, grad)
         if reduction in ("mean", "sqrt_n"):
@@ -146,129 +142,112 @@ class GatherReduce(_Gathering):
         elif reduction != "sum":
             gather, ties = _winners(gather, table, weights, self.result)
             grad = grad / ties
-        back = gather.transposed(self.data_rows) if needs[0] else None
+        back = gather.transposed(self.data_rows) if needs.data else None
         by_table = back and dtypes.cast(back.reduce(grad, weights), dtype)
-        return by_table, gather.dot(table, grad, weights.shape[1]) if needs[1] else None
+        return by_table, gather.dot(table, grad, weights.shape[1]) if needs.weights else None
 
-    def jvp(self, d_table: Tensor | None, d_weights: Tensor | None, *_: Any) -> Tensor:
+    def jvp(self, d_table: Tensor | None, d_weights: Tensor | None) -> Tensor:
         table, weights, result, reduction = self.data, self.weights, self.result, self.reduction
-        if self.indices is None and reduction not in LINEAR:
-            return ReduceJvp.op(d_table, *self._point())
-        gather = self.gather(self.num_segments)
+        gather, ids = self.gather, self.gather.edges.ids
+        if gather.edges.indices is None and reduction not in LINEAR:
+            return ReduceJvp.op(d_table, *point(table, result, ids, reduction))
         pairs = [] if d_table is None else [(d_table, weights)]
         pairs += [] if d_weights is None else [(table, d_weights)]
         if reduction in LINEAR:
-            return _total([gather.reduce(x, w, reduction) for x, w in pairs])
+            return total([gather.reduce(x, w, reduction) for x, w in pairs])
         if reduction == "prod":
-            tangent = _total([messages(gather, x, w) for x, w in pairs])
+            tangent = total([messages(gather, x, w) for x, w in pairs])
             rows = messages(gather, table, weights)
-            return ReduceJvp.op(tangent, rows, result.detach(), self.segment_ids, "prod")
+            return ReduceJvp.op(tangent, *point(rows, result, ids, reduction))
         gather, ties = _winners(gather, table, weights, result)
-        totals = _total([gather.reduce(x.to(ties.dtype), w) for x, w in pairs])
+        totals = total([gather.reduce(x.to(ties.dtype), w) for x, w in pairs])
         return (totals / ties).to(result.dtype)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, table: Tensor, weights: Any, count: int, *rest: Any) -> Any:
-        *tensors, reduction, fill, op = rest
-        if in_dims[12] is not None:
-            raise ValueError(f"{op}: empty_value cannot be batched")
-        gather = _gather(count, tensors, op)
-        folded, gather = _fold(info, in_dims, gather, table, is_one_head(weights, in_dims[1]))
-        out = gather.reduce(folded.table, folded.weights(weights, in_dims[1]), reduction, fill)
-        return folded.batch.unfold(out, count)
+    def vmap(
+        info: Any,
+        dims: Any,
+        table: Tensor,
+        weights: Any,
+        *,
+        gather: Gather,
+        reduction: str,
+        empty_value: Any,
+    ) -> Any:
+        if dims.empty_value is not None:
+            raise ValueError(f"{gather.op}: empty_value cannot be batched")
+        batch = EdgeBatch(info.batch_size, gather, dims, table, is_one_head(weights, dims.weights))
+        weights = batch.weights(weights, dims.weights)
+        out = batch.gather.reduce(batch.table, weights, reduction, empty_value)
+        return batch.unfold(out, gather.num_segments)
 
     @staticmethod
-    def combine(shards: Shards, table: Tensor, weights: Any, count: int, *rest: Any) -> Any:
-        indices, ids, order, ends, *gate, reduction, fill, op = rest
-        edges = _sharding.own_edges(shards, indices, ids, order, ends)
-
+    def combine(
+        shards: Shards,
+        table: Tensor,
+        weights: Any,
+        *,
+        gather: Gather,
+        reduction: str,
+        empty_value: Any,
+    ) -> Any:
         def reduce_own(rows: Tensor, how: str) -> Tensor:
-            return GatherReduce.op(rows, weights, count, *edges, *gate, how, None, op)
+            return gather.on_shard(shards).reduce(rows, weights, how)
 
-        return reduce_across(shards, reduce_own, table, ids, count, reduction, fill)
-
-    def _point(self) -> tuple[Any, ...]:
-        ids, reduction = self.segment_ids, self.reduction
-        return Reduce(
-            data=self.data, result=self.result, segment_ids=ids, reduction=reduction
-        ).point()
+        ids, count = gather.edges.ids, gather.num_segments
+        return reduce_across(shards, reduce_own, table, ids, count, reduction, empty_value)
 
 
-class GatherDot(_Gathering):
+class GatherDot(Primitive):
     """For each edge and head, the dot product of its row of the table with that of its segment."""
 
     schema = (
-        "_segment_gather_dot(Tensor data, Tensor by_segment, SymInt heads, "
-        f"Tensor indices, Tensor segment_ids, Tensor? order, Tensor? ends, {_GATE}, "
-        "str caller) -> Tensor"
+        "_segment_gather_dot(Tensor data, Tensor by_segment, SymInt heads, Tensor indices, "
+        f"Tensor ids, Tensor? order, Tensor? ends, {_GATE}, {BACK}, str op) -> Tensor"
     )
+    portable = staticmethod(_portable.dot)
     sharding = staticmethod(_sharding.dot_layout)
     data: Tensor
     by_segment: Tensor
     heads: int
+    gather: Gather  # without `num_segments`, which is the length of `by_segment`
 
     @staticmethod
-    def portable(table: Tensor, by_segment: Tensor, heads: int, *rest: Any) -> Tensor:
-        op, edges, _, gate, _ = _gather(0, rest[:-1], rest[-1])
-        return _portable.dot(table, by_segment, heads, edges, gate, op)
-
-    @staticmethod
-    def fake(
-        table: Tensor, by_segment: Tensor, heads: int, indices: Tensor, ids: Tensor, *_: Any
-    ) -> Tensor:
+    def fake(table: Tensor, *, heads: int, ids: Tensor) -> Tensor:
         return table.new_empty((ids.shape[0], heads), dtype=dtypes.accumulator(table.dtype))
 
     def vjp(self, needs: Needs, grad: Tensor) -> Grads:
         table, by_segment = self.data, self.by_segment
-        gather = self.gather(by_segment.shape[0])
+        gather = self.gather._replace(num_segments=by_segment.shape[0])
         return (
-            gather.transposed(table.shape[0]).reduce(by_segment, grad) if needs[0] else None,
-            gather.reduce(table, grad) if needs[1] else None,
+            gather.transposed(table.shape[0]).reduce(by_segment, grad) if needs.data else None,
+            gather.reduce(table, grad) if needs.by_segment else None,
         )
 
-    def jvp(self, d_table: Tensor | None, d_by_segment: Tensor | None, *_: Any) -> Tensor:
-        pairs = (d_table, self.by_segment), (self.data, d_by_segment)
-        dot = self.gather(self.by_segment.shape[0]).dot
-        return _total([dot(a, b, self.heads) for a, b in pairs if a is not None and b is not None])
+    def jvp(self, d_table: Tensor | None, d_by_segment: Tensor | None) -> Tensor:
+        pairs, dot = ((d_table, self.by_segment), (self.data, d_by_segment)), self.gather.dot
+        return total([dot(a, b, self.heads) for a, b in pairs if a is not None and b is not None])
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, table: Tensor, by_segment: Tensor, *args: Any) -> Any:
-        heads, *tensors, op = args
-        gather = _gather(member_size(by_segment, in_dims[1]), tensors, op)
-        folded, gather = _fold(info, in_dims, gather, table, False)
-        by_segment, size = folded.by_id(by_segment, in_dims[1]), info.batch_size
-        if folded.batch.dim == 1:
-            return gather.dot(folded.table, by_segment, size * heads).unflatten(1, (size, heads)), 1
-        return folded.batch.unfold(gather.dot(folded.table, by_segment, heads), folded.edge_count)
+    def vmap(
+        info: Any, dims: Any, table: Tensor, by_segment: Tensor, heads: int, *, gather: Gather
+    ) -> Any:
+        gather = gather._replace(num_segments=member_size(by_segment, dims.by_segment))
+        batch, size = EdgeBatch(info.batch_size, gather, dims, table, False), info.batch_size
+        operands = batch.table, batch.by_id(by_segment, dims.by_segment)
+        if batch.dim == 1:
+            return batch.gather.dot(*operands, size * heads).unflatten(1, (size, heads)), 1
+        return batch.unfold(batch.gather.dot(*operands, heads), batch.rows)
 
     @staticmethod
-    def combine(shards: Shards, table: Tensor, by_segment: Tensor, heads: int, *rest: Any) -> Any:
-        (names,), edges = shards.layout.results, _sharding.own_edges(shards, *rest[:4])
+    def combine(
+        shards: Shards, table: Tensor, by_segment: Tensor, heads: int, *, gather: Gather
+    ) -> Any:
+        (names,) = shards.layout.results
         own_heads = table.shape[1] if 1 in names else heads
-        dots = GatherDot.op(table, by_segment, own_heads, *edges, *rest[4:])
+        dots = gather.on_shard(shards).dot(table, by_segment, own_heads)
         summed = [dim for dim in range(1, table.ndim) if dim not in names]
         return shards.all_reduce(dots, "sum", summed)
-
-
-class _TwoWay(Hinted, _Gathering, is_base=True):
-    """Only keeps a grouping of the indices for the derivatives, which follow the edges back."""
-
-    has_native_kernels = False
-    back_order: Tensor | None
-    back_ends: Tensor | None
-
-    def gather(self, count: int) -> Gather:
-        return super().gather(count)._replace(back=(self.back_order, self.back_ends))
-
-
-class TwoWayReduce(_TwoWay, GatherReduce):
-    schema = with_grouping(GatherReduce.schema, "_segment_two_way_reduce", "back_")
-    plain = GatherReduce
-
-
-class TwoWayDot(_TwoWay, GatherDot):
-    schema = with_grouping(GatherDot.schema, "_segment_two_way_dot", "back_")
-    plain = GatherDot
 
 
 def averaging_weights(result: Tensor, ids: Tensor, reduction: str) -> Tensor:
@@ -282,7 +261,7 @@ def messages(gather: Gather, table: Tensor, weights: Tensor | None) -> Tensor:
     indices, ids = gather.edges[:2]
     is_dropped = ids < 0
     if indices is not None:
-        indices = CheckedIndices.op(indices, ids, table.shape[0], gather.op)
+        indices = checked_rows(indices, ids, table.shape[0], gather.op)
         if table.dtype in dtypes.INTEGERS:  # which Spread does not take
             return torch.cat([table, table.new_zeros(1, *table.shape[1:])])[indices]
         table = Spread.op(table, torch.where(is_dropped, -1, indices), "sum")
@@ -290,19 +269,6 @@ def messages(gather: Gather, table: Tensor, weights: Tensor | None) -> Tensor:
         return table
     rows = torch.where(per_row(is_dropped, table), 0, table)
     return scaled(rows, torch.where(is_dropped.unsqueeze(1), 0, weights))
-
-
-def _total(terms: list[Tensor]) -> Tensor:
-    return sum(terms[1:], terms[0])
-
-
-def _fold(
-    info: Any, in_dims: Any, gather: Gather, table: Tensor, shares_heads: bool
-) -> tuple[EdgeBatch, Gather]:
-    op, edges, count, gate, _ = gather
-    operands = edges, in_dims[3:7], gate, in_dims[7:11], table, in_dims[0]
-    folded = EdgeBatch(info.batch_size, op, *operands, count, shares_heads)
-    return folded, Gather(op, folded.edges, folded.batch.num_segments, folded.gate)
 
 
 def _winners(

@@ -2,9 +2,9 @@
 
 It and its two gradients are each a call of a gather primitive:
 
-    Add(x[sources] * weights, ids)                         the edges' sum
-    zeros.index_add(0, sources, Spread(grad, ids) * weights)   that of the transposed edges
-    (Spread(grad, ids) * x[sources]).sum(last dimensions)      their dot products
+    Add(x[sources] * weights, ids)                             GatherReduce
+    zeros.index_add(0, sources, Spread(grad, ids) * weights)   GatherReduce, on transposed edges
+    (Spread(grad, ids) * x[sources]).sum(last dimensions)      GatherDot
 """
 
 import math
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from torch_tfops._core import dtypes
+from torch_tfops._core.rules import total
 from torch_tfops._torch.rewriting import Replacement, are_equal, is_call, rewrites, value
 from torch_tfops.segment._checks import op_name
 from torch_tfops.segment._edges._primitives import Gather
@@ -40,7 +41,7 @@ def _sum_of_messages(node: Any) -> Replacement | None:
             edges = Edges(*_checked(sources, ids, table.shape[0]))
             gather = Gather(op_name(reduction), edges, count)
             sums.append(gather.reduce(_as_table(table, like, dtype), _as_heads(weights, dtype)))
-        return _divided(sum(sums[1:], sums[0]), ids, reduction).to(like.dtype)
+        return _divided(total(sums), ids, reduction).to(like.dtype)
 
     terms = _terms(messages, _as_lookup)
     return Replacement(fused, (terms, ids, count)) if terms else None
@@ -70,7 +71,7 @@ def _gradient_of_table(node: Any) -> Replacement | None:
             back = Gather(op_name(reduction), edges.transposed(), rows)
             dtype = torch.promote_types(grad.dtype, like.dtype)
             sums.append(back.reduce(_as_table(grad, like, dtype), _as_heads(weights, dtype)))
-        return sum(sums[1:], sums[0]).to(like.dtype)
+        return total(sums).to(like.dtype)
 
     # The gradient of a table that was promoted is rounded once, and not for each edge.
     terms = _terms(_unwrapped(messages, also_narrowed=True), _as_spread)

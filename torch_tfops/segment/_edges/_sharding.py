@@ -10,41 +10,32 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_tfops._dtensor.rules import Layout, Names, Shards
+from torch_tfops._dtensor.rules import Layout, Names
+from torch_tfops.segment._edges._terms import Gate
 from torch_tfops.segment._ids._primitives import ROW
 from torch_tfops.segment._rows._sharding import by_row
 
 
-def reduce_layout(table: Tensor, weights: Tensor | None, count: int, *rest: Any) -> Layout:
-    *tensors, reduction, _fill, _op = rest
+def reduce_layout(table: Tensor, weights: Tensor | None, *, gather: Any, reduction: str) -> Layout:
     row = None if reduction == "prod" else ROW
-    heads = 1 if weights is None else weights.shape[1]
-    columns, by_head, names = _layout(table, heads, tensors, row)
-    rows = by_row(table) if row and tensors[0] is None else columns
+    columns, by_head, names = _layout(table, _heads(weights), gather.gate, row)
+    rows = by_row(table) if row and gather.edges.indices is None else columns
     return Layout([rows, by_head, (), *names], [columns], [ROW])
 
 
-def dot_layout(table: Tensor, by_segment: Tensor, heads: int, *rest: Any) -> Layout:
-    columns, by_head, names = _layout(table, heads, rest[:-1], ROW)
+def dot_layout(table: Tensor, *, heads: int, gather: Any) -> Layout:
+    columns, by_head, names = _layout(table, heads, gather.gate, ROW)
     return Layout([columns, columns, (), *names], [by_head], by_row(table))
 
 
-def winners_layout(table: Tensor, weights: Tensor | None, best: Tensor, *rest: Any) -> Layout:
-    heads = 1 if weights is None else weights.shape[1]
-    columns, by_head, names = _layout(table, heads, [None] * 8, ROW)
-    rows = by_row(table) if rest[0] is None else columns
-    return Layout([rows, by_head, columns, *names[:2]], [columns], [ROW])
+def winners_layout(table: Tensor, weights: Tensor | None, *, gather: Any) -> Layout:
+    columns, by_head, _ = _layout(table, _heads(weights), gather.gate, ROW)
+    rows = by_row(table) if gather.edges.indices is None else columns
+    return Layout([rows, by_head, columns, [ROW], [ROW]], [columns], [ROW])
 
 
-def own_edges(
-    shards: Shards, indices: Tensor | None, ids: Tensor, order: Tensor | None, ends: Tensor | None
-) -> tuple[Tensor | None, ...]:
-    """A grouping of all the ids serves a part of them only if they are sorted."""
-    if ROW not in shards.sizes:
-        return indices, ids, order, ends
-    if ends is None or order is not None:
-        return indices, ids, None, None
-    return indices, ids, None, (ends - shards.start(ROW)).clamp(0, ids.shape[0])
+def _heads(weights: Tensor | None) -> int:
+    return 1 if weights is None else weights.shape[1]
 
 
 def _columns(table: Tensor, heads: Sequence[int]) -> Names:
@@ -63,11 +54,9 @@ def _by_head(heads: int, row: str | None, columns: Names) -> Names:
     return [row] if heads == 1 else [row, columns[1]]
 
 
-def _layout(
-    table: Tensor, heads: int, tensors: Sequence[Any], row: str | None
-) -> tuple[Names, Names, list[Names]]:
-    """The names of a table, of weights, and of `tensors`, which are the edges and the gate."""
-    gate_heads = [1 if weights is None else weights.shape[1] for weights in tensors[5::2]]
+def _layout(table: Tensor, heads: int, gate: Gate, row: str | None) -> tuple[Names, Names, Any]:
+    """The dimension names of a table and of weights, and a list of those of the edges and gate."""
+    gate_heads = _heads(gate.index_weights), _heads(gate.id_weights)
     columns = _columns(table, [heads, *gate_heads])
     index_weights, id_weights = (_by_head(count, row, columns) for count in gate_heads)
     names = [[row], [row], (), (), columns, index_weights, columns, id_weights]

@@ -1,5 +1,6 @@
-"""The lookup whose table gets a sparse gradient. Torch has few rules for sparse tensors, so these
-primitives refuse everything but first-order, unbatched reverse mode.
+"""The lookups whose table gets a sparse gradient.
+
+Torch has few rules for sparse tensors, so these serve only first-order, unbatched reverse mode.
 """
 
 from collections.abc import Collection
@@ -8,13 +9,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from torch_tfops._core import dtypes
 from torch_tfops._core.primitive import Grads, Needs, NoDerivative, Primitive
 from torch_tfops._dtensor.rules import replicated
 from torch_tfops.segment._edges._primitives import Gather, averaging_weights
 from torch_tfops.segment._edges._terms import Edges
 from torch_tfops.segment._ids._portable import checked_indices
 from torch_tfops.segment._ids._primitives import SortedEnds
-from torch_tfops.segment._rows._primitives import Reduce
+from torch_tfops.segment._rows._primitives import new_rows
 
 
 def _refuse(op: str, what: str) -> NoReturn:
@@ -24,101 +26,95 @@ def _refuse(op: str, what: str) -> NoReturn:
 
 
 class _FirstOrderOnly(Primitive, is_base=True):
-    has_native_kernels = False
-    caller: str
+    attempt_dtypes = dtypes.FLOATS
+    gather: Gather
 
-    def jvp(self, *_: Any) -> NoReturn:
-        _refuse(self.caller, "forward mode")
-
-    @staticmethod
-    def vmap(*args: Any) -> NoReturn:
-        _refuse(args[-1], "vmap")
+    def jvp(self) -> NoReturn:
+        _refuse(self.gather.op, "forward mode")
 
     @staticmethod
-    def sharding(*args: Any) -> NoReturn:
-        raise NotImplementedError(f"{args[-1]}: sparse_gradient=True does not take DTensors")
+    def vmap(info: Any, dims: Any, *, op: str) -> NoReturn:
+        _refuse(op, "vmap")
+
+    @staticmethod
+    def sharding(*, op: str) -> NoReturn:
+        raise NotImplementedError(f"{op}: sparse_gradient=True does not take DTensors")
 
 
 class SparseLookup(_FirstOrderOnly):
-    """A `GatherReduce` that is linear."""
+    """A sum, mean or sqrt_n, as `GatherReduce` computes it."""
 
     schema = (
         "_segment_sparse_lookup(Tensor data, Tensor? weights, SymInt num_segments, Tensor indices, "
-        "Tensor segment_ids, Tensor? order, Tensor? ends, str reduction, str caller) -> Tensor"
+        "Tensor ids, Tensor? order, Tensor? ends, str reduction, str op) -> Tensor"
     )
-    has_native_kernels = True
     data: Tensor
     data_rows: int
     weights: Any
-    indices: Tensor
-    segment_ids: Tensor
     reduction: str
 
     @staticmethod
-    def portable(table: Tensor, weights: Tensor | None, count: int, *rest: Any) -> Tensor:
-        *edges, reduction, op = rest
-        return Gather(op, Edges(*edges), count).reduce(table, weights, reduction)
+    def portable(table: Tensor, weights: Any, *, gather: Gather, reduction: str) -> Tensor:
+        return gather.reduce(table, weights, reduction)
 
     @staticmethod
-    def fake(table: Tensor, weights: Tensor | None, count: int, *rest: Any) -> Tensor:
-        return Reduce.fake(table, rest[1], count, "sum", None)
+    def fake(table: Tensor, *, ids: Tensor, num_segments: int) -> Tensor:
+        return new_rows(table, num_segments, ids)
 
     @staticmethod
-    def unused(table: Tensor, weights: Tensor | None, *_: Any) -> Collection[str]:
+    def unused(table: Tensor, weights: Tensor | None) -> Collection[str]:
         return ("data",) if weights is None else ()
 
     def vjp(self, needs: Needs, grad: Tensor) -> Grads:
-        weights, indices, ids, op = self.weights, self.indices, self.segment_ids, self.caller
+        gather, weights, rows = self.gather, self.weights, self.data_rows
+        (indices, ids, _, _), op = gather.edges, gather.op
         if self.reduction != "sum":
             weights = averaging_weights(grad, ids, self.reduction)
-        rows = self.data_rows
-        by_table = SparseGradient.op(grad, weights, indices, ids, rows, op) if needs[0] else None
-        if not needs[1]:
-            return (by_table,)
-        gather = Gather(op, Edges(indices, ids), grad.shape[0])
-        return by_table, gather.dot(self.data, grad, weights.shape[1])
+        by_table = SparseGradient.op(grad, weights, indices, ids, rows, op) if needs.data else None
+        return by_table, gather.dot(self.data, grad, weights.shape[1]) if needs.weights else None
 
 
 class SortedLookup(_FirstOrderOnly):
-    """`SortedEnds` and a lookup without weights in one call, for `attempt` alone. The dispatcher
-    is most of a small call's time.
+    """`SortedEnds` and a lookup without weights, for `attempt` alone.
+
+    They are one op since each trip through the dispatcher is a large part of a small call.
     """
 
     schema = (
-        "_segment_sorted_lookup(Tensor data, Tensor indices, Tensor segment_ids, "
-        "SymInt? num_segments, str reduction, bool sparse_gradient, str caller) -> Tensor"
+        "_segment_sorted_lookup(Tensor data, Tensor indices, Tensor ids, "
+        "SymInt? num_segments, str reduction, bool sparse_gradient, str op) -> Tensor"
     )
-    has_native_kernels = reads_on_host = True
+    reads_on_host = True
     data_rows: int
-    indices: Tensor
-    segment_ids: Tensor
     reduction: str
     sparse_gradient: bool
 
     @staticmethod
-    def portable(table: Tensor, indices: Tensor, ids: Tensor, *rest: Any) -> Tensor:
-        count, reduction, _, op = rest
-        ends = SortedEnds.op(ids, count, op)
-        gather = Gather(op, Edges(indices, ids, None, ends), ends.shape[0])
-        return gather.reduce(table, None, reduction)
+    def portable(table: Tensor, *, gather: Gather, reduction: str) -> Tensor:
+        ends = SortedEnds.op(gather.edges.ids, gather.num_segments, gather.op)
+        return gather._replace(num_segments=ends.shape[0]).reduce(table, None, reduction)
 
     @staticmethod
-    def fake(table: Tensor, indices: Tensor, ids: Tensor, count: int | None, *rest: Any) -> Tensor:
-        return Reduce.fake(table, ids, SortedEnds.fake(ids, count, rest[-1]).shape[0], "sum", None)
+    def fake(table: Tensor, *, ids: Tensor, num_segments: int | None, op: str) -> Tensor:
+        return new_rows(table, SortedEnds.fake(ids, num_segments, op).shape[0], ids)
 
     def vjp(self, needs: Needs, grad: Tensor) -> Grads:
-        indices, ids, rows, op = self.indices, self.segment_ids, self.data_rows, self.caller
+        gather, rows = self.gather, self.data_rows
+        (indices, ids, _, _), op = gather.edges, gather.op
         weights = None if self.reduction == "sum" else averaging_weights(grad, ids, self.reduction)
         if self.sparse_gradient:
             return (SparseGradient.op(grad, weights, indices, ids, rows, op),)
-        return (Gather(op, Edges(ids, indices), rows).reduce(grad, weights),)
+        return (Gather(op, Edges(ids, indices), rows).reduce(grad, weights),)  # type: ignore[arg-type]
 
 
 class SparseGradient(_FirstOrderOnly):
+    """The table's gradient as a coalesced COO tensor, with a row for each distinct index."""
+
     schema = (
-        "_segment_sparse_gradient(Tensor grad, Tensor? weights, Tensor indices, "
-        "Tensor segment_ids, SymInt rows, str caller) -> Tensor"
+        "_segment_sparse_gradient(Tensor grad, Tensor? weights, Tensor indices, Tensor ids, "
+        "SymInt rows, str op) -> Tensor"
     )
+    has_native_kernels = False
 
     @staticmethod
     def portable(
@@ -131,13 +127,11 @@ class SparseGradient(_FirstOrderOnly):
         return _sparse_rows(used, values, rows)
 
     @staticmethod
-    def fake(
-        grad: Tensor, weights: Tensor | None, indices: Tensor, ids: Tensor, rows: int, op: str
-    ) -> Tensor:
+    def fake(grad: Tensor, *, rows: int) -> Tensor:
         return no_rows(grad, rows)
 
     def vjp(self, *_: Any) -> NoReturn:
-        _refuse(self.caller, "a second derivative")
+        _refuse(self.gather.op, "a second derivative")
 
 
 class Distinct(NoDerivative):
@@ -148,7 +142,7 @@ class Distinct(NoDerivative):
     """
 
     schema = (
-        "_segment_distinct(Tensor indices, Tensor segment_ids, SymInt rows, str caller) "
+        "_segment_distinct(Tensor indices, Tensor ids, SymInt rows, str op) "
         "-> (Tensor used, Tensor ends, Tensor places, Tensor sources, Tensor order)"
     )
     sharding = staticmethod(replicated)
@@ -163,14 +157,14 @@ class Distinct(NoDerivative):
         return used[None], counts.cumsum(0), places, ids.long()[order], order
 
     @staticmethod
-    def fake(indices: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    def fake(indices: Tensor) -> tuple[Tensor, ...]:
         used, kept = (torch.library.get_ctx().new_dynamic_size() for _ in range(2))
         shapes = (1, used), (used,), (kept,), (kept,), (kept,)
         return tuple(indices.new_empty(shape, dtype=torch.int64) for shape in shapes)
 
     @staticmethod
-    def vmap(*args: Any) -> NoReturn:
-        raise NotImplementedError(f"{args[-1]}: the distinct indices cannot be batched by vmap")
+    def vmap(info: Any, dims: Any, *, op: str) -> NoReturn:
+        raise NotImplementedError(f"{op}: the distinct indices cannot be batched by vmap")
 
 
 def no_rows(like: Tensor, rows: int) -> Tensor:

@@ -1,7 +1,8 @@
 """The arguments that the gather primitives share.
 
-An edge is a position in the ids. It carries row `indices[edge]` of a table to segment `ids[edge]`.
-Weights have a row per edge, and each of their columns, a head, scales an equal share of the row.
+An *edge* is a position in the ids. It carries row `indices[edge]` of a *table* to segment
+`ids[edge]`, as a graph's edge carries a source node's features to its target. Weights have a row
+for each edge. Each of their columns, a *head*, scales an equal share of the carried row.
 """
 
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from torch import Tensor
 class Edges(NamedTuple):
     indices: Tensor | None  # None if each edge carries the row at its own position
     ids: Tensor
-    # A grouping of the ids (see _ids.py). It only spares the kernels a sort.
+    # A grouping of the ids (see `_ids/_primitives.py`). It only spares the kernels a sort.
     order: Tensor | None = None
     ends: Tensor | None = None
 

@@ -17,7 +17,7 @@ from torch_tfops._core.composite import composite
 from torch_tfops.segment import _checks
 from torch_tfops.segment._edges._gathering import segment_sizes
 from torch_tfops.segment._edges._primitives import Gather
-from torch_tfops.segment._edges._terms import Edges
+from torch_tfops.segment._edges._terms import Edges, Gate
 from torch_tfops.segment._formulas._primitives import sum_onto
 from torch_tfops.segment._formulas._terms import Formula
 from torch_tfops.segment._formulas._weights import reduce_weighted
@@ -100,7 +100,7 @@ def _define(op: str, arguments: str, function: Callable[..., Tensor]) -> Callabl
         name, by_edge = ("data", data) if sources is None else ("sources", sources)
         _checks.check_length(op, name, by_edge, targets, "targets")
         back = (None, None) if sources is None else (source_order, source_ends)
-        gather = Gather(op, Edges(sources, targets, order, ends), ends.shape[0], back=back)
+        gather = Gather(op, Edges(sources, targets, order, ends), ends.shape[0], Gate(), *back)
         return function(gather, data, *rest)
 
     return composite(f"{op}(Tensor data, {arguments}, {_GRAPH}) -> Tensor", call)

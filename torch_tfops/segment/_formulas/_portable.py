@@ -1,4 +1,4 @@
-"""The formula primitives in plain torch ops. Unlike the kernels, they build a row for each edge."""
+"""The formula primitives in torch's own ops. Unlike the kernels, they build a row for each edge."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch_tfops.segment._rows._portable import zero_dropped
 from torch_tfops.segment._rows._products import per_row
 
 
-def evaluate(formula: Formula, by_edge: bool, heads: int, width: int, gather: Gather) -> Tensor:
+def evaluate(*, formula: Formula, by_edge: bool, heads: int, width: int, gather: Gather) -> Tensor:
     ids, indices = _checked_edges(gather, formula.by_index)
 
     def read(side: str, operand: Tensor) -> Tensor:
@@ -22,16 +22,16 @@ def evaluate(formula: Formula, by_edge: bool, heads: int, width: int, gather: Ga
         return zero_dropped(operand, ids) if keeps_gradients() else operand
 
     values = None
-    for side, term in zip(SIDES, formula.operands[3:6], strict=True):
-        if term is not None:
+    for side in SIDES:
+        if (term := formula.term(side)) is not None:
             rows = read(side, term)
-            if formula.scale is not None and side == formula.scaled_side:
-                rows = rows * read("edge", formula.scale)
+            if (scale := formula.scale_of(side)) is not None:
+                rows = rows * read("edge", scale)
             values = rows if values is None else values + rows
     if values is not None:
         values = _apply(formula.function, formula.slope, values)
-    for side, factor in zip(SIDES, formula.operands[:3], strict=True):
-        if factor is not None:
+    for side in SIDES:
+        if (factor := formula.factor(side)) is not None:
             rows = read(side, factor)
             if values is not None and formula.function in ("exp", "step"):
                 rows = torch.where((values == 0) & ~rows.isfinite(), 0, rows)
@@ -43,7 +43,8 @@ def evaluate(formula: Formula, by_edge: bool, heads: int, width: int, gather: Ga
     return zero_dropped(values, ids) if by_edge else _reduce(gather, values, ids, "sum")
 
 
-def winners(data: Tensor, weights: Tensor | None, best: Tensor, gather: Gather) -> Tensor:
+def winners(data: Tensor, weights: Tensor | None, best: Tensor, *, gather: Gather) -> Tensor:
+    gather = gather._replace(num_segments=best.shape[0])
     ids, indices = _checked_edges(gather, None if gather.edges.indices is None else data)
     edges = torch.arange(ids.shape[0], device=ids.device)
     rows = scaled(_rows(data, edges if gather.edges.indices is None else indices), weights)

@@ -5,28 +5,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tfops._core.arguments import INT64_MAX
 from torch_tfops._core.checks import check_one_device
 from torch_tfops._core.primitive import Grads, Needs, NoDerivative, Primitive
-from torch_tfops._core.rules import batch_first
+from torch_tfops._core.rules import batch_first, total
 from torch_tfops._dtensor.rules import Layout, Names, Shards
 from torch_tfops.segment._edges import _sharding
 from torch_tfops.segment._edges._batching import EdgeBatch, is_one_head
-from torch_tfops.segment._edges._primitives import Gather
-from torch_tfops.segment._edges._terms import Edges, Gate
+from torch_tfops.segment._edges._primitives import BACK, EDGES, Gather
+from torch_tfops.segment._edges._terms import Edges
 from torch_tfops.segment._formulas import _portable
-from torch_tfops.segment._formulas._terms import SIDES, Formula
-from torch_tfops.segment._ids._primitives import ROW, CheckedIndices
+from torch_tfops.segment._formulas._terms import SIDES, Formula, Target
+from torch_tfops.segment._ids._primitives import ROW, checked_rows
 from torch_tfops.segment._rows._batching import Batch, member_size
 from torch_tfops.segment._rows._primitives import new_rows
-
-_EDGES = "Tensor? indices, Tensor segment_ids, Tensor? order, Tensor? ends"
+from torch_tfops.segment._rows._sharding import first_across
 
 
 def sum_onto(side: str, formula: Formula, gather: Gather, heads: int, width: int) -> Tensor:
     """A row for each segment ("id") or edge. A `heads` or `width` of 1 sums that dimension."""
-    call = side == "edge", heads, width, gather.num_segments
-    return Evaluate.op(*formula, *call, *gather.edges, *gather.back, gather.op)
+    return _evaluate(formula, Target(side == "edge", heads, width), gather)
+
+
+def _evaluate(formula: Formula, target: Target, gather: Gather) -> Tensor:
+    edges = *gather.edges, gather.back_order, gather.back_ends
+    return Evaluate.op(*formula, *target, gather.num_segments, *edges, gather.op)
 
 
 def _sum_like(operand: Tensor, side: str, formula: Formula, gather: Gather) -> Tensor:
@@ -39,12 +41,6 @@ def _has_columns_of(rows: Tensor | None, operand: Tensor) -> bool:
     return rows is not None and rows.shape[1:] == operand.shape[1:]
 
 
-def _parts(args: tuple[Any, ...]) -> tuple[Formula, bool, int, int, Gather]:
-    by_edge, heads, width, count = args[10:14]
-    gather = Gather(args[20], Edges(*args[14:18]), count, back=args[18:20])
-    return Formula(*args[:10]), by_edge, heads, width, gather
-
-
 class Evaluate(Primitive):
     """Sums a `Formula` of float32 or float64 into a result. Dropped edges give 0."""
 
@@ -52,113 +48,94 @@ class Evaluate(Primitive):
         "_segment_formula(Tensor? index_factor, Tensor? id_factor, Tensor? edge_factor, "
         "Tensor? index_term, Tensor? id_term, Tensor? edge_term, Tensor? scale, "
         "bool scales_id_term, str function, float slope, "
-        f"bool by_edge, SymInt heads, SymInt width, SymInt num_segments, {_EDGES}, "
-        "Tensor? back_order, Tensor? back_ends, str caller) -> Tensor"
+        f"bool by_edge, SymInt heads, SymInt width, SymInt num_segments, {EDGES}, {BACK}, str op) "
+        "-> Tensor"
     )
-
-    @classmethod
-    def _fields(cls, arguments: list[str]) -> list[str]:
-        cls._arguments = arguments
-        return arguments
-
-    _arguments: list[str]
-
-    def parts(self) -> tuple[Formula, bool, int, int, Gather]:
-        return _parts(tuple(map(vars(self).get, self._arguments)))
+    portable = staticmethod(_portable.evaluate)
+    formula: Formula
+    target: Target
+    gather: Gather
 
     @staticmethod
-    def portable(*args: Any) -> Tensor:
-        return _portable.evaluate(*_parts(args))
-
-    @staticmethod
-    def fake(*args: Any) -> Tensor:
-        formula, by_edge, heads, width, gather = _parts(args)
-        like, ids = next(x for x in formula.operands if x is not None), gather.edges.ids
-        check_one_device(ids, *formula.operands)
-        return like.new_empty(ids.shape[0] if by_edge else gather.num_segments, heads, width)
+    def fake(*, formula: Formula, target: Target, gather: Gather) -> Tensor:
+        like = next(x for x in formula.operands if x is not None)
+        check_one_device(gather.edges.ids, *formula.operands)
+        return like.new_empty(target.shape(gather))
 
     def vjp(self, needs: Needs, grad: Tensor) -> Grads:
-        formula, by_edge, _, _, gather = self.parts()
-        result, operands = "edge" if by_edge else "id", formula.operands
-        grads: list[Tensor | None] = [None] * len(operands)
-        for at, side in enumerate(SIDES):
-            if needs[at]:
-                others = formula.with_factor(side, None).times(result, grad)
-                grads[at] = _sum_like(operands[at], side, others, gather)
-        if not any(needs[3:7]) or (inner := formula.derivative()) is None:
-            return tuple(grads)
-        inner = inner.times(result, grad)
-        by_edge_term: Any = _sum_like(operands[5], "edge", inner, gather) if needs[5] else None
-        grads[5] = by_edge_term
-        for at, side in enumerate(SIDES[:2], 3):
-            scale = formula.scale if side == formula.scaled_side else None
-            if needs[at] and scale is None and _has_columns_of(by_edge_term, operands[at]):
-                towards = gather.transposed(operands[at].shape[0]) if side == "index" else gather
-                grads[at] = towards.of_own_rows().reduce(by_edge_term)  # in one pass
-            elif needs[at]:
-                grads[at] = _sum_like(operands[at], side, inner.times("edge", scale), gather)
-            if scale is not None and needs[6]:
-                grads[6] = _sum_like(operands[6], "edge", inner.times(side, operands[at]), gather)
-        return tuple(grads)
+        formula, gather, result, needs = self.formula, self.gather, self.target.side, needs.formula
+        grads: dict[str, Any] = {}
+        for side in filter(needs.factor, SIDES):
+            others = formula.with_factor(side, None).times(result, grad)
+            grads[f"{side}_factor"] = _sum_like(formula.factor(side), side, others, gather)
+        if (needs.scale or any(map(needs.term, SIDES))) and (inner := formula.derivative()):
+            grads |= _term_gradients(formula, inner.times(result, grad), gather, needs)
+        return Formula(**grads).operands
 
-    def jvp(self, *tangents: Tensor | None) -> Tensor:
-        formula, by_edge, heads, width, gather = self.parts()
-        pairs = zip(SIDES, tangents[:3], strict=True)
-        terms = [formula.with_factor(side, d) for side, d in pairs if d is not None]
-        if (inner := formula.derivative()) is not None:
-            for at, side in enumerate(SIDES, 3):
-                is_scaled = side == formula.scaled_side
-                if tangents[at] is not None:
-                    scale = formula.scale if is_scaled else None
-                    terms.append(inner.times(side, tangents[at]).times("edge", scale))
-                if is_scaled and tangents[6] is not None:
-                    terms.append(inner.times(side, formula.operands[at]).times("edge", tangents[6]))
+    def jvp(self, *, formula: Formula) -> Tensor:
+        tangents, formula, target = formula, self.formula, self.target
+        terms = [formula.with_factor(x, d) for x in SIDES if (d := tangents.factor(x)) is not None]
+        if inner := formula.derivative():
+            for side in SIDES:
+                if (d_term := tangents.term(side)) is not None:
+                    terms.append(inner.times(side, d_term).times("edge", formula.scale_of(side)))
+                if side == formula.scaled_side and (d_scale := tangents.scale) is not None:
+                    terms.append(inner.times(side, formula.term(side)).times("edge", d_scale))
         if not terms:
-            like = next(tangent for tangent in tangents if tangent is not None)
-            rows = gather.edges.ids.shape[0] if by_edge else gather.num_segments
-            return like.new_zeros(rows, heads, width)
-        first, *rest = (
-            sum_onto("edge" if by_edge else "id", x, gather, heads, width) for x in terms
-        )
-        return sum(rest, first)
+            like = next(tangent for tangent in tangents.operands if tangent is not None)
+            return like.new_zeros(target.shape(self.gather))
+        return total([_evaluate(term, target, self.gather) for term in terms])
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, *args: Any) -> Any:
+    def vmap(info: Any, dims: Any, *, formula: Formula, target: Target, gather: Gather) -> Any:
         """The members become one graph, side by side."""
-        formula, by_edge, heads, width, gather = _parts(args)
         size, count, op = info.batch_size, gather.num_segments, gather.op
-        ids, indices = batch_first(gather.edges.ids, in_dims[15], size), None
+        ids, indices = batch_first(gather.edges.ids, dims.ids, size), None
         batch = Batch(size, ids, 0, count, op)
         if formula.by_index is not None and gather.edges.indices is not None:
-            rows = member_size(formula.by_index, in_dims[3 if formula.index_factor is None else 0])
-            indices = batch_first(gather.edges.indices, in_dims[14], size)
-            indices = batch.shift(CheckedIndices.op(indices, ids, rows, op), rows).flatten()
-        pairs = zip(formula.operands, in_dims, strict=False)
-        folded: list[Any] = [None if x is None else batch.fold(x, dim) for x, dim in pairs]
+            dim = dims.index_term if formula.index_factor is None else dims.index_factor
+            rows = member_size(formula.by_index, dim)
+            indices = batch_first(gather.edges.indices, dims.indices, size)
+            indices = batch.shift(checked_rows(indices, ids, rows, op), rows).flatten()
+        pairs = zip(formula, dims.formula, strict=True)
+        folded: list[Any] = [batch.fold(x, dim) if torch.is_tensor(x) else x for x, dim in pairs]
         gather = Gather(op, Edges(indices, batch.ids), batch.num_segments)
-        formula = Formula(*folded, *args[7:10])
-        out = sum_onto("edge" if by_edge else "id", formula, gather, heads, width)
-        return batch.unfold(out, ids.shape[1] if by_edge else count)
+        out = _evaluate(Formula(*folded), target, gather)
+        return batch.unfold(out, batch.rows if target.by_edge else count)
 
     @staticmethod
-    def sharding(*args: Any) -> Layout:
-        formula, by_edge, heads, width, _ = _parts(args)
+    def sharding(*, formula: Formula, target: Target) -> Layout:
         rows = None, None, ROW, None, None, ROW, ROW
         pairs = zip(rows, formula.operands, strict=True)
         operands = [() if x is None else _names(row, *x.shape[1:]) for row, x in pairs]
-        result = _names(ROW if by_edge else None, heads, width)
+        result = _names(ROW if target.by_edge else None, target.heads, target.width)
         return Layout([*operands, *[()] * 7, [ROW], [ROW]], [result], [ROW, 1, 2])
 
     @staticmethod
-    def combine(shards: Shards, *args: Any) -> Tensor:
-        (names,), sizes = shards.layout.results, list(args[11:13])
-        for dim in 1, 2:
-            if dim in names and dim in shards.sizes:
-                lengths, own = shards.lengths(dim)
-                sizes[dim - 1] = lengths[own]
-        edges = _sharding.own_edges(shards, *args[14:18])
-        out = Evaluate.op(*args[:11], *sizes, args[13], *edges, None, None, args[20])
+    def combine(shards: Shards, *, formula: Formula, target: Target, gather: Gather) -> Tensor:
+        (names,), sizes = shards.layout.results, {1: target.heads, 2: target.width}
+        for dim in sizes.keys() & names & shards.sizes.keys():
+            lengths, own = shards.lengths(dim)
+            sizes[dim] = lengths[own]
+        out = sum_onto(target.side, formula, gather.on_shard(shards), *sizes.values())
         return shards.all_reduce(out, "sum", [name for name in (ROW, 1, 2) if name not in names])
+
+
+def _term_gradients(formula: Formula, inner: Formula, gather: Gather, needs: Any) -> Any:
+    """By their names. `inner` is the gradient of the function's argument."""
+    grads = {}
+    if needs.edge_term:
+        grads["edge_term"] = _sum_like(formula.term("edge"), "edge", inner, gather)
+    for side in "index", "id":
+        term, scale, by_edge = formula.term(side), formula.scale_of(side), grads.get("edge_term")
+        if needs.term(side) and scale is None and _has_columns_of(by_edge, term):
+            towards = gather.transposed(term.shape[0]) if side == "index" else gather
+            grads[f"{side}_term"] = towards.of_own_rows().reduce(grads["edge_term"])  # in one pass
+        elif needs.term(side):
+            grads[f"{side}_term"] = _sum_like(term, side, inner.times("edge", scale), gather)
+        if scale is not None and needs.scale:
+            grads["scale"] = _sum_like(scale, "edge", inner.times(side, term), gather)
+    return grads
 
 
 def _names(row: str | None, heads: int, width: int) -> Names:
@@ -170,33 +147,28 @@ class GatherWinners(NoDerivative):
     """The first edge whose row equals its segment's `best`, or is NaN; -1 if it has none."""
 
     schema = (
-        "_segment_gather_winners(Tensor data, Tensor? weights, Tensor best, "
-        f"{_EDGES}, str caller) -> Tensor"
+        f"_segment_gather_winners(Tensor data, Tensor? weights, Tensor best, {EDGES}, str op) "
+        "-> Tensor"
     )
+    portable = staticmethod(_portable.winners)
     sharding = staticmethod(_sharding.winners_layout)
+    gather: Gather
 
     @staticmethod
-    def portable(data: Tensor, weights: Tensor | None, best: Tensor, *rest: Any) -> Tensor:
-        gather = Gather(rest[4], Edges(*rest[:4]), best.shape[0])
-        return _portable.winners(data, weights, best, gather)
+    def fake(data: Tensor, *, best: Tensor, ids: Tensor) -> Tensor:
+        return new_rows(data, best.shape[0], ids, torch.int64)
 
     @staticmethod
-    def fake(data: Tensor, weights: Tensor | None, best: Tensor, *rest: Any) -> Tensor:
-        return new_rows(data, best.shape[0], rest[1], torch.int64)
+    def vmap(
+        info: Any, dims: Any, data: Tensor, weights: Any, best: Tensor, *, gather: Gather
+    ) -> Any:
+        gather = gather._replace(num_segments=member_size(best, dims.best))
+        batch = EdgeBatch(info.batch_size, gather, dims, data, is_one_head(weights, dims.weights))
+        weights, best = batch.weights(weights, dims.weights), batch.by_id(best, dims.best)
+        firsts = GatherWinners.op(batch.table, weights, best, *batch.gather.edges, gather.op)
+        return batch.unfold(batch.within_members(firsts), gather.num_segments)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, data: Tensor, weights: Any, best: Tensor, *rest: Any) -> Any:
-        count, op = member_size(best, in_dims[2]), rest[4]
-        operands = Edges(*rest[:4]), in_dims[3:7], Gate(), (None,) * 4, data, in_dims[0]
-        folded = EdgeBatch(info.batch_size, op, *operands, count, is_one_head(weights, in_dims[1]))
-        weights, best = folded.weights(weights, in_dims[1]), folded.by_id(best, in_dims[2])
-        firsts = GatherWinners.op(folded.table, weights, best, *folded.edges, op)
-        if folded.batch.dim == 0:  # count from each member's own first edge
-            firsts = torch.where(firsts < 0, -1, firsts % torch.sym_max(folded.edge_count, 1))
-        return folded.batch.unfold(firsts, count)
-
-    @staticmethod
-    def combine(shards: Shards, *args: Any) -> Tensor:
-        own = GatherWinners.op(*args[:3], *_sharding.own_edges(shards, *args[3:7]), args[7])
-        firsts = shards.all_reduce(torch.where(own < 0, INT64_MAX, own + shards.start(ROW)), "min")
-        return firsts.masked_fill(firsts == INT64_MAX, -1)
+    def combine(shards: Shards, data: Tensor, weights: Any, best: Tensor, *, gather: Gather) -> Any:
+        edges = gather.on_shard(shards).edges
+        return first_across(shards, GatherWinners.op(data, weights, best, *edges, gather.op))

@@ -1,4 +1,8 @@
-"""The value that each edge computes. `_edges/_terms.py` says what an edge is."""
+"""A *formula*: the value that each edge computes. `_edges/_terms.py` says what an edge is.
+
+Each operand has a *side*, which picks its row for an edge: the edge's index into a table, its
+segment id, or the edge's own position.
+"""
 
 from typing import Any, NamedTuple
 
@@ -13,8 +17,8 @@ _DERIVATIVES = {"exp": "exp", "half_square": "rectifier", "rectifier": "step"}
 class Formula(NamedTuple):
     """`function(scale * index_term + id_term + edge_term)`, times the three factors.
 
-    Each operand is optional, and is rows by heads by width, where heads and width broadcast. Its
-    name says what picks its row. `scale` has a row for each edge. The functions are:
+    Each operand is optional, and has the shape [rows, heads, width], where heads and width
+    broadcast. `scale` has a row for each edge. The functions are:
 
     one          for a formula without terms
     exp          of the argument or 0, whichever is less, so that infinities can tie
@@ -50,6 +54,15 @@ class Formula(NamedTuple):
         """Any operand that is read through the indices."""
         return self.index_term if self.index_factor is None else self.index_factor
 
+    def factor(self, side: str) -> Any:
+        return getattr(self, f"{side}_factor")
+
+    def term(self, side: str) -> Any:
+        return getattr(self, f"{side}_term")
+
+    def scale_of(self, side: str) -> Tensor | None:
+        return self.scale if side == self.scaled_side else None
+
     def with_factor(self, side: str, factor: Tensor | None) -> "Formula":
         changes: dict[str, Any] = {f"{side}_factor": factor}
         return self._replace(**changes)
@@ -57,11 +70,11 @@ class Formula(NamedTuple):
     def times(self, side: str, factor: Tensor | None) -> "Formula":
         if factor is None:
             return self
-        present = self[SIDES.index(side)]
+        present = self.factor(side)
         return self.with_factor(side, factor * present if isinstance(present, Tensor) else factor)
 
     def derivative(self) -> "Formula | None":
-        """In the function's argument, or None for 0."""
+        """The derivative in the function's argument, or None if that is 0."""
         if self.function not in _DERIVATIVES:
             return None
         slope = self.slope if self.function == "rectifier" else 1.0
@@ -75,3 +88,19 @@ class Formula(NamedTuple):
             id_term=self.index_term,
             scales_id_term=not self.scales_id_term,
         )
+
+
+class Target(NamedTuple):
+    """What a formula is summed into. A `heads` or `width` of 1 sums that dimension."""
+
+    by_edge: bool  # a row for each edge, and not for each segment
+    heads: int
+    width: int
+
+    @property
+    def side(self) -> str:
+        return "edge" if self.by_edge else "id"
+
+    def shape(self, gather: Any) -> tuple[int, int, int]:
+        rows = gather.edges.ids.shape[0] if self.by_edge else gather.num_segments
+        return rows, self.heads, self.width

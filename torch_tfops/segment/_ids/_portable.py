@@ -1,4 +1,4 @@
-"""The primitives that check and group ids, in plain torch ops."""
+"""The primitives that check and group ids, in torch's own ops."""
 
 import torch
 from torch import Tensor
@@ -12,20 +12,30 @@ def checked_ids(ids: Tensor, count: int, op: str) -> Tensor:
     ids = ids.long().contiguous()
     too_large = ids >= count
     rule = "ids must be less than num_segments" + (f" = {count}" if type(count) is int else "")
-    return _checked(op, "segment_ids", ids, too_large, rule).masked_fill(too_large, -1)
+    return checked_values(op, "segment_ids", ids, too_large, rule).masked_fill(too_large, -1)
 
 
-def checked_indices(indices: Tensor, ids: Tensor, rows: int, op: str) -> Tensor:
+def checked_indices(
+    indices: Tensor,
+    ids: Tensor | None,
+    rows: int,
+    op: str,
+    name: str = "indices",
+    table: str = "data",
+) -> Tensor:
     indices = indices.long().contiguous()
-    is_outside, is_dropped = (indices < 0) | (indices >= rows), ids < 0
-    rule = f"data has {rows} rows" if type(rows) is int else "indices must be rows of data"
-    indices = _checked(op, "indices", indices, is_outside & ~is_dropped, rule)
-    return indices.masked_fill(is_outside | is_dropped, 0)
+    indices = indices if ids is None else indices.masked_fill(ids < 0, 0)
+    is_outside = (indices < 0) | (indices >= rows)
+    is_bad = is_outside if ids is None else is_outside & (ids >= 0)
+    rule = f"{table} has {rows} rows" if type(rows) is int else f"{name} must be rows of {table}"
+    return checked_values(op, name, indices, is_bad, rule).masked_fill(is_outside, 0)
 
 
 def sorted_ends(ids: Tensor, count: int | None, op: str) -> Tensor:
-    ids = _checked(op, "segment_ids", ids, ids < 0, "ids must not be negative")
-    ids = _checked(op, "segment_ids", ids, _falls(ids), "ids must not decrease", ValueError, True)
+    ids = checked_values(op, "segment_ids", ids, ids < 0, "ids must not be negative")
+    ids = checked_values(
+        op, "segment_ids", ids, _falls(ids), "ids must not decrease", ValueError, True
+    )
     if count is None:
         count = size_from((ids[-1:].long() + 1).sum())
     return find_ends(checked_ids(ids, count, op), count)
@@ -44,10 +54,7 @@ def group(ids: Tensor, count: int, op: str) -> tuple[Tensor, Tensor]:
 def ids_from_offsets(offsets: Tensor, op: str) -> Tensor:
     # The output's length means a wait for the device in any case.
     known = offsets.long() if is_lowering() else offsets.long().cpu()
-    first = known[..., :1]
-    first = _checked(op, "offsets", first, first != 0, "offsets must start at 0", ValueError)
-    rule = "offsets must not decrease"
-    last = _checked(op, "offsets", known, _falls(known), rule, ValueError, True)[..., -1:] - first
+    last = checked_offsets(known, op)[..., -1:]
     rows, rule = last.flatten()[:1].sum(), "batched offsets must all end alike"
     if is_lowering():
         rows = checked(rows, last != rows, f"{op}: {rule}") if offsets.ndim > 1 else rows
@@ -56,11 +63,19 @@ def ids_from_offsets(offsets: Tensor, op: str) -> Tensor:
     return find_ends(offsets[..., 1:].long().contiguous(), size_from(rows))
 
 
+def checked_offsets(offsets: Tensor, op: str) -> Tensor:
+    is_first = torch.arange(offsets.shape[-1], device=offsets.device) == 0
+    is_bad = is_first & (offsets != 0)
+    offsets = checked_values(op, "offsets", offsets, is_bad, "offsets must start at 0", ValueError)
+    rule = "offsets must not decrease"
+    return checked_values(op, "offsets", offsets, _falls(offsets), rule, ValueError, True)
+
+
 def sizes_from(ends: Tensor) -> Tensor:
     return ends.diff(prepend=ends.new_zeros(1))
 
 
-def _checked(
+def checked_values(
     op: str,
     name: str,
     values: Tensor,
@@ -88,7 +103,10 @@ def _falls(values: Tensor) -> Tensor:
 
 
 def find_ends(sorted_ids: Tensor, count: int) -> Tensor:
-    """For each number below `count`, how many of the ids, none of them larger, are at most that."""
+    """For each number below `count`, how many of the ids are at most that. No id exceeds `count`.
+
+    This is its own inverse: given the ends of segments and the number of rows, it returns the ids.
+    """
     if is_lowering():  # ONNX cannot search, and counting needs no order
         sizes = sorted_ids.new_zeros(*sorted_ids.shape[:-1], count + 1)
         sizes = sizes.scatter_add(-1, sorted_ids, torch.ones_like(sorted_ids))

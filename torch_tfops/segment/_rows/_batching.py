@@ -8,8 +8,10 @@ from torch_tfops.segment._ids._primitives import CheckedIds
 
 
 class Batch:
-    """With shared ids the batch becomes more columns. With batched ids it becomes more rows, and
-    each member gets a range of segments to itself.
+    """Lays a vmap batch out so that one call serves all its members.
+
+    With shared ids the batch becomes more columns. With batched ids it becomes more rows, and each
+    member gets a range of segments to itself.
     """
 
     def __init__(
@@ -17,6 +19,7 @@ class Batch:
     ) -> None:
         self.size, self.ids, self.num_segments = size, ids, num_segments
         self.dim = 1 if ids_dim is None else 0
+        self.rows = member_size(ids, ids_dim)  # of one member
         if ids_dim is not None:
             # Once it is shifted, an id that is too large would land in the next member.
             ids = CheckedIds.op(ids.movedim(ids_dim, 0), num_segments, op)
@@ -30,6 +33,10 @@ class Batch:
     def fold(self, tensor: Tensor, dim: int | None) -> Tensor:
         tensor = batch_first(tensor, dim, self.size)
         return tensor.flatten(0, 1) if self.dim == 0 else tensor.movedim(0, 1)
+
+    def within_members(self, rows: Tensor) -> Tensor:
+        """Counts row numbers from each member's own first row. -1 stays."""
+        return rows if self.dim else torch.where(rows < 0, -1, rows % torch.sym_max(self.rows, 1))
 
     def unfold(self, out: Tensor, rows: int) -> tuple[Tensor, int]:
         """Returns the output, with `rows` rows for each member, and its batch dimension."""

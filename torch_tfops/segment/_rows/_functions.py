@@ -1,7 +1,6 @@
 """The unsorted segment functions. They only put their arguments in order for the ops."""
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from torch_tfops._core.arguments import Number, Size, TensorLike
 from torch_tfops.segment._arguments import as_empty_value, with_ids
@@ -180,10 +179,9 @@ def _call(
     num_segments: Size,
     empty_value: Number | None = None,
 ) -> Tensor:
-    if empty_value is None and not is_dynamo_compiling():
-        out = _ops.ATTEMPTS[reduction](data, segment_ids, num_segments)
-        if out is not None:
-            return out
+    out = _ops.attempt(reduction, data, segment_ids, num_segments) if empty_value is None else None
+    if out is not None:
+        return out
     op = op_name(reduction)
     options = {} if empty_value is None else {"empty_value": as_empty_value(op, empty_value)}
     return _ops.UNSORTED[reduction](*with_ids(op, data, segment_ids, num_segments), **options)

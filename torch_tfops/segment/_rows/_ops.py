@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
-from torch_tfops._core import dtypes
 from torch_tfops._core.composite import composite
 from torch_tfops._core.dtypes import widened
 from torch_tfops.segment import _checks
@@ -30,7 +30,7 @@ def _reduce(
     if reduction == "logsumexp":
         return LogSumExp.op(widened(rows), ids, count).to(data.dtype)
     if reduction == "softmax":
-        out = Softmax.op(widened(rows), ids, count).to(data.dtype)
+        out = Softmax.op(widened(rows), ids, count, None, None).to(data.dtype)
         return out if segment_ids.ndim == 1 else out.view(data.shape)
     fill = None if empty_value is None else _checks.fill_for(op_name(reduction), data, empty_value)
     return Reduce.op(rows, ids, count, reduction, fill)
@@ -43,17 +43,16 @@ def _define(reduction: str) -> Callable[..., Tensor]:
     return composite(schema, functools.partial(_reduce, reduction))
 
 
-def _attempt(reduction: str) -> Callable[..., Tensor | None]:
-    allowed = _checks.DTYPES[reduction]
+def attempt(reduction: str, data: Any, ids: Any, count: Any) -> Tensor | None:
     if reduction in LINEAR:
-        return lambda data, ids, count: Add.attempt(allowed, data, ids, count, reduction)
-    if reduction in ("argmin", "argmax"):
-        return lambda *args: Winners.attempt(allowed, *args, reduction == "argmax")
-    if reduction in ("softmax", "logsumexp"):
-        primitive = Softmax if reduction == "softmax" else LogSumExp
-        return lambda *args: primitive.attempt(dtypes.FULL_FLOATS, *args)
-    return lambda data, ids, count: Reduce.attempt(allowed, data, ids, count, reduction, None)
+        return Add.attempt(data, ids, count, reduction)
+    if reduction in ("min", "max", "prod"):
+        return Reduce.attempt(data, ids, count, reduction, None)
+    if reduction == "softmax":
+        return Softmax.attempt(data, ids, count, None, None)
+    if reduction == "logsumexp":
+        return LogSumExp.attempt(data, ids, count)
+    return Winners.attempt(data, ids, count, reduction == "argmax")
 
 
-ATTEMPTS = {reduction: _attempt(reduction) for reduction in _checks.DTYPES}
 UNSORTED = {reduction: _define(reduction) for reduction in _checks.DTYPES}

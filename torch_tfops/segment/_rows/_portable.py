@@ -1,4 +1,4 @@
-"""The segment primitives in plain torch ops, for devices that have no native kernel.
+"""The segment primitives in torch's own ops, for devices that have no native kernel.
 
 Dropped rows go to a spare segment at the end, so no shape depends on the ids' values.
 """

@@ -13,17 +13,15 @@ import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
-from torch_tfops._core.arguments import INT64_MAX
 from torch_tfops._core.checks import check_one_device
 from torch_tfops._core.dtypes import widened
 from torch_tfops._core.primitive import Grads, Linear, Needs, NoDerivative, Primitive, Transpose
 from torch_tfops._dtensor.rules import Shards
 from torch_tfops.segment._checks import op_name
-from torch_tfops.segment._ids._primitives import ROW
 from torch_tfops.segment._rows import _portable
 from torch_tfops.segment._rows._batching import Batch, member_size
 from torch_tfops.segment._rows._products import per_row, product_hessian_times
-from torch_tfops.segment._rows._sharding import by_letters, extremum, ordered_keys
+from torch_tfops.segment._rows._sharding import by_letters, extremum, first_across, ordered_keys
 
 LINEAR = ("sum", "mean", "sqrt_n")
 
@@ -34,27 +32,29 @@ _POINT = "Tensor data, Tensor result, Tensor segment_ids, str reduction"
 class _Reduction(Primitive, is_base=True):
     sharding = staticmethod(by_letters("ri", "s"))
     portable = staticmethod(_portable.reduce)
+    attempt_dtypes = dtypes.NUMBERS
 
     @staticmethod
-    def fake(data: Tensor, ids: Tensor, count: int, reduction: str, *_: Any) -> Tensor:
+    def fake(data: Tensor, ids: Tensor, count: int, reduction: str) -> Tensor:
         dtype = dtypes.quotient(data.dtype) if reduction in ("mean", "sqrt_n") else data.dtype
         return new_rows(data, count, ids, dtype)
 
     @classmethod
-    def vmap(cls, info: Any, in_dims: Any, data: Tensor, ids: Tensor, *args: Any) -> Any:
+    def vmap(cls, info: Any, dims: Any, data: Tensor, ids: Tensor, *args: Any) -> Any:
         count, reduction, *fill = args
-        if any(dim is not None for dim in in_dims[4:]):
+        if getattr(dims, "empty_value", None) is not None:
             raise ValueError(f"{op_name(reduction)}: empty_value cannot be batched")
-        batch = Batch(info.batch_size, ids, in_dims[1], count, op_name(reduction))
-        out = cls.op(batch.fold(data, in_dims[0]), batch.ids, batch.num_segments, reduction, *fill)
+        batch = Batch(info.batch_size, ids, dims.segment_ids, count, op_name(reduction))
+        out = cls.op(batch.fold(data, dims.data), batch.ids, batch.num_segments, reduction, *fill)
         return batch.unfold(out, count)
 
-    @classmethod
-    def combine(cls, shards: Shards, data: Tensor, ids: Tensor, count: int, *args: Any) -> Tensor:
-        def reduce_own(rows: Tensor, reduction: str) -> Tensor:
-            return cls.op(rows, ids, count, reduction, *[None] * len(args[1:]))
+    @staticmethod
+    def combine(shards: Shards, data: Tensor, ids: Tensor, count: int, *options: Any) -> Tensor:
+        def reduce_own(rows: Tensor, how: str) -> Tensor:
+            args = rows, ids, count, how
+            return Add.op(*args) if how in LINEAR else Reduce.op(*args, None)
 
-        return reduce_across(shards, reduce_own, data, ids, count, *args)
+        return reduce_across(shards, reduce_own, data, ids, count, *options)
 
 
 class Add(_Reduction, Linear):
@@ -73,15 +73,15 @@ class Spread(Linear):
     sharding = staticmethod(by_letters("si", "r", leader=1))
 
     @staticmethod
-    def fake(values: Tensor, ids: Tensor, reduction: str) -> Tensor:
+    def fake(values: Tensor, ids: Tensor) -> Tensor:
         return new_rows(values, ids.shape[0], ids)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, values: Tensor, ids: Tensor, reduction: str) -> Any:
-        count = member_size(values, in_dims[0])
-        batch = Batch(info.batch_size, ids, in_dims[1], count, op_name(reduction))
-        out = Spread.op(batch.fold(values, in_dims[0]), batch.ids, reduction)
-        return batch.unfold(out, member_size(ids, in_dims[1]))
+    def vmap(info: Any, dims: Any, values: Tensor, ids: Tensor, reduction: str) -> Any:
+        count = member_size(values, dims.values)
+        batch = Batch(info.batch_size, ids, dims.segment_ids, count, op_name(reduction))
+        out = Spread.op(batch.fold(values, dims.values), batch.ids, reduction)
+        return batch.unfold(out, batch.rows)
 
     @staticmethod
     def combine(shards: Shards, values: Tensor, ids: Tensor, reduction: str) -> Tensor:
@@ -92,20 +92,15 @@ class Spread(Linear):
 
 
 class _AtAPoint(Primitive, is_base=True):
+    """Saves the point at which the Jacobian of a product, min or max is taken."""
+
     data: Tensor
     result: Tensor
     segment_ids: Tensor
     reduction: str
 
-    def point(self) -> tuple[Tensor, Tensor, Tensor, str]:
-        # `result` only spares the kernels a pass, and an extremum's Jacobian is locally constant.
-        data = self.data if self.reduction == "prod" else self.data.detach()
-        return data, self.result.detach(), self.segment_ids, self.reduction
-
-    def curvature(self, weights: Tensor, direction: Tensor) -> Tensor:
-        """The derivative along `direction` of the product's vjp of `weights`."""
-        curvature = product_hessian_times(self.data, direction, self.segment_ids).conj()
-        return (Spread.op(weights, self.segment_ids, "sum") * curvature).to(self.data.dtype)
+    def point(self) -> tuple[Any, ...]:
+        return point(self.data, self.result, self.segment_ids, self.reduction)
 
 
 class Reduce(_Reduction, _AtAPoint):
@@ -114,83 +109,86 @@ class Reduce(_Reduction, _AtAPoint):
     schema = f"_segment_reduce({_ROWS}, str reduction, Tensor? empty_value) -> Tensor result"
 
     def vjp(self, needs: Needs, grad: Tensor) -> Grads:
-        _refuse_fill_derivative(needs[4])
+        _refuse_fill_derivative(needs.empty_value)
         return (ReduceVjp.op(grad, *self.point()),)
 
-    def jvp(self, tangent: Tensor, *others: Tensor | None) -> Tensor:
-        _refuse_fill_derivative(others[3] is not None)
+    def jvp(self, tangent: Tensor, *, empty_value: Tensor | None) -> Tensor:
+        _refuse_fill_derivative(empty_value is not None)
         return ReduceJvp.op(tangent, *self.point())
 
 
-class ReduceJvp(_AtAPoint):
+class _Derivative(_AtAPoint, is_base=True):
+    """Takes a tangent or a gradient, and then the point."""
+
+    @classmethod
+    def vmap(cls, info: Any, dims: Any, *args: Any, result: Tensor) -> Any:
+        *tensors, ids, reduction = args
+        count = member_size(result, dims.result)
+        batch = Batch(info.batch_size, ids, dims.segment_ids, count, op_name(reduction))
+        out = cls.op(*map(batch.fold, tensors, dims), batch.ids, reduction)
+        return batch.unfold(out, count if cls is ReduceJvp else batch.rows)
+
+    def curvature(self, weights: Tensor, direction: Tensor) -> Tensor:
+        """The derivative along `direction` of the product's vjp of `weights`."""
+        curvature = product_hessian_times(self.data, direction, self.segment_ids).conj()
+        return (Spread.op(weights, self.segment_ids, "sum") * curvature).to(self.data.dtype)
+
+
+class ReduceJvp(_Derivative):
     schema = f"_segment_reduce_jvp(Tensor tangent, {_POINT}) -> Tensor"
     portable = staticmethod(_portable.reduce_jvp)
     sharding = staticmethod(by_letters("rrsi", "s", leader=1))
     tangent: Tensor
 
     @staticmethod
-    def fake(tangent: Tensor, data: Tensor, result: Tensor, ids: Tensor, reduction: str) -> Tensor:
-        return new_rows(data, result.shape[0], ids)
+    def fake(*, data: Tensor, result: Tensor, segment_ids: Tensor) -> Tensor:
+        return new_rows(data, result.shape[0], segment_ids)
 
     def vjp(self, needs: Needs, grad: Tensor) -> Grads:
-        by_tangent = ReduceVjp.op(grad, *self.point()) if needs[0] else None
-        is_curved = self.reduction == "prod" and needs[1]
+        by_tangent = ReduceVjp.op(grad, *self.point()) if needs.tangent else None
+        is_curved = self.reduction == "prod" and needs.data
         return by_tangent, self.curvature(grad, self.tangent) if is_curved else None
 
-    def jvp(self, d_tangent: Tensor | None, d_data: Tensor | None, *_: Any) -> Tensor:
-        result, ids = self.result, self.segment_ids
-        out = (
-            torch.zeros_like(result)
-            if d_tangent is None
-            else ReduceJvp.op(d_tangent, *self.point())
-        )
+    def jvp(self, d_tangent: Tensor | None, d_data: Tensor | None) -> Tensor:
+        result, ids, point = self.result, self.segment_ids, self.point()
+        out = torch.zeros_like(result) if d_tangent is None else ReduceJvp.op(d_tangent, *point)
         if self.reduction != "prod" or d_data is None:
             return out
         terms = self.tangent * product_hessian_times(self.data, d_data, ids)
         return out + Add.op(terms, ids, result.shape[0], "sum").to(out.dtype)
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
-        batch, folded = _fold_derivative(info, in_dims, *args)
-        return batch.unfold(ReduceJvp.op(*folded), member_size(args[2], in_dims[2]))
-
-    @staticmethod
-    def combine(shards: Shards, tangent: Tensor, data: Tensor, result: Tensor, *args: Any) -> Any:
-        wins, ties = _ties(shards, data, result, args[0])
-        totals = total_across(shards, torch.where(wins, tangent, 0), args[0], result.shape[0])
+    def combine(shards: Shards, tangent: Tensor, data: Tensor, result: Tensor, ids: Tensor) -> Any:
+        wins, ties = _ties(shards, data, result, ids)
+        totals = total_across(shards, torch.where(wins, tangent, 0), ids, result.shape[0])
         return (totals / ties).to(data.dtype)
 
 
-class ReduceVjp(_AtAPoint):
+class ReduceVjp(_Derivative):
     schema = f"_segment_reduce_vjp(Tensor grad, {_POINT}) -> Tensor"
     portable = staticmethod(_portable.reduce_vjp)
     sharding = staticmethod(by_letters("srsi", "r", leader=1))
     grad: Tensor
 
     @staticmethod
-    def fake(grad: Tensor, data: Tensor, result: Tensor, ids: Tensor, reduction: str) -> Tensor:
-        return new_rows(data, data.shape[0], ids)
+    def fake(*, data: Tensor, segment_ids: Tensor) -> Tensor:
+        return new_rows(data, data.shape[0], segment_ids)
 
     def vjp(self, needs: Needs, direction: Tensor) -> Grads:
-        by_grad = ReduceJvp.op(direction, *self.point()) if needs[0] else None
-        is_curved = self.reduction == "prod" and needs[1]
+        by_grad = ReduceJvp.op(direction, *self.point()) if needs.grad else None
+        is_curved = self.reduction == "prod" and needs.data
         return by_grad, self.curvature(self.grad, direction) if is_curved else None
 
-    def jvp(self, d_grad: Tensor | None, d_data: Tensor | None, *_: Any) -> Tensor:
+    def jvp(self, d_grad: Tensor | None, d_data: Tensor | None) -> Tensor:
         out = torch.zeros_like(self.data) if d_grad is None else ReduceVjp.op(d_grad, *self.point())
         if self.reduction != "prod" or d_data is None:
             return out
         return out + self.curvature(self.grad, d_data)
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
-        batch, folded = _fold_derivative(info, in_dims, *args)
-        return batch.unfold(ReduceVjp.op(*folded), member_size(args[1], in_dims[1]))
-
-    @staticmethod
-    def combine(shards: Shards, grad: Tensor, data: Tensor, result: Tensor, *args: Any) -> Any:
-        wins, ties = _ties(shards, data, result, args[0])
-        shares = Spread.op((widened(grad) / ties).to(data.dtype), args[0], "sum")
+    def combine(shards: Shards, grad: Tensor, data: Tensor, result: Tensor, ids: Tensor) -> Any:
+        wins, ties = _ties(shards, data, result, ids)
+        shares = Spread.op((widened(grad) / ties).to(data.dtype), ids, "sum")
         return shares.masked_fill(~wins, 0).contiguous()
 
 
@@ -200,19 +198,18 @@ class Winners(NoDerivative):
     schema = f"_segment_winners({_ROWS}, bool largest) -> Tensor"
     portable = staticmethod(_portable.winners)
     sharding = staticmethod(by_letters("ri", "s"))
+    attempt_dtypes = dtypes.REALS
 
     @staticmethod
-    def fake(data: Tensor, ids: Tensor, count: int, largest: bool) -> Tensor:
+    def fake(data: Tensor, ids: Tensor, count: int) -> Tensor:
         return new_rows(data, count, ids, torch.int64)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, data: Tensor, ids: Tensor, count: int, largest: bool) -> Any:
+    def vmap(info: Any, dims: Any, data: Tensor, ids: Tensor, count: int, largest: bool) -> Any:
         op = op_name("argmax" if largest else "argmin")
-        batch = Batch(info.batch_size, ids, in_dims[1], count, op)
-        rows = Winners.op(batch.fold(data, in_dims[0]), batch.ids, batch.num_segments, largest)
-        if batch.dim == 0:  # count from each member's own first row
-            rows = torch.where(rows < 0, -1, rows % torch.sym_max(member_size(ids, in_dims[1]), 1))
-        return batch.unfold(rows, count)
+        batch = Batch(info.batch_size, ids, dims.segment_ids, count, op)
+        rows = Winners.op(batch.fold(data, dims.data), batch.ids, batch.num_segments, largest)
+        return batch.unfold(batch.within_members(rows), count)
 
     @staticmethod
     def combine(shards: Shards, data: Tensor, ids: Tensor, count: int, largest: bool) -> Tensor:
@@ -227,8 +224,15 @@ class Winners(NoDerivative):
         limits = torch.iinfo(keys.dtype)
         keys = keys.masked_fill(rows < 0, limits.min if largest else limits.max)
         wins = (keys == shards.all_reduce(keys, reduction)) & (rows >= 0)
-        first = shards.all_reduce(torch.where(wins, rows + shards.start(ROW), INT64_MAX), "min")
-        return first.masked_fill(first == INT64_MAX, -1)
+        return first_across(shards, rows.masked_fill(~wins, -1))
+
+
+def point(data: Tensor, result: Tensor, ids: Tensor, reduction: str) -> tuple[Any, ...]:
+    """The last arguments of `ReduceJvp` and `ReduceVjp`, detached where they have no derivative.
+
+    `result` only spares the kernels a pass, and the Jacobian of a min or max is locally constant.
+    """
+    return data if reduction == "prod" else data.detach(), result.detach(), ids, reduction
 
 
 def new_rows(like: Tensor, rows: int, ids: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -249,7 +253,10 @@ def reduce_across(
     reduction: str,
     fill: Tensor | None = None,
 ) -> Tensor:
-    """`reduce_own(data, reduction)` leaves an empty segment at the reduction's identity."""
+    """Reduces rows that are cut among ranks.
+
+    `reduce_own(data, reduction)` leaves an empty segment at the reduction's identity.
+    """
     dtype = data.dtype
     if reduction in ("min", "max"):
         out = extremum(shards, reduce_own(data, reduction), reduction)
@@ -278,13 +285,3 @@ def _ties(shards: Shards, data: Tensor, result: Tensor, ids: Tensor) -> tuple[Te
 def _refuse_fill_derivative(wanted: bool) -> None:
     if wanted:
         raise NotImplementedError("empty_value is a constant, and has no derivative")
-
-
-def _fold_derivative(
-    info: Any, in_dims: tuple[Any, ...], *args: Any
-) -> tuple[Batch, tuple[Any, ...]]:
-    *tensors, ids, reduction = args
-    batch = Batch(
-        info.batch_size, ids, in_dims[3], member_size(tensors[2], in_dims[2]), op_name(reduction)
-    )
-    return batch, (*map(batch.fold, tensors, in_dims), batch.ids, reduction)

@@ -1,4 +1,4 @@
-"""Segment products by a scan, in plain torch ops.
+"""Segment products by a scan, in torch's own ops.
 
 A scan never divides, so it and all its derivatives are right with any number of zeros.
 """

@@ -5,12 +5,12 @@ rows are gathered.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_tfops._core import dtypes
+from torch_tfops._core.arguments import INT64_MAX
 from torch_tfops._core.dtypes import widened
 from torch_tfops._dtensor.rules import Layout, Names, Shards
 from torch_tfops.segment._ids._primitives import ROW
@@ -24,10 +24,10 @@ def by_row(data: Tensor) -> list[str | int]:
 def by_letters(arguments: str, result: str, leader: int = 0) -> Callable[..., Layout]:
     """Each tensor has a letter: `r` if it has rows, `s` if it has segments, and `i` for the ids."""
 
-    def sharding(*args: Any) -> Layout:
-        rows = by_row(args[0])
+    def sharding(first: Tensor, *, reduction: str = "") -> Layout:
+        rows = by_row(first)
         names: dict[str, Names] = {"r": rows, "s": [None, *rows[1:]], "i": [ROW]}
-        if any(arg == "prod" for arg in args if isinstance(arg, str)):
+        if reduction == "prod":
             names.update(r=names["s"], i=())
         return Layout([names[kind] for kind in arguments], [names[result]], [ROW], leader)
 
@@ -35,9 +35,15 @@ def by_letters(arguments: str, result: str, leader: int = 0) -> Callable[..., La
 
 
 def extremum(shards: Shards, own: Tensor, reduction: str) -> Tensor:
-    """The result is widened. A back end's own min and max of floats may drop a NaN."""
+    """The widened min or max over ranks. It compares integer keys: a backend's may drop a NaN."""
     keys = shards.all_reduce(ordered_keys(own, reduction), reduction)
     return _flipped(keys, own.dtype).view(dtypes.accumulator(own.dtype))
+
+
+def first_across(shards: Shards, own: Tensor) -> Tensor:
+    """The first of the rows that the ranks found, counted over all ranks. -1 stands for none."""
+    first = shards.all_reduce(torch.where(own < 0, INT64_MAX, own + shards.start(ROW)), "min")
+    return first.masked_fill(first == INT64_MAX, -1)
 
 
 def ordered_keys(values: Tensor, reduction: str) -> Tensor:
@@ -49,7 +55,7 @@ def ordered_keys(values: Tensor, reduction: str) -> Tensor:
 
 
 def _flipped(bits: Tensor, dtype: torch.dtype) -> Tensor:
-    """Between the bits of a `dtype` and its keys, either way."""
+    """Maps the bits of a `dtype` to keys that sort as signed integers. It is its own inverse."""
     lowest, highest = dtypes.LIMITS[bits.dtype]
     if dtype.is_floating_point:
         return torch.where(bits < 0, bits ^ highest, bits)

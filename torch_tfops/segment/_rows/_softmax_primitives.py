@@ -5,51 +5,59 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tfops._core import dtypes
 from torch_tfops._core.primitive import Grads, Needs, Primitive, Transpose, Transposed
 from torch_tfops._dtensor.rules import Shards
 from torch_tfops.segment._checks import op_name
-from torch_tfops.segment._hints import Hinted, with_grouping
 from torch_tfops.segment._rows import _portable
-from torch_tfops.segment._rows._batching import Batch, member_size
+from torch_tfops.segment._rows._batching import Batch
 from torch_tfops.segment._rows._primitives import Add, Reduce, Spread, new_rows, total_across
 from torch_tfops.segment._rows._products import per_row
 from torch_tfops.segment._rows._sharding import by_letters
 
 _IDS = "Tensor segment_ids, SymInt num_segments"
+_GROUPING = "Tensor? order, Tensor? ends"  # which spares the kernels a sort
 
 
 class _Exponential(Primitive, is_base=True):
+    attempt_dtypes = dtypes.FULL_FLOATS
     segment_ids: Tensor
     num_segments: int
 
-    @property
-    def segments(self) -> tuple[Tensor, int]:
-        return self.segment_ids, self.num_segments
-
-    @staticmethod
-    def fake(*args: Any) -> Tensor:
-        *_, rows, ids, _count = args
-        return new_rows(rows, rows.shape[0], ids)
+    @classmethod
+    def fake(cls, rows: Tensor, *, segment_ids: Tensor, num_segments: int) -> Tensor:
+        return new_rows(rows, num_segments if cls is LogSumExp else rows.shape[0], segment_ids)
 
     @classmethod
-    def vmap(cls, info: Any, in_dims: Any, *args: Any) -> tuple[Tensor, int]:
-        *tensors, ids, count = args
-        reduces = cls is LogSumExp
+    def vmap(cls, info: Any, dims: Any, *args: Any, segment_ids: Tensor, num_segments: int) -> Any:
+        """A grouping would not fit the folded ids, so it is left out."""
+        reduces, tensors = cls is LogSumExp, args[: dims._fields.index("segment_ids")]
         op = op_name("logsumexp" if reduces else "softmax")
-        batch = Batch(info.batch_size, ids, in_dims[-2], count, op)
-        out = cls.op(*map(batch.fold, tensors, in_dims), batch.ids, batch.num_segments)
-        return batch.unfold(out, count if reduces else member_size(args[0], in_dims[0]))
+        batch = Batch(info.batch_size, segment_ids, dims.segment_ids, num_segments, op)
+        folded = *map(batch.fold, tensors, dims), batch.ids, batch.num_segments
+        out = cls.op(*folded) if reduces else cls.op(*folded, None, None)
+        return batch.unfold(out, num_segments if reduces else batch.rows)
 
 
-class Softmax(_Exponential, Transposed):
-    schema = f"_segment_softmax(Tensor data, {_IDS}) -> Tensor softmax"
-    transpose = Transpose("_segment_softmax_vjp", (..., "softmax", "segment_ids", "num_segments"))
+class _Softmax(_Exponential, is_base=True):
+    softmax: Tensor
+    order: Tensor | None
+    ends: Tensor | None
+
+    def times_jacobian(self, rows: Tensor) -> Tensor:
+        """The Jacobian is symmetric, so this serves both modes."""
+        segments = self.segment_ids, self.num_segments, self.order, self.ends
+        return SoftmaxVjp.op(rows, self.softmax, *segments)
+
+
+class Softmax(_Softmax, Transposed):
+    schema = f"_segment_softmax(Tensor data, {_IDS}, {_GROUPING}) -> Tensor softmax"
+    transpose = Transpose(
+        "_segment_softmax_vjp", (..., "softmax", "segment_ids", "num_segments", "order", "ends")
+    )
     portable = staticmethod(_portable.softmax)
     sharding = staticmethod(by_letters("ri", "r"))
-    softmax: Tensor
-
-    def jvp(self, tangent: Tensor, *_: None) -> Tensor:
-        return SoftmaxVjp.op(tangent, self.softmax, *self.segments)  # the Jacobian is symmetric
+    jvp = _Softmax.times_jacobian
 
     @staticmethod
     def combine(shards: Shards, data: Tensor, ids: Tensor, count: int) -> Tensor:
@@ -58,26 +66,25 @@ class Softmax(_Exponential, Transposed):
         return _portable.zero_dropped(terms / divisors, ids)
 
 
-class SoftmaxVjp(_Exponential):
+class SoftmaxVjp(_Softmax):
     """`softmax * (grad - total(grad * softmax))`, where `total` is over a row's segment."""
 
-    schema = f"_segment_softmax_vjp(Tensor grad, Tensor softmax, {_IDS}) -> Tensor"
+    schema = f"_segment_softmax_vjp(Tensor grad, Tensor softmax, {_IDS}, {_GROUPING}) -> Tensor"
     portable = staticmethod(_portable.softmax_vjp)
     sharding = staticmethod(by_letters("rri", "r", leader=1))
     grad: Tensor
-    softmax: Tensor
 
     def vjp(self, needs: Needs, direction: Tensor) -> Grads:
-        by_grad = SoftmaxVjp.op(direction, self.softmax, *self.segments) if needs[0] else None
-        if not needs[1]:
+        by_grad = self.times_jacobian(direction) if needs.grad else None
+        if not needs.softmax:
             return (by_grad,)
         grad, direction = self._kept(self.grad), self._kept(direction)
         centred = grad - self._total(grad * self.softmax)
         return by_grad, direction * centred - grad * self._total(direction * self.softmax)
 
-    def jvp(self, d_grad: Tensor | None, d_softmax: Tensor | None, *_: None) -> Tensor:
-        softmax, ids = self.softmax, self.segments
-        out = torch.zeros_like(softmax) if d_grad is None else SoftmaxVjp.op(d_grad, softmax, *ids)
+    def jvp(self, d_grad: Tensor | None, d_softmax: Tensor | None) -> Tensor:
+        softmax = self.softmax
+        out = torch.zeros_like(softmax) if d_grad is None else self.times_jacobian(d_grad)
         if d_softmax is None:
             return out
         grad = self._kept(self.grad)
@@ -93,22 +100,8 @@ class SoftmaxVjp(_Exponential):
         return torch.where(per_row(self.segment_ids < 0, rows), 0, rows)
 
     def _total(self, rows: Tensor) -> Tensor:
-        return Spread.op(Add.op(rows, *self.segments, "sum"), self.segment_ids, "sum")
-
-
-class GroupedSoftmax(Hinted, Softmax):
-    schema = with_grouping(Softmax.schema, "_segment_grouped_softmax")
-    transpose = Transpose(
-        "_segment_grouped_softmax_vjp", (*Softmax.transpose.arguments, "order", "ends")
-    )
-    plain = Softmax
-    order: Tensor | None
-    ends: Tensor | None
-
-
-class GroupedSoftmaxVjp(Hinted, SoftmaxVjp):
-    schema = with_grouping(SoftmaxVjp.schema, "_segment_grouped_softmax_vjp")
-    plain = SoftmaxVjp
+        ids = self.segment_ids
+        return Spread.op(Add.op(rows, ids, self.num_segments, "sum"), ids, "sum")
 
 
 class LogSumExp(_Exponential):
@@ -117,15 +110,11 @@ class LogSumExp(_Exponential):
     sharding = staticmethod(by_letters("ri", "s"))
     data: Tensor
 
-    @staticmethod
-    def fake(data: Tensor, ids: Tensor, count: int) -> Tensor:
-        return new_rows(data, count, ids)
-
     def vjp(self, needs: Needs, grad: Tensor) -> Grads:
         return (self._weighted(Spread.op(grad, self.segment_ids, "sum")),)
 
-    def jvp(self, tangent: Tensor, *_: None) -> Tensor:
-        return Add.op(self._weighted(tangent), *self.segments, "sum")
+    def jvp(self, tangent: Tensor) -> Tensor:
+        return Add.op(self._weighted(tangent), self.segment_ids, self.num_segments, "sum")
 
     @staticmethod
     def combine(shards: Shards, *args: Any) -> Tensor:
@@ -134,7 +123,8 @@ class LogSumExp(_Exponential):
 
     def _weighted(self, values: Tensor) -> Tensor:
         # Whatever follows a result of -inf often sends back NaN, which must not reach masked rows.
-        return Softmax.op(self.data, *self.segments) * values.masked_fill(self.data.isneginf(), 0)
+        softmax = Softmax.op(self.data, self.segment_ids, self.num_segments, None, None)
+        return softmax * values.masked_fill(self.data.isneginf(), 0)
 
 
 def _exponentials_across(

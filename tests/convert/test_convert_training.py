@@ -235,6 +235,18 @@ def test_loss_terms_and_constraints(source, tmp_path):
     assert module.a.kernel.norm(dim=0).max() <= 0.5 and module.a.kernel.is_leaf
 
 
+def test_a_saved_model_has_the_regularisers_of_its_nested_models(tmp_path):
+    layers = tf_keras.layers
+    shared = layers.Dense(3, kernel_regularizer="l2")
+    block = tf_keras.Sequential([layers.Dense(3, kernel_regularizer="l1")])
+    backbone = tf_keras.Sequential([shared, block])
+    x = tf_keras.Input([3])
+    model = tf_keras.Model(x, shared(backbone(x)))
+    model.save(tmp_path)
+    module = convert.from_saved_model(tmp_path, check=False)
+    assert_near(module.regularization_loss(), tf.add_n(model.losses))
+
+
 def test_a_model_without_loss_terms_has_a_loss_of_zero():
     module = convert.from_keras(keras.Sequential([keras.Input([3]), keras.layers.Dense(2)]))
     module.apply_constraints()

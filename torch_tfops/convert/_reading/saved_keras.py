@@ -47,6 +47,13 @@ class _Objects:
         """Of the list that is an object's attribute."""
         return list(self.children(self.children(number).get(name)).values())
 
+    def regularizers(self) -> list[int]:
+        """A layer lists only its own and its children's, so nested models need a search."""
+        layers = [0]
+        for layer in layers:
+            layers += set(self.members(layer, "layers")).difference(layers)
+        return sorted({x for layer in layers for x in self.members(layer, "regularization_losses")})
+
     def traces(self, number: int | None) -> dict[str, Any]:
         """A function's concrete functions, by their names in the graph."""
         names = () if number is None else self.graph.nodes[number].function.concrete_functions
@@ -179,7 +186,7 @@ class _Signature:
         graph_def, names = copied(self.model.graph_def), Names(self.index.nodes)
         terms = [
             self._add_call(graph_def, names.fresh("regularizer"), name, trace, []).name
-            for number in self.objects.members(0, "regularization_losses")
+            for number in self.objects.regularizers()
             for name, trace in list(self.objects.traces(number).items())[:1]
         ]
         total = add_sum(graph_def, names, terms)

@@ -171,6 +171,31 @@ def test_a_saved_model_keeps_the_names_of_its_inputs_and_results_in_training(tmp
     assert (results["y"].unique().tolist(), results["b"].unique().tolist()) == ([0, 6], [2])
 
 
+@pytest.mark.parametrize("regularizer", [None, "l1"])
+def test_a_saved_model_never_trains_without_its_mask(regularizer, tmp_path):
+    layers, ids = tf_keras.layers, tf_keras.Input([4], dtype="int32")
+    x = layers.Embedding(5, 3, mask_zero=True, embeddings_initializer="he_normal")(ids)
+    x = layers.MultiHeadAttention(1, 3)(x, x)
+    model = tf_keras.Model(ids, layers.Dense(2, activity_regularizer=regularizer)(x))
+    model.save(tmp_path)
+    module, padded = convert.from_saved_model(tmp_path), np.int32([[3, 1, 0, 0]])
+    with pytest.warns(UserWarning, match="without a mask"):
+        module.train()
+    assert_near(only(module(padded)), model(padded, training=True))
+    if regularizer:
+        with pytest.raises(NotImplementedError, match="without a mask"):
+            module(padded, return_loss=True)
+
+
+def test_a_saved_model_whose_traces_keep_its_masks_has_both_modes(tmp_path):
+    layers, ids = tf_keras.layers, tf_keras.Input([4], dtype="int32")
+    x, shared = layers.Embedding(5, 3, mask_zero=True)(ids), layers.GlobalAveragePooling1D()
+    model = tf_keras.Model(ids, layers.BatchNormalization()(shared(x) * shared(layers.ReLU()(x))))
+    model.save(tmp_path)
+    module, padded = convert.from_saved_model(tmp_path), np.int32([[3, 1, 0, 0], [2, 4, 4, 0]])
+    assert_near(only(module.train()(padded)), model(padded, training=True))
+
+
 def test_frozen_layers_and_recurrent_state_are_not_parameters(tmp_path):
     def build(library):
         layers, x = library.layers, library.Input([4, 2], batch_size=2)

@@ -4,6 +4,7 @@ Keras 2 saves its call traced in both modes, a function for each regulariser, an
 configuration. The graph of a mode is the signature's graph, with a call of that trace in its place.
 """
 
+import functools
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -28,6 +29,10 @@ from torch_tfops.convert._state import CONSTRAINTS_METHOD, LOSS_METHOD
 _OBJECTS = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _CALL_WITH_LOSSES = "call_and_return_all_conditional_losses"
 _CONSTRAINTS = "MaxNorm", "MinMaxNorm", "NonNeg", "UnitNorm", "RadialConstraint"
+_LOST_MASK = (
+    "Keras saved its calls for training without a mask that the model uses. Load it with "
+    "tf_keras.models.load_model, and pass that to from_keras"
+)
 
 
 class _Objects:
@@ -125,13 +130,19 @@ def with_training(model: Model) -> Model:
         return replace(model, training=False, why_one_mode=str(error))
     except LookupError:
         return replace(model, training=False, why_one_mode="its traces of Keras are incomplete")
-    if inference.loss is not None:  # the signature itself computes no loss terms
-        model.graph_def, model.loss = inference.graph_def, inference.loss
-    model.training, model.other_mode = False, training
+    model.training = False
+    if signature.traces_lose_a_mask():
+        model.why_one_mode = _LOST_MASK
+        if inference.loss is not None:
+            model.methods, model.left_out = {}, {LOSS_METHOD: _LOST_MASK}
+    else:
+        model.other_mode = training
+        if inference.loss is not None:  # the signature itself computes no loss terms
+            model.graph_def, model.loss = inference.graph_def, inference.loss
     try:
         model.methods[CONSTRAINTS_METHOD] = _constraints(model, objects, layers)
     except (NotImplementedError, ModuleNotFoundError) as error:
-        model.left_out = {CONSTRAINTS_METHOD: str(error)}
+        model.left_out = model.left_out | {CONSTRAINTS_METHOD: str(error)}
     return model
 
 
@@ -192,6 +203,20 @@ class _Signature:
         total = add_sum(graph_def, names, terms)
         return Model(graph_def, [], [total], {}, 0, self.model.value_of) if total else no_loss()
 
+    def traces_lose_a_mask(self) -> bool:
+        """They call each layer through a function, which drops the masks attached to tensors.
+
+        So a layer that reads those itself, as MultiHeadAttention does, attends to the padding.
+        """
+
+        @functools.cache
+        def uses(name: str) -> int:
+            nodes = self.index.functions[name].node_def if name in self.index.functions else ()
+            callees = (x.func.name for node in nodes for x in node.attr.values())
+            return sum(map(_uses_a_mask, nodes)) + sum(map(uses, callees))
+
+        return uses(self._trace(False)[0]) < uses(_callee(self.call))
+
     def _trace(self, training: bool) -> tuple[str, Any]:
         """A model whose layers never ask for the mode has one trace for both."""
         traces = self.objects.traces(self.objects.children(0)[_CALL_WITH_LOSSES])
@@ -239,6 +264,11 @@ class _Signature:
 
 def _callee(node: Any) -> str:
     return node.attr["f"].func.name if "f" in node.attr else ""
+
+
+def _uses_a_mask(node: Any) -> bool:
+    is_cast = node.op == "Cast" and node.attr["SrcT"].type == tf.bool.as_datatype_enum
+    return is_cast or node.op in ("LogicalAnd", "Select", "SelectV2")
 
 
 def _leaves(value: Any) -> Iterator[Any]:

@@ -193,6 +193,25 @@ def test_a_training_graph_without_names():
         convert.from_graph_def(graph)
 
 
+def test_the_unused_values_of_loops_and_branches_are_not_outputs(keras_2):
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [None, None, 2], "x")
+        lengths = v1.placeholder(tf.int32, [None], "lengths")
+        cell = keras_2.layers.SimpleRNNCell(2)
+        rows, _ = v1.nn.dynamic_rnn(cell, x, lengths, dtype=tf.float32)
+        used, _ = tf.cond(x[0, 0, 0] > 0, lambda: (rows, x), lambda: (-rows, -x))
+        y = tf.tanh(used, "y")
+        values = {x: np.ones([2, 3, 2], "float32"), lengths: [3, 1]}
+        with v1.Session() as session, tempfile.TemporaryDirectory() as folder:
+            session.run(v1.global_variables_initializer())
+            v1.train.Saver().save(session, f"{folder}/model")
+            found, wanted = convert.from_graph_def(folder)(*values.values()), session.run(y, values)
+        tf.cond(x[0, 0, 0] > 0, lambda: x, lambda: -x, name="other")
+    assert_near(found, wanted)
+    with pytest.raises(ValueError, match=r"candidates are \['y', 'other/Identity'\]"):
+        convert.from_graph_def(graph)
+
+
 def test_an_input_pipeline_is_left_out():
     with tf.Graph().as_default() as graph:
         iterator = v1.data.Iterator.from_structure((tf.float32,) * 2, ([None, 2],) * 2)

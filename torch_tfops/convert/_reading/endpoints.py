@@ -16,8 +16,14 @@ _BOOKKEEPING_SCOPES = re.compile(
     r"(^|/)(gradients|gradient_tape|AssignMovingAvg|Assert|assert_\w+?|report_uninitialized\w+?)(_\d+)?(/|$)"
 )
 # These have outputs that nothing reads in any graph with control flow or updates.
-_LEFTOVERS = re.compile(r"^(Ref)?(Switch|Exit|Enter|NextIteration)$|^(Resource)?Scatter[A-MO-Z]")
-_PIVOTS = re.compile(r"/(switch_[tf]|pred_id)$")
+_LEFTOVERS = re.compile(
+    r"^(Ref)?(Switch|Exit|Enter|NextIteration)$|^(Resource)?Scatter[A-MO-Z]|^TensorListReserve$"
+)
+# The pivots of `tf.cond`, and the sizes that `dynamic_rnn` computes and may not use.
+_LEFTOVER_NAMES = re.compile(
+    r"/(switch_[tf]|pred_id)$|(^|/)(rnn|fw|bw)(_\d+)?/(Min|Max|strided_slice(_\d+)?)$"
+)
+_CONTROL = re.compile("(Stateless)?(If|Case|While)")
 
 
 def inputs_for(index: Index, results: list[str], switches: Collection[str]) -> list[str]:
@@ -50,6 +56,16 @@ def sole_sink(index: Index) -> str:
         for name, node in index.nodes.items()
         if name in model and name not in fed and _is_result(node) and model.isdisjoint(users[name])
     ]
+    # A branch or loop has an Identity for each value. If the model uses one, the rest are spare.
+    spare = {
+        output
+        for name in model
+        if _CONTROL.fullmatch(index.nodes[name].op)
+        and any(model.intersection(users[x]) for x in users[name])
+        for output in users[name]
+        if index.nodes[output].op == "Identity"
+    }
+    ends = [name for name in ends if name not in spare]
     # Bookkeeping uses the others, which are mostly a loss, and a batch norm's statistics.
     candidates = [name for name in ends if not users[name]] or ends
     if len(candidates) == 1:
@@ -87,5 +103,5 @@ def _is_bookkeeping(node: Any) -> bool:
 def _is_result(node: Any) -> bool:
     definition = protos.definition(node.op)
     has_outputs = definition is None or bool(definition.output_arg)
-    is_leftover = node.op == "Const" or _LEFTOVERS.search(node.op) or _PIVOTS.search(node.name)
-    return has_outputs and not is_leftover
+    is_leftover = _LEFTOVERS.search(node.op) or _LEFTOVER_NAMES.search(node.name)
+    return has_outputs and node.op != "Const" and not is_leftover

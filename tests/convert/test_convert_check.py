@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 import torch
 
 from torch_tfops import convert
@@ -226,3 +227,11 @@ def test_it_changes_nothing():
     unchecked = convert.from_keras(model, training=True, check=False)
     torch.testing.assert_close(module.state_dict(), unchecked.state_dict(), rtol=0, atol=0)
     assert module.training and all(x.grad is None for x in module.parameters())
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras_3", "keras_2"])
+def test_keras_says_why_it_refuses_a_sample(library):
+    x = library.Input([None, 1], name="x")
+    model = library.Model(x, library.layers.Reshape([2, -1])(x))
+    with pytest.warns(UserWarning, match=r"sample inputs: [^\x1b]*(total size|to reshape is)"):
+        convert.from_keras(model, sample={"x": torch.ones(1, 3, 1)})

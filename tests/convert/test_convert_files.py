@@ -122,10 +122,14 @@ def test_other_formats_are_named(tmp_path):
         (b"\x1c\0\0\0TFL3" + bytes(40), "is a TFLite model"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"", "is empty"),
+        (keras.Sequential([keras.Input([1])]).to_json().encode(), "architecture in JSON"),
     ]:
         (tmp_path / "model.pb").write_bytes(content)
         with pytest.raises(ValueError, match=message):
             convert.from_graph_def(tmp_path / "model.pb")
+    (tmp_path / "model.pb").write_bytes(gzip.compress(b"model"))
+    with pytest.raises(FileNotFoundError, match="is an archive inside a folder"):
+        convert.from_graph_def(tmp_path)
 
 
 def test_a_hub_model_with_no_signature(tmp_path):

@@ -351,8 +351,9 @@ def _difference(found: Tensor, wanted: Tensor) -> str:
 
 
 def _cause(error: Exception) -> str:
-    """It lies between a traceback and the node's name."""
-    text = str(getattr(error, "message", error)).partition("\nOriginal stack trace")[0]
+    """It lies between a traceback and the node's name, or Keras's list of a call's arguments."""
+    text = re.sub(r"\x1b\[\dm", "", str(getattr(error, "message", error)))  # Keras 3's bold type
+    text = re.split(r"\n *(?:Original stack trace|(?:Call a|A)rguments received)", text)[0]
     lines = (line.strip() for line in reversed(text.splitlines()))
     return next((line for line in lines if line[:2] not in ("", "[[")), "")
 

@@ -194,9 +194,10 @@ def _version_of(kind: Any) -> int:
 def _check_version(kind: Any, version: int, path: Path, what: str) -> None:
     if version and _version_of(kind) not in (0, version):
         line = "import tf_keras as keras" if version == 2 else "import keras"
+        hint = " If it imports `tensorflow.keras`, set TF_USE_LEGACY_KERAS=1." * (version == 2)
         raise ValueError(
             f"convert: {str(path)!r} was saved by Keras {version}, but {what} is of Keras "
-            f"{_version_of(kind)}, whose layers may differ. In your code, use `{line}`."
+            f"{_version_of(kind)}, whose layers may differ. In your code, use `{line}`.{hint}"
         )
 
 

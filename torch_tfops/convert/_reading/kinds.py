@@ -167,6 +167,13 @@ def _describe(file: Path) -> str:
         return f"is an ONNX model. {original}"
     if head.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer. Fetch the model with `git lfs pull`"
+    if archives.is_archive(head):
+        return "is an archive inside a folder or another archive. Pass its own path"
+    if head.lstrip().startswith(b"{") and b'"class_name"' in head:
+        return (
+            "is a Keras architecture in JSON, without weights. Pass the file of weights, with a "
+            "`build_model()` in --code that returns `model_from_json(...)`"
+        )
     if h5py.is_hdf5(file):
         return "is damaged, or is an HDF5 file that Keras did not write"
     return "is damaged, or is not a SavedModel, a Keras model, a graph or an archive of one"

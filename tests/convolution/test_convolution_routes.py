@@ -56,7 +56,9 @@ def run_python(*arguments, **variables):
 def test_the_sweep_matches_the_definition(name, count, threads):
     first_seed = sum(name.encode()) * 10_000
     arguments = convolution_sweep.__file__, str(first_seed), str(count)
-    cases = run_python(*arguments, ONEDNN_MAX_CPU_ISA=name, OMP_NUM_THREADS=threads)
+    # glibc then fills new memory with huge floats, so that reading it shows.
+    variables = {"ONEDNN_MAX_CPU_ISA": name, "OMP_NUM_THREADS": threads, "MALLOC_PERTURB_": "128"}
+    cases = run_python(*arguments, **variables)
     assert len(cases) == len(KNOWN_FAULTS) + count
 
 
@@ -110,6 +112,8 @@ def faults_of(image, weight, out, strides, pads, dilations):
         faults.add("a strided 1x1 filter on few channels")
     if out.shape[-1] == 1 and strides[-1] > 1:
         faults.add("a single strided window")
+    if len(window) == 3 and pads[0] > strides[0] > 1 and image.shape[2] < window[0] + strides[0]:
+        faults.add("a shallow input with padding above the stride")
     for taps, stride, pad, dilation in zip(window, strides, pads, dilations, strict=True):
         if stride > taps and not is_pointwise:
             faults.add("a stride above the window")
@@ -126,6 +130,28 @@ def test_no_faulty_geometry_reaches_torch():
             assert case.ours(*args[:2]).shape == args[2].shape
         (call,) = seen.calls
         assert not faults_of(*call), case
+
+
+@pytest.mark.parametrize("is_autocast", [False, True])
+@pytest.mark.parametrize("case", KNOWN_FAULTS[-3:], ids=str)
+def test_faulty_filter_gradients_of_bfloat16_are_taken_in_float32(case, is_autocast):
+    def convolve(x, filters):
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_autocast):
+            return case.ours(x, filters)
+
+    torch.compiler.reset()
+    x, filters, upstream = operands(case)
+    right = case.defined(x, filters.requires_grad_())
+    expected = [t.bfloat16() for t in (right, *torch.autograd.grad(right, filters, upstream))]
+    x, filters = (t.to(torch.float32 if is_autocast else torch.bfloat16) for t in (x, filters))
+    for function in convolve, torch.compile(convolve, backend="aot_eager", fullgraph=True):
+        out = function(x, filters)
+        (gradient,) = torch.autograd.grad(out, filters, upstream.bfloat16())
+        assert_close([out, gradient.bfloat16()], expected, rtol=0, atol=0)
+    with Convolutions() as seen:
+        convolve(x, filters)
+        convolve(x, filters.detach())
+    assert [image.dtype for image, *_ in seen.calls] == [torch.float32, torch.bfloat16]
 
 
 def test_second_derivatives_have_no_single_strided_window():

@@ -40,7 +40,7 @@ def as_operands(
 
     check_tensor(op, "input", input, _DTYPES)
     check_beside(op, name, filters, "the input", input)
-    if filters.dtype != input.dtype and not (_is_autocast(input) and _is_autocast(filters)):
+    if filters.dtype != input.dtype and not (is_autocast(input) and is_autocast(filters)):
         raise ValueError(
             f"{op}: {name} must have the input's dtype, {input.dtype}, got {filters.dtype}"
         )
@@ -125,7 +125,7 @@ def as_output_shape(
     return channels, shape[batch_dims:]
 
 
-def _is_autocast(tensor: Tensor) -> bool:
+def is_autocast(tensor: Tensor) -> bool:
     device = tensor.device.type
     return (
         tensor.dtype in _AUTOCAST_DTYPES and device != "meta" and torch.is_autocast_enabled(device)

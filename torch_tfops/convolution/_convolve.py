@@ -5,7 +5,7 @@ sides alike, so only uneven padding, or a geometry that `_packing.py` avoids, co
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch_tfops._dtensor.detection import has_dtensor, is_dtensor
 from torch_tfops._torch import strides
 from torch_tfops._torch.tracing import is_compiling, is_exporting, is_in_func_transform, is_static
 from torch_tfops.convolution import _packing
-from torch_tfops.convolution._arguments import Geometry
+from torch_tfops.convolution._arguments import Geometry, is_autocast
 from torch_tfops.convolution._padding import Crop, crop_for, padding_for
 
 
@@ -40,7 +40,7 @@ def convolve(op: str, input: Tensor, filters: Tensor, geometry: Geometry, groups
         x = _packing.pack(x, packed, geometry.channel_dim)
     if has_spare:
         x = functional.pad(x, [0, geometry.strides[-1]])
-    out = _call_torch(x, weight, geometry, groups, [pad.both_sides for pad in pads])
+    out = _call_torch(x, weight, geometry, groups, x.shape[2:], [pad.both_sides for pad in pads])
     if has_spare:
         out = out.narrow(-1, 0, pads[-1].windows)
     for axis, pad in enumerate(pads):
@@ -69,7 +69,7 @@ def convolve_transposed(
             crops[each.number] = Crop(each.before, 0, 0)
         geometry = _packing.packed_geometry(geometry, packed)
     both_sides, extra = [crop.both_sides for crop in crops], [crop.extra for crop in crops]
-    out = _call_torch(x, weight, geometry, groups, both_sides, extra)
+    out = _call_torch(x, weight, geometry, groups, sizes, both_sides, extra)
     if packed:
         out = _packing.unpack(out, packed, geometry.channel_dim)
     for axis, crop in enumerate(crops):
@@ -108,10 +108,11 @@ def _call_torch(
     weight: Tensor,
     geometry: Geometry,
     groups: int,
+    sizes: Sequence[int],
     padding: list[int],
     output_padding: list[int] | None = None,
 ) -> Tensor:
-    """With `output_padding`, the convolution is transposed."""
+    """With `output_padding`, the convolution is transposed, and `sizes` are the result's."""
     is_1d = x.ndim == 3
     if is_1d:  # torch's conv1d would copy a channels-last input
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
@@ -125,11 +126,22 @@ def _call_torch(
     if output_padding is not None:
         function = functional.conv_transpose3d if x.ndim == 5 else functional.conv_transpose2d
         options["output_padding"] = [0] * is_1d + output_padding
-    if x.is_floating_point():
+    if _learns_in_bfloat16(weight) and _packing.is_unsafe_in_bfloat16(sizes, weight, geometry):
+        with torch.autocast("cpu", enabled=False):
+            out = function(x.bfloat16().float(), weight.bfloat16().float(), **options).bfloat16()
+    elif x.is_floating_point():
         out = function(x, weight, **options)
     else:  # torch dilates no narrower integer, and narrowing wraps as their sums would
         out = function(x.long(), weight.long(), **options).to(x.dtype)
     return out.squeeze(2) if is_1d else out
+
+
+def _learns_in_bfloat16(weight: Tensor) -> bool:
+    """On the CPU. Under vmap, a tensor does not say that it requires grad."""
+    dtype = torch.get_autocast_dtype("cpu") if is_autocast(weight) else weight.dtype
+    if dtype != torch.bfloat16 or not weight.is_cpu or not torch.is_grad_enabled():
+        return False
+    return weight.requires_grad or is_in_func_transform()
 
 
 def _prepare_for_inductor(input: Tensor, filters: Tensor, geometry: Geometry) -> None:

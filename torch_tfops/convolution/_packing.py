@@ -5,6 +5,8 @@ A *tap* is an element of a window. oneDNN 3.12 mishandles these cases:
 - A strided 1x1 filter on fewer channels than a vector holds: its gradient overruns a buffer.
 - One window along an axis, with a stride above 1: AVX-512 kernels read the wrong rows.
 - A stride above the number of taps: AVX-512 and AMX kernels overrun their copy of the input.
+- In 3-D, a depth below taps + stride, with padding above a stride above 1: the AVX-512 kernel of
+  the filters' gradient counts the wrong planes, and may write past its buffer.
 - Windows that lie wholly in the padding: it calls a kernel that it has not built.
 
 Each has an equivalent convolution on a *packed* input, which holds the taps of the windows side by
@@ -108,6 +110,17 @@ def needs_spare_window(x: Tensor, windows: int, geometry: Geometry) -> bool:
     return strides[-2] == 1 or x.dtype in (torch.float16, torch.bfloat16)
 
 
+def is_unsafe_in_bfloat16(sizes: Sequence[int], weight: Tensor, geometry: Geometry) -> bool:
+    """Whether the AVX-512 kernel of the filters' gradient would read memory that it has not filled.
+
+    It does with dilated rows, and with more taps than elements. Packing would multiply the
+    size of an ordinary dilated layer's input, so such a convolution runs in float32 instead.
+    """
+    if any(dilation > 1 for dilation in geometry.dilations[:-1]):
+        return True
+    return any(map(_is_less, sizes, weight.shape[-len(sizes) :]))
+
+
 def _is_unsafe(axis: Axis, filters: Tensor, geometry: Geometry) -> bool:
     if _is_less(axis.windows, 2):
         return True
@@ -118,6 +131,9 @@ def _is_unsafe(axis: Axis, filters: Tensor, geometry: Geometry) -> bool:
         is_unpadded = geometry.pads is None or not any(map(any, geometry.pads))
         return not (is_pointwise and is_unpadded and channels >= _VECTOR_CHANNELS)
     if axis.stride > axis.taps:
+        return True
+    may_pad_past_stride = filters.ndim == 5 and axis.number == 0 and 1 < axis.stride < axis.taps - 1
+    if may_pad_past_stride and _is_less(axis.size, axis.taps + axis.stride):
         return True
     # If the middle taps cover the input, no window lies in the padding, and buffers have room.
     half = axis.taps // 2 * axis.dilation

@@ -1,6 +1,7 @@
 """A converted module trains as torch's do: modes, parameters, loss terms and constraints."""
 
 import warnings
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -9,6 +10,7 @@ import tensorflow as tf
 import tf_keras
 import torch
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+from tensorflow.python.ops import control_flow_util
 from tf_keras.api._v1.keras.__internal__.legacy import layers as legacy  # TF1's tf.layers
 from torch.testing import assert_close
 
@@ -348,12 +350,45 @@ def test_a_tf1_switch_and_its_updates(tf1):
     }
 
 
+def test_a_bare_graph_def_runs_the_updates_of_its_own_layers(tf1):
+    prefix, x, wanted = tf1
+    graph_def = v1.MetaGraphDef.FromString(Path(f"{prefix}.meta").read_bytes()).graph_def
+    module = convert.from_graph_def(graph_def, "x", "y", checkpoint=prefix, check=False)
+    for mode, (y, _) in zip((False, True, False), wanted, strict=True):
+        assert_near(module.train(mode)(x), y, 1e-4)
+    start = convert.from_graph_def(graph_def, "x", "Mean", checkpoint=prefix, check=False)
+    assert {name.partition(".")[0] for name in start.state_dict()} == {"conv", "first"}
+
+
 def test_tf1_updates_can_be_left_out(tf1):
     prefix, x, wanted = tf1
     options = {"checkpoint": prefix, "update_ops": False, "training": True}
     module = convert.from_graph_def(f"{prefix}.meta", "x", "y", **options)
     assert_near(module(x), wanted[1][0], 1e-4)
     assert_near(module.eval()(x), wanted[0][0], 1e-4)
+
+
+@pytest.mark.parametrize("is_old", [True, False], ids=["switch_and_merge", "if"])
+def test_keras_layers_in_a_tf1_graph(is_old, tmp_path, monkeypatch):
+    """They add neither their updates nor their regularisers to the graph's collections."""
+    monkeypatch.setattr(control_flow_util, "ENABLE_CONTROL_FLOW_V2", not is_old)
+    layers, x = tf_keras.layers, torch.randn(5, 2, 2, 3) + 1
+    with tf.Graph().as_default(), v1.Session() as session:
+        fed, switch = tf_keras.Input([2, 2, 3]), v1.placeholder(tf.bool, [], "is_training")
+        y = layers.BatchNormalization(momentum=0.5)(fed, training=switch)
+        y = layers.Dense(2, activity_regularizer="l2")(layers.Flatten()(y))
+        model = tf_keras.Model(fed, layers.BatchNormalization(momentum=0.8)(y, training=switch))
+        session.run(v1.global_variables_initializer())
+        v1.train.Saver().save(session, str(tmp_path / "model"))
+        wanted = [
+            session.run([model.output, model.updates if mode else []], {fed: x, switch: mode})[0]
+            for mode in (True, False)
+        ]
+    module = convert.from_graph_def(tmp_path, outputs=model.output.name)
+    for mode, y in zip((True, False), wanted, strict=True):
+        assert_near(module.train(mode)(x), y, 1e-4)
+    with pytest.raises(NotImplementedError, match="REGULARIZATION_LOSSES"):
+        module(x, return_loss=True)
 
 
 def test_tf1_dropout(tf1):

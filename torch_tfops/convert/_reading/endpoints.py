@@ -6,6 +6,7 @@ from typing import Any
 
 from torch_tfops.convert._reading import protos
 from torch_tfops.convert._reading.subgraphs import Index, node_name
+from torch_tfops.convert._reading.switches import moves_an_average
 
 _CANDIDATES_SHOWN = 20
 _PLACEHOLDERS = "Placeholder", "PlaceholderV2"
@@ -56,12 +57,13 @@ def sole_sink(index: Index) -> str:
         for name, node in index.nodes.items()
         if name in model and name not in fed and _is_result(node) and model.isdisjoint(users[name])
     ]
-    # A branch or loop has an Identity for each value. If the model uses one, the rest are spare.
+    # A branch or loop has an Identity for each value. Once it has another use, those are spare.
     spare = {
         output
         for name in model
         if _CONTROL.fullmatch(index.nodes[name].op)
-        and any(model.intersection(users[x]) for x in users[name])
+        if any(model.intersection(users[x]) for x in users[name])
+        or moves_an_average(index.nodes[name], index)
         for output in users[name]
         if index.nodes[output].op == "Identity"
     }

@@ -1,16 +1,18 @@
-"""Finds the placeholders by which a TF1 graph is told that it is training."""
+"""Finds the placeholders by which a TF1 graph is told that it is training, and its updates."""
 
 import re
 from typing import Any
 
 import tensorflow as tf
 
-from torch_tfops.convert._reading.subgraphs import node_name
+from torch_tfops.convert._reading.subgraphs import Index, node_name
 
 _TRAINING = re.compile("train|phase", re.IGNORECASE)
 _OPPOSITE = re.compile("test|infer|eval|valid|not?_", re.IGNORECASE)
 _LAYERS = re.compile("dropout|batch_?norm", re.IGNORECASE)
 _UNNAMED = re.compile(r"(Placeholder|PlaceholderWithDefault|input)(_\d+)?")
+# An op's type, and its name. The second form is that of a fused batch norm.
+_UPDATE = re.compile(r"AssignSub\w* .*AssignMovingAvg|AssignVariableOp .*AssignNewValue")
 
 
 def switches(graph_def: Any) -> list[str]:
@@ -30,3 +32,8 @@ def switches(graph_def: Any) -> list[str]:
         if (is_switch and node.attr["dtype"].type == tf.bool) or "keras_learning_phase" in name:
             found.append(node.name)
     return found
+
+
+def moves_an_average(node: Any, index: Index) -> bool:
+    """Whether it updates a batch norm's statistics, itself or in a branch."""
+    return any(_UPDATE.match(f"{x.op} {x.name}") for x in index.with_bodies([node]))

@@ -13,10 +13,11 @@ from torch_tfops.convert._reading.checkpoints import VARIABLE_OPS
 from torch_tfops.convert._reading.editing import add_sum, copied, with_graph
 from torch_tfops.convert._reading.keras_models import no_loss
 from torch_tfops.convert._reading.subgraphs import Index, node_name
-from torch_tfops.convert._reading.switches import switches
+from torch_tfops.convert._reading.switches import moves_an_average, switches
 from torch_tfops.convert._state import LOSS_METHOD
 
 _WITHOUT_DATA = "Const", "NoOp", *VARIABLE_OPS
+_REGULARIZER = re.compile(r"[Rr]egularizer(_\d+)?/")
 
 
 def with_training(model: Model, is_mode_chosen: bool, default_updates: bool) -> Model:
@@ -95,6 +96,9 @@ def _related(
         node_name(VariableDef.FromString(x).variable_name)
         for x in (variables.bytes_list.value if variables else ())
     }
+    if variables is None:  # a bare GraphDef
+        every = (name for name, node in index.nodes.items() if node.op in VARIABLE_OPS)
+        trainable = {name for name in every if "moving_" not in name}
     known = {node.name for node in used} | set(map(node_name, model.inputs))
     reads = {f"{name}/read" for name in trainable} | trainable
 
@@ -109,7 +113,12 @@ def _related(
             return is_attached and touched.isdisjoint(reads)
         return not any(node.op in VARIABLE_OPS for node in added)
 
-    names = members.node_list.value if members else ()
+    names = members.node_list.value if members else []
+    if collection == "update_ops" and allowed and not names:
+        # Keras's layers add to no collection, and a bare GraphDef has none.
+        names = [
+            x for x in index.nodes if x not in known and moves_an_average(index.nodes[x], index)
+        ]
     return [name for name in names if node_name(name) in index.nodes and belongs(name)]
 
 
@@ -120,6 +129,10 @@ def _with_losses(model: Model, allowed: set[str]) -> Model:
     index = Index(model.graph_def)
     used = index.upstream(model.results, model.inputs)
     terms = _related(model, index, used, "regularization_losses", allowed)
+    is_listed = _collection(model, "regularization_losses") is not None
+    if not is_listed and any(map(_REGULARIZER.search, index.nodes)):
+        reason = "the graph has regularisers, but does not list them in REGULARIZATION_LOSSES"
+        return replace(model, left_out={LOSS_METHOD: reason})
     if not terms:
         return replace(model, methods={LOSS_METHOD: no_loss()})
     graph_def, names = copied(model.graph_def), Names(index.nodes)

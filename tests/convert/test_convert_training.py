@@ -391,6 +391,25 @@ def test_keras_layers_in_a_tf1_graph(is_old, tmp_path, monkeypatch):
         module(x, return_loss=True)
 
 
+@pytest.mark.parametrize("name", ["pretrained", "use_constraint"])
+def test_a_flag_that_only_sounds_like_a_switch_stays_an_argument(name):
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [], "x")
+        tf.where(v1.placeholder(tf.bool, [], name), x * 2, x)
+    assert convert.from_graph_def(graph)(3.0, True) == 6
+
+
+def test_switches_with_different_defaults_need_a_mode():
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [], "x")
+        x = tf.where(v1.placeholder_with_default(False, [], "isTraining"), x * 2, x)
+        tf.where(v1.placeholder_with_default(True, [], "train_norm"), x * 5, x)
+    with pytest.raises(ValueError, match="different defaults"):
+        convert.from_graph_def(graph)
+    module = convert.from_graph_def(graph, training=False)
+    assert (module(1.0), module.train()(1.0)) == (1, 10)
+
+
 def test_tf1_dropout(tf1):
     module = convert.from_graph_def(f"{tf1[0]}.meta", "other", "dropped", checkpoint=tf1[0])
     assert_dropout_follows_the_mode(module, 0.25)

@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from torch_tfops.convert._reading.subgraphs import Index, node_name
 
-_TRAINING = re.compile("train|phase", re.IGNORECASE)
+# Not `pretrained` or `constraint`.
+_TRAINING = re.compile("(is|(?<!s))train(?!ed)|phase", re.IGNORECASE)
 _OPPOSITE = re.compile("test|infer|eval|valid|not?_", re.IGNORECASE)
 _LAYERS = re.compile("dropout|batch_?norm", re.IGNORECASE)
 _UNNAMED = re.compile(r"(Placeholder|PlaceholderWithDefault|input)(_\d+)?")

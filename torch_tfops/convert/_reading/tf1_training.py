@@ -40,6 +40,12 @@ def with_training(model: Model, is_mode_chosen: bool, default_updates: bool) -> 
         updates = _related(model, index, used, "update_ops", set()) if updates else []
         return _with_losses(replace(model, updates=[*model.updates, *updates]), set())
 
+    defaults = {x.name: _default(x, index) for x in own if x.input}
+    if len({*defaults.values()}) > 1 and not is_mode_chosen:
+        raise ValueError(
+            f"convert: the training switches have different defaults, {defaults}. Pass `training` "
+            "or --training for train() and eval() to set them all, or name them in `inputs`."
+        )
     start = _default(own[0], index)
     first, second = (
         _with_losses(_in_mode(model, set(found), mode, updates if mode else []), set())

@@ -137,15 +137,27 @@ def test_methods_items_and_other_tensors_still_change_in_place(way):
     assert_close(function(T([[1.0, 2]])), (T([[2.0, 3]]), T([[111.0, 12]]), T([[222.0, 24]])))
 
 
-def test_a_checkpoint_repeats_the_same_step():
+@pytest.mark.parametrize("way", [None, "aot_eager"])
+def test_a_checkpoint_repeats_the_same_step(way):
     def step(x):
         old = x
         x *= 2
         return old * x
 
+    def function(x):
+        return tfops.map_fn(lambda x: checkpoint(step, x, use_reentrant=False), x)
+
     x = T([3.0], requires_grad=True)
-    squares = tfops.map_fn(lambda x: checkpoint(step, x, use_reentrant=False), x)
-    assert torch.autograd.grad(squares, x)[0] == 12
+    squares = (traced(way, function, (x,)) if way else function)(x)
+    assert (squares.item(), torch.autograd.grad(squares, x)[0].item()) == (18, 12)
+
+
+def test_an_eager_body_calls_a_compiled_function():
+    compiled = torch.compile(change, backend="aot_eager", fullgraph=True)
+    check(lambda x, step: tfops.map_fn(lambda row: compiled(row, step)[1], x.expand(2, -1))[1])
+    plain = T([1.0, 5.0], requires_grad=True).clone()
+    compiled(plain, T([1.0, 2.0], requires_grad=True))
+    assert plain.tolist() == [-1, 1]
 
 
 class Tagged(torch.Tensor):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 NAMES = {
+    "BuiltinVariable": "torch._dynamo.variables:BuiltinVariable",
     "FakeTensor": "torch._subclasses:FakeTensor",
     "FrameAction": "torch._C._dynamo.eval_frame:_FrameAction",
     "FrameStrategy": "torch._C._dynamo.eval_frame:_FrameExecStrategy",
@@ -17,15 +18,19 @@ NAMES = {
     "ModeStack": "torch._dynamo.variables.torch_function:TorchFunctionModeStackVariable",
     "PROXY_MODE": "torch._C:_TorchDispatchModeKey.PROXY",
     "Source": "torch._guards:Source",
+    "TensorVariable": "torch._dynamo.variables:TensorVariable",
     "TracingContext": "torch._guards:TracingContext",
     "Unsupported": "torch._dynamo.exc:Unsupported",
+    "UserFunctionVariable": "torch._dynamo.variables:UserFunctionVariable",
     "aot_config": "torch._functorch.config:",
+    "call_builtin": "torch._dynamo.variables:BuiltinVariable.call_function",
     "call_in_dynamo": "torch._higher_order_ops.utils:_maybe_compile_and_run_fn",
     "dynamo_state": "torch._dynamo.symbolic_convert:tls",
     "get_dispatch_mode": "torch._C:_get_dispatch_mode",
     "graph_break": "torch._dynamo:graph_break",
     "is_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
     "partitioners": "torch._functorch.partitioners:",
+    "runtime_wrappers": "torch._functorch._aot_autograd.runtime_wrappers:",
     "set_frame_strategy": "torch._C._dynamo.eval_frame:set_code_exec_strategy",
     "size_config": "torch.fx.experimental._config:",
     # The loop operator's

@@ -1,12 +1,14 @@
 """Makes `x += y` rebind a loop variable, as it does in TensorFlow, and not change it in place.
 
 Eagerly, a variable has a subclass whose augmented assignments compute a new tensor. Dynamo ignores
-those methods, so there a variable's fake tensor is marked, and a function mode catches them.
+those methods, so its handler of operators is wrapped. That knows a variable by the class of a
+graph's input, or by a mark on its fake tensor.
 """
 
-import dis
+import contextlib
 import functools
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -23,16 +25,12 @@ from torch_tfops._torch.tracing import (
     run_while_tracing,
 )
 
-# Each operator's name, and the method that a function mode may see for its augmented form.
-_METHODS = {
-    **{name: f"{name}_" for name in ("add", "sub", "mul", "pow")},
-    **{name: f"__i{name}__" for name in ("and", "or", "xor", "lshift", "rshift")},
-    **{"truediv": "div_", "floordiv": "floor_divide_", "mod": "remainder_"},
-}
+_ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow"
+_BITWISE = "and", "or", "xor", "lshift", "rshift"
+# Each augmented operator's plain form.
 _OPERATORS = {
-    spelling: getattr(operator, f"__{name}__")
-    for name, method in _METHODS.items()
-    for spelling in (method, f"__i{name}__", f"i{name}")
+    getattr(operator, f"i{name}"): getattr(operator, f"__{name}__")
+    for name in _ARITHMETIC + _BITWISE
 }
 _PLAIN_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
@@ -41,7 +39,10 @@ def as_variable(tensor: Tensor) -> Tensor:
     """Makes this very object a loop variable, so it must be the loop's own copy."""
     if is_dynamo_compiling():
         _mark_traced_tensor()
-    elif type(tensor) is Tensor:
+        return tensor
+    if "torch._dynamo" in sys.modules:
+        _prepare_compiler_if_known()
+    if type(tensor) is Tensor:
         tensor.__class__ = LoopVariable
     elif is_transformed() or not is_compiling():  # otherwise export hands this fake to Dynamo
         tensor.__class__ = _variable_class(type(tensor))
@@ -79,13 +80,12 @@ class _Rebinding:
             as_variable(self)
 
 
-def _augmented_method(name: str) -> Callable[[Tensor, Any], Tensor]:
-    function = _OPERATORS[name]
+def _augmented_method(function: Callable[..., Any]) -> Callable[[Tensor, Any], Tensor]:
     return lambda self, other: _rebind(function, self, other)
 
 
-for _name in (f"__i{name}__" for name in _METHODS):
-    setattr(_Rebinding, _name, _augmented_method(_name))
+for _augmented, _function in _OPERATORS.items():
+    setattr(_Rebinding, f"__{_augmented.__name__}__", _augmented_method(_function))
 for _name in "__repr__", "__format__", "__deepcopy__", "__reduce_ex__":
     setattr(_Rebinding, _name, functools.partialmethod(_Rebinding._as_plain_class, _name))
 
@@ -115,34 +115,44 @@ if accelerator.MODULE:
 
 
 class RebindingMode(TorchFunctionMode):
-    """Dynamo's counterpart of `LoopVariable`."""
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        function = _OPERATORS.get(getattr(func, "__name__", ""))
-        if function is not None and is_dynamo_compiling() and _augments_a_variable():
-            return _rebind(function, *args)
         return func(*args, **(kwargs or {}))
 
 
 @run_while_tracing
 def _mark_traced_tensor() -> None:
     """Marks the local `tensor` of the function that Dynamo is tracing."""
-    _fake_of(dynamo_output().current_tx.symbolic_locals["tensor"]).is_loop_variable = True
+    _prepare_compiler()
+    traced = dynamo_output().current_tx.symbolic_locals["tensor"]
+    traced.as_proxy().node.meta["example_value"].is_loop_variable = True
 
 
-@run_while_tracing
-def _augments_a_variable() -> bool:
-    """A mode sees `x += y` as `x.add_(y)`, so only the user's instruction tells them apart."""
-    frame = dynamo_output().current_tx
-    target = frame.symbolic_locals["args"].items[0].realize()
-    while frame.f_code.co_name == "__torch_function__":
-        frame = frame.parent
-    name, which = frame.current_instruction.opname, frame.current_instruction.arg
-    is_augmented = name.startswith("INPLACE_") or (
-        name == "BINARY_OP" and dis._nb_ops[which][0].startswith("NB_INPLACE_")  # type: ignore[attr-defined]
-    )
-    return is_augmented and hasattr(_fake_of(target), "is_loop_variable")
+@functools.cache
+def _prepare_compiler_if_known() -> None:
+    """An eager body may call a compiled function, but must run with any torch."""
+    with contextlib.suppress(lazy.MissingNameError):
+        _prepare_compiler()
 
 
-def _fake_of(traced: Any) -> Any:
-    return traced.as_proxy().node.meta["example_value"]
+@functools.cache
+def _prepare_compiler() -> None:
+    # The first run of a compiled function refuses the classes that are not listed here.
+    if hasattr(lazy.runtime_wrappers, "HANDLED_TYPES"):
+        lazy.runtime_wrappers.HANDLED_TYPES += (LoopVariable,)
+    builtin, call = lazy.BuiltinVariable, lazy.call_builtin
+
+    def call_or_rebind(traced: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+        if traced.fn not in _OPERATORS or not _is_traced_variable(args[0]):
+            return call(traced, frame, args, kwargs)
+        rebind = lazy.UserFunctionVariable(_rebind)
+        return rebind.call_function(frame, [builtin(_OPERATORS[traced.fn]), *args], {})
+
+    builtin.call_function = call_or_rebind
+
+
+def _is_traced_variable(traced: Any) -> bool:
+    if not isinstance(traced, lazy.TensorVariable):
+        return False
+    meta = traced.as_proxy().node.meta
+    is_input = "grapharg" in meta and isinstance(meta["grapharg"].example, _Rebinding)
+    return is_input or hasattr(meta.get("example_value"), "is_loop_variable")

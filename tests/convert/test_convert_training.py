@@ -173,6 +173,18 @@ def test_a_saved_model_keeps_the_names_of_its_inputs_and_results_in_training(tmp
     assert (results["y"].unique().tolist(), results["b"].unique().tolist()) == ([0, 6], [2])
 
 
+def test_a_saved_call_may_have_other_flags(tmp_path):
+    class Flagged(tf_keras.Model):
+        def call(self, x, doubles=True, training=False, negates=False):
+            return x * (1 + doubles) * (1 - 2 * negates) + (10 if training else 0)
+
+    model = Flagged()
+    model(tf.ones([1, 1]))
+    model.save(tmp_path)
+    module = convert.from_saved_model(tmp_path)
+    assert [only(module.train(mode)([[1.0]])).item() for mode in (False, True)] == [2, 12]
+
+
 @pytest.mark.parametrize("regularizer", [None, "l1"])
 def test_a_saved_model_never_trains_without_its_mask(regularizer, tmp_path):
     layers, ids = tf_keras.layers, tf_keras.Input([4], dtype="int32")

@@ -220,11 +220,12 @@ class _Signature:
     def _trace(self, training: bool) -> tuple[str, Any]:
         """A model whose layers never ask for the mode has one trace for both."""
         traces = self.objects.traces(self.objects.children(0)[_CALL_WITH_LOSSES])
+        flags = {name: _flags(trace) for name, trace in traces.items()}
+        others = min(map(sum, flags.values()), default=0)  # are the same in every trace
         for name, trace in traces.items():
-            leaves = _leaves(trace.canonicalized_input_signature)
-            flags = [x.bool_value for x in leaves if x.HasField("bool_value")]
             count = len(self.index.functions[name].signature.input_arg) - len(trace.bound_inputs)
-            if flags in ([training], []) and count == len(self.arguments):
+            is_in_mode = not flags[name] or sum(flags[name]) == others + training
+            if is_in_mode and count == len(self.arguments):
                 return name, trace
         raise NotImplementedError("Keras did not save its call in both modes")
 
@@ -264,6 +265,11 @@ class _Signature:
 
 def _callee(node: Any) -> str:
     return node.attr["f"].func.name if "f" in node.attr else ""
+
+
+def _flags(trace: Any) -> list[bool]:
+    leaves = _leaves(trace.canonicalized_input_signature)
+    return [x.bool_value for x in leaves if x.HasField("bool_value")]
 
 
 def _uses_a_mask(node: Any) -> bool:

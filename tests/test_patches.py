@@ -28,7 +28,7 @@ def test_each_row_names_a_test_that_exists():
 def test_this_torch_has_each_target(name, monkeypatch):
     find = patches._find
     monkeypatch.setattr(patches, "_find", lambda target: (find(target)[0], lambda new: None))
-    assert patches.wraps(name)(print)() == ""
+    assert (patches.wraps if PATCHES[name].arguments else patches.extends)(name)(id)() == ""
 
 
 @pytest.mark.parametrize("name", lazy.NAMES)

@@ -122,10 +122,14 @@ def test_other_formats_are_named(tmp_path):
         (b"\x1c\0\0\0TFL3" + bytes(40), "is a TFLite model"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"", "is empty"),
+        (keras.Sequential([keras.Input([1])]).to_json().encode(), "architecture in JSON"),
     ]:
         (tmp_path / "model.pb").write_bytes(content)
         with pytest.raises(ValueError, match=message):
             convert.from_graph_def(tmp_path / "model.pb")
+    (tmp_path / "model.pb").write_bytes(gzip.compress(b"model"))
+    with pytest.raises(FileNotFoundError, match="is an archive inside a folder"):
+        convert.from_graph_def(tmp_path)
 
 
 def test_a_hub_model_with_no_signature(tmp_path):
@@ -190,6 +194,25 @@ def test_a_training_graph_without_names():
         assert_near(convert.from_graph_def(graph)(X), torch.tanh(X * 2))
         tf.argmax(hidden, 1, name="class")
     with pytest.raises(ValueError, match=r"candidates are \['prediction', 'class'\].*'labels'"):
+        convert.from_graph_def(graph)
+
+
+def test_the_unused_values_of_loops_and_branches_are_not_outputs(keras_2):
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [None, None, 2], "x")
+        lengths = v1.placeholder(tf.int32, [None], "lengths")
+        cell = keras_2.layers.SimpleRNNCell(2)
+        rows, _ = v1.nn.dynamic_rnn(cell, x, lengths, dtype=tf.float32)
+        used, _ = tf.cond(x[0, 0, 0] > 0, lambda: (rows, x), lambda: (-rows, -x))
+        y = tf.tanh(used, "y")
+        values = {x: np.ones([2, 3, 2], "float32"), lengths: [3, 1]}
+        with v1.Session() as session, tempfile.TemporaryDirectory() as folder:
+            session.run(v1.global_variables_initializer())
+            v1.train.Saver().save(session, f"{folder}/model")
+            found, wanted = convert.from_graph_def(folder)(*values.values()), session.run(y, values)
+        tf.cond(x[0, 0, 0] > 0, lambda: x, lambda: -x, name="other")
+    assert_near(found, wanted)
+    with pytest.raises(ValueError, match=r"candidates are \['y', 'other/Identity'\]"):
         convert.from_graph_def(graph)
 
 

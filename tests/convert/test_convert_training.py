@@ -1,6 +1,7 @@
 """A converted module trains as torch's do: modes, parameters, loss terms and constraints."""
 
 import warnings
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -9,6 +10,7 @@ import tensorflow as tf
 import tf_keras
 import torch
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+from tensorflow.python.ops import control_flow_util
 from tf_keras.api._v1.keras.__internal__.legacy import layers as legacy  # TF1's tf.layers
 from torch.testing import assert_close
 
@@ -171,6 +173,43 @@ def test_a_saved_model_keeps_the_names_of_its_inputs_and_results_in_training(tmp
     assert (results["y"].unique().tolist(), results["b"].unique().tolist()) == ([0, 6], [2])
 
 
+def test_a_saved_call_may_have_other_flags(tmp_path):
+    class Flagged(tf_keras.Model):
+        def call(self, x, doubles=True, training=False, negates=False):
+            return x * (1 + doubles) * (1 - 2 * negates) + (10 if training else 0)
+
+    model = Flagged()
+    model(tf.ones([1, 1]))
+    model.save(tmp_path)
+    module = convert.from_saved_model(tmp_path)
+    assert [only(module.train(mode)([[1.0]])).item() for mode in (False, True)] == [2, 12]
+
+
+@pytest.mark.parametrize("regularizer", [None, "l1"])
+def test_a_saved_model_never_trains_without_its_mask(regularizer, tmp_path):
+    layers, ids = tf_keras.layers, tf_keras.Input([4], dtype="int32")
+    x = layers.Embedding(5, 3, mask_zero=True, embeddings_initializer="he_normal")(ids)
+    x = layers.MultiHeadAttention(1, 3)(x, x)
+    model = tf_keras.Model(ids, layers.Dense(2, activity_regularizer=regularizer)(x))
+    model.save(tmp_path)
+    module, padded = convert.from_saved_model(tmp_path), np.int32([[3, 1, 0, 0]])
+    with pytest.warns(UserWarning, match="without a mask"):
+        module.train()
+    assert_near(only(module(padded)), model(padded, training=True))
+    if regularizer:
+        with pytest.raises(NotImplementedError, match="without a mask"):
+            module(padded, return_loss=True)
+
+
+def test_a_saved_model_whose_traces_keep_its_masks_has_both_modes(tmp_path):
+    layers, ids = tf_keras.layers, tf_keras.Input([4], dtype="int32")
+    x, shared = layers.Embedding(5, 3, mask_zero=True)(ids), layers.GlobalAveragePooling1D()
+    model = tf_keras.Model(ids, layers.BatchNormalization()(shared(x) * shared(layers.ReLU()(x))))
+    model.save(tmp_path)
+    module, padded = convert.from_saved_model(tmp_path), np.int32([[3, 1, 0, 0], [2, 4, 4, 0]])
+    assert_near(only(module.train()(padded)), model(padded, training=True))
+
+
 def test_frozen_layers_and_recurrent_state_are_not_parameters(tmp_path):
     def build(library):
         layers, x = library.layers, library.Input([4, 2], batch_size=2)
@@ -233,6 +272,18 @@ def test_loss_terms_and_constraints(source, tmp_path):
         wanted = variable.constraint(variable) if variable.constraint else variable
         assert_near(module.get_parameter(name), wanted)
     assert module.a.kernel.norm(dim=0).max() <= 0.5 and module.a.kernel.is_leaf
+
+
+def test_a_saved_model_has_the_regularisers_of_its_nested_models(tmp_path):
+    layers = tf_keras.layers
+    shared = layers.Dense(3, kernel_regularizer="l2")
+    block = tf_keras.Sequential([layers.Dense(3, kernel_regularizer="l1")])
+    backbone = tf_keras.Sequential([shared, block])
+    x = tf_keras.Input([3])
+    model = tf_keras.Model(x, shared(backbone(x)))
+    model.save(tmp_path)
+    module = convert.from_saved_model(tmp_path, check=False)
+    assert_near(module.regularization_loss(), tf.add_n(model.losses))
 
 
 def test_a_model_without_loss_terms_has_a_loss_of_zero():
@@ -311,12 +362,64 @@ def test_a_tf1_switch_and_its_updates(tf1):
     }
 
 
+def test_a_bare_graph_def_runs_the_updates_of_its_own_layers(tf1):
+    prefix, x, wanted = tf1
+    graph_def = v1.MetaGraphDef.FromString(Path(f"{prefix}.meta").read_bytes()).graph_def
+    module = convert.from_graph_def(graph_def, "x", "y", checkpoint=prefix, check=False)
+    for mode, (y, _) in zip((False, True, False), wanted, strict=True):
+        assert_near(module.train(mode)(x), y, 1e-4)
+    start = convert.from_graph_def(graph_def, "x", "Mean", checkpoint=prefix, check=False)
+    assert {name.partition(".")[0] for name in start.state_dict()} == {"conv", "first"}
+
+
 def test_tf1_updates_can_be_left_out(tf1):
     prefix, x, wanted = tf1
     options = {"checkpoint": prefix, "update_ops": False, "training": True}
     module = convert.from_graph_def(f"{prefix}.meta", "x", "y", **options)
     assert_near(module(x), wanted[1][0], 1e-4)
     assert_near(module.eval()(x), wanted[0][0], 1e-4)
+
+
+@pytest.mark.parametrize("is_old", [True, False], ids=["switch_and_merge", "if"])
+def test_keras_layers_in_a_tf1_graph(is_old, tmp_path, monkeypatch):
+    """They add neither their updates nor their regularisers to the graph's collections."""
+    monkeypatch.setattr(control_flow_util, "ENABLE_CONTROL_FLOW_V2", not is_old)
+    layers, x = tf_keras.layers, torch.randn(5, 2, 2, 3) + 1
+    with tf.Graph().as_default(), v1.Session() as session:
+        fed, switch = tf_keras.Input([2, 2, 3]), v1.placeholder(tf.bool, [], "is_training")
+        y = layers.BatchNormalization(momentum=0.5)(fed, training=switch)
+        y = layers.Dense(2, activity_regularizer="l2")(layers.Flatten()(y))
+        model = tf_keras.Model(fed, layers.BatchNormalization(momentum=0.8)(y, training=switch))
+        session.run(v1.global_variables_initializer())
+        v1.train.Saver().save(session, str(tmp_path / "model"))
+        wanted = [
+            session.run([model.output, model.updates if mode else []], {fed: x, switch: mode})[0]
+            for mode in (True, False)
+        ]
+    module = convert.from_graph_def(tmp_path, outputs=model.output.name)
+    for mode, y in zip((True, False), wanted, strict=True):
+        assert_near(module.train(mode)(x), y, 1e-4)
+    with pytest.raises(NotImplementedError, match="REGULARIZATION_LOSSES"):
+        module(x, return_loss=True)
+
+
+@pytest.mark.parametrize("name", ["pretrained", "use_constraint"])
+def test_a_flag_that_only_sounds_like_a_switch_stays_an_argument(name):
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [], "x")
+        tf.where(v1.placeholder(tf.bool, [], name), x * 2, x)
+    assert convert.from_graph_def(graph)(3.0, True) == 6
+
+
+def test_switches_with_different_defaults_need_a_mode():
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [], "x")
+        x = tf.where(v1.placeholder_with_default(False, [], "isTraining"), x * 2, x)
+        tf.where(v1.placeholder_with_default(True, [], "train_norm"), x * 5, x)
+    with pytest.raises(ValueError, match="different defaults"):
+        convert.from_graph_def(graph)
+    module = convert.from_graph_def(graph, training=False)
+    assert (module(1.0), module.train()(1.0)) == (1, 10)
 
 
 def test_tf1_dropout(tf1):

@@ -97,6 +97,8 @@ PROGRAMS = {
     "convolution backward": convolves,
     "stride products": convolves,
     "loops in Dynamo": runs_a_loop_eagerly,
+    "rebinding": runs_a_loop_eagerly,
+    "loop variables as inputs": lowers_a_loop,
     "loops in Inductor": runs_a_loop_eagerly,
     "cond strides": runs_a_loop_eagerly,
     "while_loop writes": runs_a_loop_eagerly,

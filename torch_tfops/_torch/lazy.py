@@ -49,6 +49,8 @@ NAMES = FOR_LOOPS | {
     "dynamo_state": "torch._dynamo.symbolic_convert:tls",
     "graph_break": "torch._dynamo:graph_break",
     "set_frame_strategy": "torch._C._dynamo.eval_frame:set_code_exec_strategy",
+    "TensorVariable": "torch._dynamo.variables:TensorVariable",
+    "UserFunctionVariable": "torch._dynamo.variables:UserFunctionVariable",
     "size_config": "torch.fx.experimental._config:",
     # Inductor's
     "CallFunctionVarArgs": "torch._inductor.pattern_matcher:CallFunctionVarArgs",

@@ -76,6 +76,19 @@ PATCHES = {
         _EAGER,
         needs=lazy.FOR_LOOPS,
     ),
+    "rebinding": Patch(
+        "torch._dynamo.variables:BuiltinVariable.call_function",
+        "test_a_checkpoint_repeats_the_same_step",
+        _EAGER,
+        needs=["TensorVariable", "UserFunctionVariable"],
+        arguments=4,
+    ),
+    "loop variables as inputs": Patch(
+        "torch._functorch._aot_autograd.runtime_wrappers:HANDLED_TYPES",
+        "test_an_eager_body_calls_a_compiled_function",
+        "a loop's body may fail to call a compiled function",
+        since="2.13",
+    ),
     "loops in Inductor": Patch(
         "torch._inductor.fx_passes.post_grad:pass_patterns",
         "test_a_compiled_loop_takes_transposed_tensors",
@@ -119,9 +132,9 @@ PATCHES = {
 Installer = Callable[[], str]
 
 
-def extends(name: str) -> Callable[[Callable[[Any], None]], Installer]:
-    """Decorates a function that adds to the target, which is a list or a table."""
-    return lambda add: _installer(name, lambda target, _: add(target))
+def extends(name: str) -> Callable[[Callable[[Any], Any]], Installer]:
+    """Decorates a function that adds to the target, a collection, and returns it."""
+    return lambda add: _installer(name, lambda target, store: store(add(target)))
 
 
 def wraps(name: str) -> Callable[[Callable[..., Any]], Installer]:

@@ -170,9 +170,10 @@ def _save_old_inputs(split: Any, joint: GraphModule, *args: Any, **kwargs: Any) 
 
 
 @patches.extends("fusions")
-def _add_pass(passes: list[Any]) -> None:
+def _add_pass(passes: list[Any]) -> list[Any]:
     """Torch's own hook, `joint_custom_post_pass`, holds one pass, which belongs to the user."""
     passes.append(SimpleNamespace(apply=_rewrite))
+    return passes
 
 
 def _rewrite(graph: Graph) -> int:

@@ -15,7 +15,6 @@ from torch_tfops.loops import _compiled, _nest
 from torch_tfops.loops._compiled import Slices, Step, Stepped
 from torch_tfops.loops._compiler.operator import compile_or_warn
 from torch_tfops.loops._copies import copies, take_step, variables
-from torch_tfops.loops._indexing import rebinding
 from torch_tfops.loops._nest import State
 
 
@@ -237,7 +236,6 @@ def _run(
 
     # One unbind has one backward pass, where indexing would fill a whole gradient at each step.
     steps = list(zip(*[x.unbind() for x in xs], strict=True))
-    step = rebinding(step) if torch.compiler.is_dynamo_compiling() else step
     template = None
     rows: list[list[Tensor]] = []
     for slices in reversed(steps) if reverse else steps:

@@ -36,10 +36,11 @@ _TAKE_ANY_VALUES = {
 
 
 @patches.extends("loops in Dynamo")
-def teach(variable_classes: dict[str, type]) -> None:
+def teach(variable_classes: dict[str, type]) -> dict[str, type]:
     for name, method in (NAME, _trace_loop), (EXPLAINING, _explain_failure):
         members = {"_HOP_NAME": name, "call_function": method}
         variable_classes[name] = type(name, (lazy.HopVariable,), members)
+    return variable_classes
 
 
 def _example(tensor: Tensor, dims: int, is_learned: bool) -> Tensor:

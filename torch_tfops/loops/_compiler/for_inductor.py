@@ -48,9 +48,10 @@ def prepare_graph_of(fake: Tensor) -> None:
 
 
 @patches.extends("loops in Inductor")
-def _add_pass(passes: list[Any]) -> None:
+def _add_pass(passes: list[Any]) -> list[Any]:
     """It comes last, since the passes before it need a graph without writes."""
     passes.append(SimpleNamespace(apply=_lower_loops))
+    return passes
 
 
 def _lower_loops(graph: Graph) -> int:

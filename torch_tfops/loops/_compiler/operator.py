@@ -20,7 +20,7 @@ from torch_tfops._torch.tracing import (
     is_transformed,
     run_while_tracing,
 )
-from torch_tfops.loops._compiler import derivative, dynamo, for_inductor, graphs, running
+from torch_tfops.loops._compiler import derivative, dynamo, for_inductor, graphs, rebinding, running
 from torch_tfops.loops._compiler.call import NAME, Loop, are_fake, isolated_fake_mode, new_length
 from torch_tfops.loops._compiler.portable import portable
 
@@ -77,7 +77,8 @@ def compile_or_warn(op: str, function: Callable[[], Any]) -> Any:
 
 @run_while_tracing
 def _why_unavailable() -> str:
-    return dynamo.teach() or ("" if torch.compiler.is_exporting() else for_inductor.install())
+    reason = dynamo.teach() or rebinding.prepare_compiler()
+    return reason or ("" if torch.compiler.is_exporting() else for_inductor.install())
 
 
 def trace(
@@ -87,15 +88,15 @@ def trace(
 
     `limit` is the most steps that a loop without slices can take, if that is known.
     """
-    return _in_dynamo(_call, body, reverse, limit, len(state), len(sliced), *state, *sliced)
+    return in_dynamo(_call, body, reverse, limit, len(state), len(sliced), *state, *sliced)
 
 
 def both(first: Tensor, second: Callable[[], Tensor]) -> Tensor:
     """A short-circuit `first & second()`. If `second` cannot raise, it runs without a branch."""
-    return _in_dynamo(_branch, second, first) & first
+    return in_dynamo(_branch, second, first) & first
 
 
-def _in_dynamo(function: Callable[..., Any], *args: Any) -> Any:
+def in_dynamo(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args) if is_dynamo_compiling() else lazy.call_in_dynamo(function, *args)
 
 

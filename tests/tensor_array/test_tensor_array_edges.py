@@ -366,3 +366,24 @@ def test_a_scan_with_outputs_needs_an_initializer_and_a_pair():
         tfops.scan(torch.add, torch.ones(2), with_outputs=True)
     with pytest.raises(ValueError, match=r"return \(accumulator, outputs\)"):
         tfops.scan(torch.add, torch.ones(3, 2), torch.ones(2), with_outputs=True)
+
+
+@pytest.mark.parametrize("way", ["aot_eager", "export"])
+@pytest.mark.parametrize("limit", [None, 5])
+def test_an_augmented_assignment_in_cond_rebinds(way, limit):
+    def cond(i, x):
+        i += 1
+        return i < 3
+
+    def program(x):
+        return tfops.while_loop(cond, lambda i, x: (i + 1, x * 2), (0, x), maximum_iterations=limit)
+
+    assert_close(traced(way, program, (T(1.0),))(T(1.0)), (T(2), T(4.0)))
+
+
+def test_a_lowered_body_changes_a_flattened_copy():
+    def program(h, w):
+        return repeat(lambda i, h: h + w.T.flatten().mul_(2) + w.T[0, 0], h, 3)
+
+    args = torch.zeros(6), torch.ones(3, 2)
+    assert_close(traced("lowered", program, args)(*args), torch.full((6,), 9.0))

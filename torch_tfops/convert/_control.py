@@ -79,49 +79,19 @@ def scan(
 ) -> Any:
     """Repeats `state, row = step(*state, *slices)`. Returns the last state, then all rows.
 
-    `blank_rows` has zeros like one step's rows, if their sizes are fixed.
+    `blank_rows` has zeros like one step's rows, if their sizes are fixed. It spares a loop of no
+    steps a trial step.
     """
-    count = len(state)
-    sequences = [x.narrow(0, 0, steps) for x in sequences]
-    is_empty = not tfops.export.is_dynamic(steps) and steps == 0
-    if is_empty or torch.compiler.is_compiling():
-        if blank_rows is None:  # a trial step shows their shapes, and the compiler then drops it
-            firsts = [torch.cat([x, x.new_zeros((1, *x.shape[1:]))])[0] for x in sequences]
-            blank_rows = [row.new_zeros(row.shape) for row in step(*state, *firsts)[count:]]
-        if is_empty:
-            return *state, *[row.new_zeros((0, *row.shape)) for row in blank_rows]
-        return compiled_scan(step, steps, state, sequences, blank_rows)
-    slices, emitted = [x.unbind() for x in sequences], []
-    for index in range(steps):
-        results = step(*state, *[x[index] for x in slices])
-        state = results[:count]
-        emitted.append(results[count:])
-    return *state, *[torch.stack(rows) for rows in zip(*emitted, strict=True)]
+    if blank_rows is not None and not tfops.export.is_dynamic(steps) and steps == 0:
+        return *state, *[row.new_zeros((0, *row.shape)) for row in blank_rows]
 
+    def body(old: Any, slices: Any) -> Any:
+        results = step(*old, *slices[: len(sequences)])
+        return results[: len(old)], results[len(old) :]
 
-def compiled_scan(
-    step: Callable[..., Any], steps: int, state: Any, sequences: Any, blank_rows: Any
-) -> Any:
-    """`tfops.scan` stacks its state, so the rows join that."""
-    count = len(state)
-    first = (*state, *blank_rows)
-    elements = (torch.arange(steps, device=first[0].device), *sequences)
-    stacked = tfops.scan(lambda old, slices: step(*old[:count], *slices[1:]), elements, first)
-    states = stacked[:count]
-    if tfops.export.is_dynamic(steps):  # the program may be run with no steps
-        states = [torch.cat([x.unsqueeze(0), rest]) for x, rest in zip(state, states, strict=True)]
-    return *[x[-1] for x in states], *stacked[count:]
-
-
-@helper
-def count_up(step: Callable[..., Any], steps: int, state: Any, sequences: Any) -> Any:
-    """As `scan`, for state that holds a TensorArray. It stacks no rows."""
-
-    def body(index: Tensor, *state: Any) -> Any:
-        return index + 1, *step(*state, *[x.index_select(0, index[None])[0] for x in sequences])
-
-    first = (0, *state)
-    return tfops.while_loop(lambda i, *_: i < steps, body, first, maximum_iterations=steps)[1:]
+    elements = [x.narrow(0, 0, steps) for x in sequences] or [torch.arange(steps)]
+    last, rows = tfops.scan(body, elements, list(state), with_outputs=True)
+    return *last, *rows
 
 
 def _finish(node: Node, call: Any) -> list[Any]:
@@ -196,8 +166,6 @@ def _scan(builder: Any, node: Node) -> list[Any]:
     body = functools.partial(_step, builder, region, slice(None))
     step = builder.recorder.define("step", len(region.params), body)
     arguments = [step, steps, inputs[:count], inputs[count:]]
-    if any(x.dtype == "variant" for x in node.types):
-        return _finish(node, count_up(*arguments))
     rows: Any = node.types[count:]
     if all(x.shape is not None and None not in x.shape[1:] for x in rows):
         arguments.append(

@@ -10,7 +10,7 @@ from torch_tfops._torch.tracing import is_static
 from torch_tfops.loops import _nest
 from torch_tfops.loops._carry import Carry
 from torch_tfops.loops._compiler import for_inductor, operator, stacks
-from torch_tfops.loops._copies import copies
+from torch_tfops.loops._copies import copies, variables
 from torch_tfops.loops._indexing import indexing_by_tensor
 from torch_tfops.loops._nest import State
 from torch_tfops.tensor_array._internal import CheckedIndices
@@ -38,12 +38,12 @@ def run_while(
 
     # The condition is part of the carry, so that it is evaluated once a step, inside the body.
     def with_condition(counts: Any, tensors: Any, may_be_done: bool = True) -> Any:
-        def ask() -> Tensor:
-            return going(carry.unpack(tensors, True))
-
+        state = variables(carry.unpack(tensors, True))  # so that `+=` rebinds in `cond` too
         if counts and may_be_done:  # at the limit, `cond` might index out of range
-            return operator.both(counts[0] < limit, ask), *counts, *tensors
-        return (ask().cpu() if counts else ask()), *counts, *tensors
+            goes = operator.both(counts[0] < limit, lambda: going(state))
+        else:
+            goes = going(state).cpu() if counts else going(state)
+        return goes, *counts, *carry.pack(state)
 
     counts = [] if limit is None else [torch.zeros((), dtype=torch.int64, device="cpu")]
     limit = limit.cpu() if isinstance(limit, Tensor) else limit
@@ -52,7 +52,7 @@ def run_while(
         new = carry.pack(step(carry.unpack(tensors[len(counts) :], True)))
         return with_condition([count + 1 for count in tensors[: len(counts)]], new)
 
-    start = with_condition(counts, carry.pack(carry.first), not is_fixed)
+    start = operator.in_dynamo(with_condition, counts, carry.pack(carry.first), not is_fixed)
     end = operator.trace(body, start, limit=most_steps)
     return carry.unpack(end[1 + len(counts) :], False)
 

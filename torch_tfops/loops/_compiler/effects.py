@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_tfops._torch import lazy
 from torch_tfops._torch.tracing import pytree
-from torch_tfops.loops._compiler.call import ignoring_new_symbols, isolated_fake_mode, like
+from torch_tfops.loops._compiler.call import Loop, ignoring_new_symbols, isolated_fake_mode, like
 
 
 class Effects(NamedTuple):
@@ -42,6 +42,12 @@ def effects_of(body: GraphModule, arguments: Sequence[Any]) -> Effects:
     memory = {node: _memory(found) or node for node, found in run.env.items()}
     writes = {node: set(map(_memory, tensors)) for node, tensors in run.writes.items()}
     return Effects(memory, writes, run.recorder.ops)
+
+
+def effects_of_loop(loop: Loop) -> Effects:
+    with isolated_fake_mode(loop.operands):
+        examples = loop.fake_inputs()
+    return effects_of(loop.body, examples)
 
 
 class _Recorder(TorchDispatchMode):

@@ -1,5 +1,6 @@
 """The loop on torch's own `while_loop` and `scan`, for a program that must do without us."""
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from torch_tfops._torch import patches
 from torch_tfops._torch.tracing import is_known, is_static
 from torch_tfops.loops._compiler import graphs
 from torch_tfops.loops._compiler.call import Loop, operator
+from torch_tfops.loops._compiler.effects import effects_of_loop
 
 _OPS = torch.ops.higher_order
 # Earlier, scan lost the gradient of state that starts without one, or failed on aliases.
@@ -26,7 +28,7 @@ def portable(loop: Loop, keeps_gradients: bool) -> tuple[Tensor, ...]:
         loop = loop.on([x.detach() if isinstance(x, Tensor) else x for x in loop.operands])
     dense = [x.contiguous() if isinstance(x, Tensor) else x for x in loop.closed_over]
     closed_over = _without_aliases(dense if keeps_gradients else loop.closed_over)
-    loop = loop._replace(body=_without_foreach_writes(loop.body), closed_over=closed_over)
+    loop = loop._replace(body=_with_simple_writes(loop), closed_over=closed_over)
     if loop.steps is None:
         return _while(loop, keeps_gradients)
     if not is_known(loop.steps > 0) or (keeps_gradients and not _scan_differentiates(loop)):
@@ -50,19 +52,29 @@ def _allow_nested_loops_in_onnx(add_imports: Any, model: Any, *args: Any, **kwar
             function.opset_imports[domain] = model.opset_imports[domain]
 
 
-def _without_foreach_writes(body: GraphModule) -> GraphModule:
-    """Torch's loops fail on an op that changes a list of tensors in place."""
+def _with_simple_writes(loop: Loop) -> GraphModule:
+    """The body, in a form whose changes in place torch's loops can take.
+
+    They fail on an op that changes a list of tensors. And they get other strides than the body was
+    traced with, so a `reshape` that gave it a copy to change might give a view of an input.
+    """
 
     def write_by_copies(name: str, tensors: Tensors, *args: Any, **kwargs: Any) -> None:
         results = getattr(torch.ops.aten, name)(tensors, *args, **kwargs)
         for tensor, result in zip(tensors, results, strict=True):
             tensor.copy_(result)
 
-    graph, _ = graphs.copy_of(body)
-    for node in graph.nodes:
+    graph, copies = graphs.copy_of(loop.body)
+    effects = functools.cache(lambda: effects_of_loop(loop))
+    for old, node in copies.items():
         if found := re.fullmatch(r"aten\.(_foreach_\w+)_\.\w+", str(node.target)):
             node.target, node.args = write_by_copies, (found[1], *node.args)
-    return GraphModule(body, graph)
+        elif re.match(r"aten\.(reshape|flatten|contiguous|ravel)", str(node.target)):
+            memory = effects().memory[old]
+            if memory in effects().written and memory != effects().memory[old.all_input_nodes[0]]:
+                with graph.inserting_before(node):
+                    node.update_arg(0, graph.call_function(torch.clone, node.args[:1]))
+    return GraphModule(loop.body, graph)
 
 
 def _scan_differentiates(loop: Loop) -> bool:

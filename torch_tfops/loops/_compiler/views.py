@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from torch_tfops.loops._compiler import graphs
-from torch_tfops.loops._compiler.call import Loop, isolated_fake_mode
-from torch_tfops.loops._compiler.effects import Effects, effects_of
+from torch_tfops.loops._compiler.call import Loop
+from torch_tfops.loops._compiler.effects import effects_of_loop
 
 # Methods, functions and ops, by name. They are safe to run even if the loop takes no step.
 _VIEWS = {
@@ -43,7 +43,7 @@ def _split(loop: Loop) -> Any:
         x for x, given in zip(inputs, loop.operands, strict=True) if isinstance(given, Tensor)
     }
     views = []
-    effects = functools.cache(lambda: _effects(loop))
+    effects = functools.cache(lambda: effects_of_loop(loop))
     for node in graph.nodes:
         if node.target is torch._C._set_grad_enabled:
             break
@@ -64,12 +64,6 @@ def _split(loop: Loop) -> Any:
                 node.replace_all_uses_with(graph.placeholder(f"{node.name}_view"))
         graph.erase_node(node)
     return GraphModule(loop.body, graph), GraphModule(torch.nn.Module(), outer)
-
-
-def _effects(loop: Loop) -> Effects:
-    with isolated_fake_mode(loop.operands):
-        examples = loop.fake_inputs()
-    return effects_of(loop.body, examples)
 
 
 def _is_view(node: Node, tensors: set[Node]) -> bool:

@@ -5,12 +5,11 @@ graph has a val_mask, the epoch with the lowest loss on it is tested.
 """
 
 import torch
+from graphs import Graph, run
 from torch import Tensor, nn
 from torch.nn import functional
 
 import torch_tfops as tfops
-
-from graphs import Graph, run
 
 DROPOUT = 0.6
 

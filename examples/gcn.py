@@ -4,12 +4,11 @@ Without --graph it splits Zachary's karate club, given one known member of each 
 """
 
 import torch
+from graphs import Graph, run
 from torch import Tensor, nn
 from torch.nn import functional
 
 import torch_tfops as tfops
-
-from graphs import Graph, run
 
 
 class GCN(nn.Module):

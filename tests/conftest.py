@@ -4,13 +4,20 @@ import importlib.util
 import pytest
 import torch
 
+from tests.helpers.instruction_sets import using_isa
 from torch_tfops._core import native
-
-from instruction_sets import using_isa
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 # The first torch on which an optional package fails to import.
 KNOWN_NOT_TO_IMPORT = {"torch_geometric": "2.16"}  # it calls torch.jit.script
+# Parts of test ids: the call paths, patches, loops, compilation and stored files.
+ESSENTIAL = [
+    "test_call_paths.py",
+    "test_patches.py",
+    "test_loops_compile.py",
+    "test_compile.py",
+    "test_releases.py",
+]
 
 # Convolutions on a GPU must keep float32's precision, and repeat their gradients for gradcheck.
 torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
@@ -43,14 +50,18 @@ if not hasattr(torch.jit, "script"):  # torch 2.16 removed these
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run tests marked exhaustive")
     parser.addoption("--brief", action="store_true", help="of the table, only representative ops")
+    parser.addoption("--essential", action="store_true", help="only what a torch upgrade may break")
 
 
 def pytest_collection_modifyitems(config, items):
     def is_left_out(item):
         if item.get_closest_marker("exhaustive") and not config.getoption("exhaustive"):
             return True
+        if config.getoption("essential") and not any(name in item.nodeid for name in ESSENTIAL):
+            return True
         info = item.callspec.params.get("info") if hasattr(item, "callspec") else None
-        return config.getoption("brief") and not getattr(info, "representative", True)
+        is_brief = config.getoption("brief") or config.getoption("essential")
+        return is_brief and not getattr(info, "representative", True)
 
     config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
     items[:] = [item for item in items if not is_left_out(item)]

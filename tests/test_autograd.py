@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from op_table import bind_constants, each_op, loss_of, outputs, requiring_grad
+from tests.helpers.op_table import bind_constants, each_op, loss_of, outputs, requiring_grad
 
 each_differentiable_op = each_op(differentiable=True)
 

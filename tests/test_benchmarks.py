@@ -1,29 +1,22 @@
 """The benchmark records what it measures, and the manual shows what is recorded."""
 
-import importlib
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+from benchmarks import docs
 
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.fixture
-def docs(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-    return importlib.import_module("benchmarks.docs")
-
-
-def test_the_manual_shows_the_recorded_figures(docs):
+def test_the_manual_shows_the_recorded_figures():
     for page in docs.PAGES:
         text = page.read_text(encoding="utf-8")
         assert "<!-- generated" in text
         assert text == docs.filled(text, docs.read_tables()), "run python -m benchmarks.docs"
 
 
-def test_a_run_replaces_only_its_own_rows(docs, tmp_path):
+def test_a_run_replaces_only_its_own_rows(tmp_path):
     figures, path = docs.figures, tmp_path / "figures.csv"
 
     def record(family, cases, ours, whole_family):
@@ -37,7 +30,7 @@ def test_a_run_replaces_only_its_own_rows(docs, tmp_path):
     assert record("first", "b", 4.0, "first") == [("b", 4), ("x", 1)]
 
 
-def test_everyday_calls_run_without_tensorflow_or_jax(docs, tmp_path):
+def test_everyday_calls_run_without_tensorflow_or_jax(tmp_path):
     path = tmp_path / "figures.csv"
     program = "import sys, benchmarks.__main__ as benchmarks; benchmarks.main()"
     program += "; assert not {'tensorflow', 'jax'} & {*sys.modules}"

@@ -12,11 +12,10 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import torch_tfops as tfops
+from tests.helpers.op_info import COMPLEX, FLOATS, INTEGERS
+from tests.helpers.op_table import each_op, gradients, outputs, requiring_grad
 from torch_tfops._core import native
 from torch_tfops._torch import accelerator
-
-from op_info import COMPLEX, FLOATS, INTEGERS
-from op_table import each_op, gradients, outputs, requiring_grad
 
 with_accelerator = pytest.mark.skipif(
     os.environ.get("TFOPS_ACCELERATOR") == "0" or not native.DEVICES,

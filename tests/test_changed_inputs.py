@@ -1,14 +1,13 @@
 """Compiled graphs with our ops keep their gradients when they change their inputs in place."""
 
 import pytest
-import rewrite_programs
 import torch
 from torch.nn.functional import relu6
 from torch.testing import assert_close
 
 import torch_tfops as tfops
-
-from inductor_graphs import Compiled
+from tests.helpers import rewrite_programs
+from tests.helpers.inductor_graphs import Compiled
 
 T = torch.tensor
 slow = pytest.mark.exhaustive

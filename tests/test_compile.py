@@ -10,7 +10,7 @@ from torch.func import grad, jvp, vmap
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
-from op_table import (
+from tests.helpers.op_table import (
     bind_constants,
     differentiable_positions,
     each_op,

@@ -9,7 +9,7 @@ from torch.autograd.gradcheck import gradgradcheck
 from torch.func import grad, hessian, jacfwd, jacrev, jvp
 from torch.testing import assert_close
 
-from op_table import (
+from tests.helpers.op_table import (
     bind_constants,
     each_op,
     each_op_and_dtype,

@@ -9,8 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import torch_tfops as tfops
-
-from op_table import each_op, gradients, is_differentiable, outputs, requiring_grad
+from tests.helpers.op_table import each_op, gradients, is_differentiable, outputs, requiring_grad
 
 
 def with_gradients(result, args):

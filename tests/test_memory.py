@@ -12,9 +12,8 @@ import pytest
 import torch
 
 import torch_tfops as tfops
+from tests.helpers.op_table import OPS, gradients, requiring_grad
 from torch_tfops._core import native
-
-from op_table import OPS, gradients, requiring_grad
 
 # Malloc counts the free blocks in a thread's cache as handed out.
 NOISE_BYTES = 1024

@@ -7,9 +7,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import torch_tfops as tfops
-from torch_tfops._core.primitive import PRIMITIVES, Primitive
-
-from op_table import (
+from tests.helpers.op_table import (
     NOT_OPS,
     OPS,
     bind_constants,
@@ -20,6 +18,7 @@ from op_table import (
     primitive_calls,
     requiring_grad,
 )
+from torch_tfops._core.primitive import PRIMITIVES, Primitive
 
 
 def describe(result):

@@ -9,9 +9,8 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_cache
 
 import torch_tfops as tfops
+from tests.helpers.inductor_graphs import Compiled
 from torch_tfops._torch import rewriting
-
-from inductor_graphs import Compiled
 
 IDS = torch.tensor([1, 0, 1])
 

@@ -4,13 +4,13 @@ import operator
 
 import pytest
 
-from op_table import each_op_and_dtype
+from tests.helpers.op_table import each_op_and_dtype
 
 pytest.importorskip("tensorflow")
 
 import tensorflow as tf
 
-from tensorflow_parity import assert_matches_tensorflow
+from tests.helpers.tensorflow_parity import assert_matches_tensorflow
 
 
 @each_op_and_dtype(lambda info, dtype: dtype not in info.not_in_tensorflow)

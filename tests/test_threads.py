@@ -11,8 +11,7 @@ import torch
 from torch.testing import assert_close
 
 import torch_tfops as tfops
-
-from op_table import OPS, bind_constants, gradients, loss_of, requiring_grad
+from tests.helpers.op_table import OPS, bind_constants, gradients, loss_of, requiring_grad
 
 THREADS = 4
 

@@ -8,9 +8,8 @@ import torch
 from torch.testing import assert_close
 
 import torch_tfops as tfops
-
-from op_table import OPS, each_op
-from other_calls import CALLS
+from tests.helpers.op_table import OPS, each_op
+from tests.helpers.other_calls import CALLS
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
 

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import torch_tfops as tfops
-
-from inductor_graphs import check, value_and_gradients
+from tests.helpers.inductor_graphs import check, value_and_gradients
 
 TRAINING = ["_channel_normalize_batch", "_channel_normalize_batch_grad"]
 

@@ -9,8 +9,7 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import torch_tfops as tfops
-
-from batch_norm_reference import leaves, normalized, parameters, trained
+from tests.helpers.batch_norm.reference import leaves, normalized, parameters, trained
 
 GLOBAL = tfops.batch_norm_with_global_normalization
 GLOBAL_GRAD = tfops.batch_norm_with_global_normalization_grad

@@ -7,13 +7,12 @@ import torch
 from torch.testing import assert_close
 
 import torch_tfops as tfops
+from tests.helpers.batch_norm.reference import huge_values
+from tests.helpers.instruction_sets import using_isa
+from tests.helpers.kernel_errors import KernelValueError
+from tests.helpers.op_info import FLOATS
 from torch_tfops._core import native
 from torch_tfops.batch_norm import _portable
-
-from batch_norm_reference import huge_values
-from instruction_sets import using_isa
-from kernel_errors import KernelValueError
-from op_info import FLOATS
 
 pytestmark = pytest.mark.kernel
 

@@ -9,9 +9,8 @@ import torch
 from torch.func import functional_call, grad, vmap
 from torch.testing import assert_close
 
+from tests.helpers.batch_norm.reference import parameters, trained
 from torch_tfops.nn import BatchNormalization, update_statistics
-
-from batch_norm_reference import parameters, trained
 
 
 def loaded(channels=3, **options):

@@ -12,9 +12,8 @@ pytest.importorskip("tensorflow")
 import tensorflow as tf
 
 import torch_tfops as tfops
-
-from batch_norm_reference import leaves, parameters
-from tensorflow_parity import assert_matches_tensorflow, to_tensorflow, to_torch
+from tests.helpers.batch_norm.reference import leaves, parameters
+from tests.helpers.tensorflow_parity import assert_matches_tensorflow, to_tensorflow, to_torch
 
 
 @pytest.mark.parametrize(

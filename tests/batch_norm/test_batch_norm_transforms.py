@@ -10,8 +10,7 @@ from torch.func import grad, jvp, vmap
 from torch.testing import assert_close
 
 import torch_tfops as tfops
-
-from batch_norm_reference import leaves, parameters, trained
+from tests.helpers.batch_norm.reference import leaves, parameters, trained
 
 MODES = {
     "training": {"exponential_avg_factor": 0.25},

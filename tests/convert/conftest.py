@@ -4,7 +4,13 @@ import pytest
 
 from torch_tfops.__main__ import _main
 
-pytest.importorskip("tensorflow")
+tf = pytest.importorskip("tensorflow")
+
+
+@pytest.fixture(autouse=True)
+def _no_global_seed():
+    """One that an earlier test set would be written into this test's random ops."""
+    tf.random.set_seed(None)
 
 
 @pytest.fixture

@@ -9,9 +9,8 @@ import tensorflow as tf
 import torch
 from torch.testing import assert_close
 
+from tests.helpers.convert.parity import assert_near, assert_same_function, converted, traced
 from torch_tfops import convert
-
-from convert_parity import assert_near, assert_same_function, converted, traced
 
 v1 = tf.compat.v1
 

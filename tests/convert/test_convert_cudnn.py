@@ -7,11 +7,16 @@ import torch
 from keras.src.backend.tensorflow import rnn as keras_rnn
 from torch.nn.utils import rnn
 
+from tests.helpers.convert.cases import CASES
+from tests.helpers.convert.parity import (
+    assert_near,
+    assert_same_function,
+    converted,
+    fixed_spec,
+    traced,
+)
+from tests.helpers.tensorflow_parity import to_tensorflow
 from torch_tfops import convert
-
-from convert_cases import CASES
-from convert_parity import assert_near, assert_same_function, converted, fixed_spec, traced
-from tensorflow_parity import to_tensorflow
 
 raw = tf.raw_ops
 

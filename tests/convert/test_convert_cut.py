@@ -8,13 +8,12 @@ import pytest
 import tensorflow as tf
 import torch
 
+from tests.helpers.convert.parity import assert_near
 from torch_tfops import convert
 from torch_tfops.__main__ import _main
 from torch_tfops.convert import _cutting
 from torch_tfops.convert._pipeline import instantiate, translate
 from torch_tfops.convert._reading import functions
-
-from convert_parity import assert_near
 
 TEXTS = tf.TensorSpec([None], tf.string)
 LABELS = ["cat", "dog", "émeu"]

@@ -1,17 +1,15 @@
 """Converted graphs keep their values and their errors when exported, and in ONNX Runtime."""
 
 import math
-from pathlib import Path
 
 import pytest
 import tensorflow as tf
 import torch
 from torch.export import Dim
 
+from tests.helpers.convert.parity import assert_near, converted, traced
+from tests.helpers.tensorflow_parity import to_tensorflow
 from torch_tfops import convert
-
-from convert_parity import assert_near, converted, traced
-from tensorflow_parity import to_tensorflow
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -22,11 +20,10 @@ def exported(module, example):
 
 
 @pytest.fixture
-def in_onnx(monkeypatch):
+def in_onnx():
     """With no lowering first, which users may leave out."""
     runtime = pytest.importorskip("onnxruntime")
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "export")
-    from export_programs import Onnx
+    from tests.helpers.export.programs import Onnx
 
     def build(program, *example):
         model = Onnx(exported(converted(program, example), example))

@@ -15,10 +15,9 @@ import pytest
 import tensorflow as tf
 import torch
 
+from tests.helpers.convert.parity import assert_near
 from torch_tfops import convert
 from torch_tfops.convert._reading import archives
-
-from convert_parity import assert_near
 
 v1 = tf.compat.v1
 X = torch.tensor([[1.0, -2.0]])

@@ -9,10 +9,9 @@ import pytest
 import tensorflow as tf
 import torch
 
+from tests.helpers.convert.parity import assert_near, assert_same_model, converted, traced
 from torch_tfops import convert
 from torch_tfops.convert._table import TABLE
-
-from convert_parity import assert_near, assert_same_model, converted, traced
 
 v1 = tf.compat.v1
 VECTOR = tf.TensorSpec([None])

@@ -11,15 +11,14 @@ import tensorflow as tf
 import torch
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from torch_tfops import convert
-
-import convert_models as models
-from convert_parity import (
+from tests.helpers.convert import models
+from tests.helpers.convert.parity import (
     assert_near,
     assert_same_function,
     assert_same_model,
     with_realistic_statistics,
 )
+from torch_tfops import convert
 
 SMALL = models.residual, models.u_net, models.lstm, models.transformer
 APPLICATIONS = {

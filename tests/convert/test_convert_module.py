@@ -17,11 +17,10 @@ import torch
 from torch.export import Dim
 from torch.testing import assert_close
 
+from tests.helpers.convert import models
+from tests.helpers.convert.parity import assert_near, converted
 from torch_tfops import convert
 from torch_tfops.convert._table import TABLE
-
-import convert_models as models
-from convert_parity import assert_near, converted
 
 SLOW = pytest.mark.exhaustive
 

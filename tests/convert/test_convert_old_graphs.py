@@ -5,9 +5,8 @@ import pytest
 import tensorflow as tf
 import torch
 
+from tests.helpers.convert.parity import assert_near
 from torch_tfops import convert
-
-from convert_parity import assert_near
 
 v1 = tf.compat.v1
 

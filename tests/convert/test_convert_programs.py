@@ -5,21 +5,19 @@ seeds in every mode.
 """
 
 import os
-from pathlib import Path
 
 import pytest
 import torch
 
 import torch_tfops as tfops
-from torch_tfops import convert
-
-from convert_programs import (
+from tests.helpers.convert.programs import (
     Program,
     as_torch,
     assert_same_gradients,
     assert_same_values,
     dynamic_shapes,
 )
+from torch_tfops import convert
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -73,10 +71,9 @@ def test_exported_and_lowered(seed):
 
 
 @pytest.mark.parametrize("seed", seeds(1, 20))
-def test_in_onnx(seed, monkeypatch):
+def test_in_onnx(seed):
     pytest.importorskip("onnxruntime")
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "export")
-    from export_programs import Onnx
+    from tests.helpers.export.programs import Onnx
 
     program = Program(seed, "onnx")
     run = Onnx(tfops.export.lower(exported(program), differentiable=False))

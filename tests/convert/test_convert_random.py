@@ -5,10 +5,15 @@ import pytest
 import tensorflow as tf
 import torch
 
+from tests.helpers.convert.parity import (
+    assert_near,
+    assert_same_function,
+    converted,
+    fixed_spec,
+    traced,
+)
 from torch_tfops import convert
 from torch_tfops.convert._table import TABLE
-
-from convert_parity import assert_near, assert_same_function, converted, fixed_spec, traced
 
 raw, random = tf.raw_ops, tf.random
 

@@ -12,11 +12,10 @@ import tensorflow as tf
 import torch
 from torch.testing import assert_close
 
+from tests.helpers.convert import models
+from tests.helpers.convert.parity import assert_near, assert_same_model
 from torch_tfops import convert, nn
 from torch_tfops.convert._writing.wrapping import WIDTH, wrapped
-
-import convert_models as models
-from convert_parity import assert_near, assert_same_model
 
 layers = keras.layers
 

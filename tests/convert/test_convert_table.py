@@ -6,11 +6,8 @@ import pytest
 import tensorflow as tf
 import torch
 
-from torch_tfops import convert
-from torch_tfops.convert._table import TABLE
-
-from convert_cases import CASES
-from convert_parity import (
+from tests.helpers.convert.cases import CASES
+from tests.helpers.convert.parity import (
     assert_near,
     assert_same_function,
     converted,
@@ -18,7 +15,9 @@ from convert_parity import (
     free_spec,
     traced,
 )
-from tensorflow_parity import to_tensorflow
+from tests.helpers.tensorflow_parity import to_tensorflow
+from torch_tfops import convert
+from torch_tfops.convert._table import TABLE
 
 
 @functools.cache

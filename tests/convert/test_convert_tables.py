@@ -5,9 +5,8 @@ import pytest
 import tensorflow as tf
 import torch
 
+from tests.helpers.convert.parity import assert_near, assert_same_function, traced
 from torch_tfops import convert
-
-from convert_parity import assert_near, assert_same_function, traced
 
 v1 = tf.compat.v1
 IDS = tf.TensorSpec([None, None], tf.int64)

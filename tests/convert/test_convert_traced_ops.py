@@ -5,8 +5,8 @@ import tensorflow as tf
 import torch
 from torch.export import Dim
 
-from convert_cases.tools import raw
-from convert_parity import assert_near, converted
+from tests.helpers.convert.cases.tools import raw
+from tests.helpers.convert.parity import assert_near, converted
 
 RANDOM = tf.random.Generator.from_seed(0)
 

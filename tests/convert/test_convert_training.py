@@ -14,9 +14,8 @@ from tensorflow.python.ops import control_flow_util
 from tf_keras.api._v1.keras.__internal__.legacy import layers as legacy  # TF1's tf.layers
 from torch.testing import assert_close
 
+from tests.helpers.convert.parity import assert_near, assert_same_model, with_realistic_statistics
 from torch_tfops import convert, nn
-
-from convert_parity import assert_near, assert_same_model, with_realistic_statistics
 
 v1 = tf.compat.v1
 BOTH_KERASES = pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras_3", "keras_2"])

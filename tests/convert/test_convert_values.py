@@ -8,11 +8,7 @@ import pytest
 import tensorflow as tf
 import torch
 
-from torch_tfops import convert
-from torch_tfops.convert._reading import kernels
-from torch_tfops.convert._table import TABLE
-
-from convert_parity import (
+from tests.helpers.convert.parity import (
     assert_near,
     assert_same_function,
     assert_same_model,
@@ -20,6 +16,9 @@ from convert_parity import (
     fixed_spec,
     traced,
 )
+from torch_tfops import convert
+from torch_tfops.convert._reading import kernels
+from torch_tfops.convert._table import TABLE
 
 v1 = tf.compat.v1
 NAN, INF = math.nan, math.inf

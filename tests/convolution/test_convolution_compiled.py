@@ -8,8 +8,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.testing import assert_close
 
 import torch_tfops as tfops
-
-from inductor_graphs import value_and_gradients
+from tests.helpers.inductor_graphs import value_and_gradients
 
 BATCH, SIDE, CHANNELS = 2, 6, 80  # with fewer channels, Inductor runs no layout pass
 

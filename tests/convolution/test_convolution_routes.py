@@ -1,8 +1,5 @@
 """No convolution reaches oneDNN with a geometry that it mishandles, on any processor."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,9 +8,9 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_tfops as tfops
-
-import convolution_sweep
-from convolution_sweep import KNOWN_FAULTS, Case, derivatives, drawn, operands
+from tests.helpers.convolution import sweep
+from tests.helpers.convolution.sweep import KNOWN_FAULTS, Case, derivatives, drawn, operands
+from tests.helpers.processes import run_python
 
 # oneDNN's name for each instruction set, and the processor flag that it needs.
 INSTRUCTION_SETS = {
@@ -34,20 +31,6 @@ def instruction_sets():
     return [name for name, flag in INSTRUCTION_SETS.items() if flag in flags] or ["DEFAULT"]
 
 
-def run_python(*arguments, **variables):
-    tests = Path(__file__).parent
-    path = os.pathsep.join([str(tests), os.environ.get("PYTHONPATH", "")])
-    done = subprocess.run(
-        [sys.executable, *arguments],
-        env=os.environ | {"PYTHONPATH": path} | variables,
-        capture_output=True,
-        text=True,
-        timeout=1200,
-    )
-    assert done.returncode == 0, f"{done.stdout.splitlines()[-1:]}\n{done.stderr}"
-    return done.stdout.splitlines()
-
-
 @pytest.mark.parametrize(
     ("count", "threads"),
     [(80, "1"), *(pytest.param(1500, n, marks=pytest.mark.exhaustive) for n in "14")],
@@ -55,7 +38,7 @@ def run_python(*arguments, **variables):
 @pytest.mark.parametrize("name", instruction_sets())
 def test_the_sweep_matches_the_definition(name, count, threads):
     first_seed = sum(name.encode()) * 10_000
-    arguments = convolution_sweep.__file__, str(first_seed), str(count)
+    arguments = "-m", sweep.__name__, str(first_seed), str(count)
     # glibc then fills new memory with huge floats, so that reading it shows.
     variables = {"ONEDNN_MAX_CPU_ISA": name, "OMP_NUM_THREADS": threads, "MALLOC_PERTURB_": "128"}
     cases = run_python(*arguments, **variables)
@@ -64,7 +47,7 @@ def test_the_sweep_matches_the_definition(name, count, threads):
 
 COMPILED = """
 import torch
-from convolution_sweep import KNOWN_FAULTS, operands
+from tests.helpers.convolution.sweep import KNOWN_FAULTS, operands
 for case in KNOWN_FAULTS:
     print(case, flush=True)
     torch.compiler.reset()

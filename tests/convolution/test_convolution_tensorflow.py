@@ -13,7 +13,7 @@ import torch_tfops as tfops
 
 tf = pytest.importorskip("tensorflow")
 
-from tensorflow_parity import assert_matches_tensorflow  # noqa: E402
+from tests.helpers.tensorflow_parity import assert_matches_tensorflow  # noqa: E402
 
 EXPLICIT = [[0, 0], [3, 1], [0, 2], [0, 0]]
 

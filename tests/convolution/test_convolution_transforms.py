@@ -7,9 +7,8 @@ from torch.func import grad, vmap
 from torch.testing import assert_close
 
 import torch_tfops as tfops
+from tests.helpers.op_table import requiring_grad
 from torch_tfops._torch import patches
-
-from op_table import requiring_grad
 
 PADS = [[0, 0], [0, 0], [2, 1], [1, 1]]
 

@@ -7,8 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import torch_tfops as tfops
-
-from convolution_reference import convolve, same_pads
+from tests.helpers.convolution.reference import convolve, same_pads
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.int32], ids=str)

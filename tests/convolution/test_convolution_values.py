@@ -9,8 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_tfops as tfops
-
-from convolution_reference import convolve, same_pads
+from tests.helpers.convolution.reference import convolve, same_pads
 
 CONVS = {1: tfops.conv1d, 2: tfops.conv2d, 3: tfops.conv3d}
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64]

@@ -8,8 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import torch_tfops  # noqa: F401
-
-from cuda_harness import (
+from tests.helpers.cuda.harness import (
     EMULATOR,
     assert_same,
     clean_state,  # noqa: F401

@@ -4,11 +4,10 @@ import pytest
 import torch
 
 import torch_tfops as tfops
+from tests.helpers.cuda.harness import clean_state, counting, emulator_only  # noqa: F401
 from torch_tfops._core.primitive import PRIMITIVES
 from torch_tfops.batch_norm import _ops, _running_primitives
 from torch_tfops.nn import _batch_norm
-
-from cuda_harness import clean_state, counting, emulator_only  # noqa: F401
 
 pytestmark = emulator_only
 

@@ -1,21 +1,15 @@
 """The CUDA kernel against the CPU kernel: on a GPU, or run by test_cuda_emulator.py."""
 
 import itertools
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import torch_tfops  # noqa: F401
-
-from cuda_harness import assert_same, clean_state, emulator_only, run_cuda  # noqa: F401
-
-sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("", "elementwise")]
-
-from elementwise_operands import FORMULAS_AND_DTYPES, VIEWS, mixed_pairs
-from op_info import random_tensor
+from tests.helpers.cuda.harness import assert_same, clean_state, emulator_only, run_cuda  # noqa: F401
+from tests.helpers.elementwise.operands import FORMULAS_AND_DTYPES, VIEWS, mixed_pairs
+from tests.helpers.op_info import random_tensor
 
 pytestmark = pytest.mark.kernel
 

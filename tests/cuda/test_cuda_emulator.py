@@ -11,6 +11,7 @@ import filelock
 import pytest
 
 HERE = Path(__file__).parent
+HELPERS = HERE.parent / "helpers/cuda"
 # One of each kind of kernel. All fourteen take four times as long to build.
 COMMON_DTYPES = "float32 bfloat16 int32"
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -37,13 +38,13 @@ class Emulator:
             ]
         ninja = build_script.NinjaFile()
         self.command = ninja.precompile("host", command)
-        self.command += [f"-I{HERE / 'emulator'}", "-include", "cuda_runtime.h", "-xc++"]
+        self.command += [f"-I{HELPERS / 'emulator'}", "-include", "cuda_runtime.h", "-xc++"]
         sources = build_script.cuda_sources(family)
         for source in sources:
             ninja.compile(source, "host", self.command)
         plain = [*self.compiler, "-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden"]
-        with mock.patch.object(build_script, "SOURCES", HERE):
-            for source in sorted(HERE.glob("emulator/*.cpp")):
+        with mock.patch.object(build_script, "SOURCES", HELPERS):
+            for source in sorted(HELPERS.glob("emulator/*.cpp")):
                 sources.append(source)
                 ninja.compile(source, "plain", plain)
         ninja.link(self.library.name, self.compiler, LINK_FLAGS)

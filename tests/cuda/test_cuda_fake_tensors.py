@@ -9,12 +9,17 @@ from tensor_array.test_tensor_array_functional import CASES
 from torch.utils._pytree import tree_map_only
 
 import torch_tfops as tfops
+from tests.helpers.cuda.calls import CALLS, CONVOLUTIONS
+from tests.helpers.cuda.fakes import OpLog, WaitError, cuda_autocast, fake_cuda, run_backward_rules
+from tests.helpers.op_table import (
+    bind_constants,
+    each_op,
+    is_differentiable,
+    outputs,
+    requiring_grad,
+)
 from torch_tfops._core.arguments import as_tensor, as_tensor_like
 from torch_tfops._core.primitive import PRIMITIVES
-
-from cuda_calls import CALLS, CONVOLUTIONS
-from cuda_fakes import OpLog, WaitError, cuda_autocast, fake_cuda, run_backward_rules
-from op_table import bind_constants, each_op, is_differentiable, outputs, requiring_grad
 
 HALVES = [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)]
 CUDA = torch.DispatchKeySet(torch.DispatchKey.CUDA)

@@ -6,11 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from torch_tfops._core import native
-from torch_tfops.pooling._axes import has_taps
-from torch_tfops.pooling._windows import Options, place_windows
-
-from cuda_harness import (
+from tests.helpers.cuda.harness import (
     EMULATOR,
     assert_same,
     clean_state,  # noqa: F401
@@ -18,6 +14,9 @@ from cuda_harness import (
     emulator_only,
     run_cuda,
 )
+from torch_tfops._core import native
+from torch_tfops.pooling._axes import has_taps
+from torch_tfops.pooling._windows import Options, place_windows
 
 pytestmark = pytest.mark.kernel
 

@@ -5,9 +5,7 @@ import math
 import pytest
 import torch
 
-from torch_tfops._core import dtypes, native
-
-from cuda_harness import (
+from tests.helpers.cuda.harness import (
     EMULATOR,
     assert_same,
     clean_state,  # noqa: F401
@@ -16,7 +14,7 @@ from cuda_harness import (
     run_cuda,
     take_failed_assertions,
 )
-from segment_cases import (
+from tests.helpers.cuda.segment_cases import (
     JVP,
     KINDS,
     REDUCE,
@@ -31,6 +29,7 @@ from segment_cases import (
     mixed_ids,
     use_method,
 )
+from torch_tfops._core import dtypes, native
 
 pytestmark = pytest.mark.kernel
 

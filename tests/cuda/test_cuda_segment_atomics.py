@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from cuda_harness import EMULATOR, assert_same, clean_state, control, run_cuda  # noqa: F401
-from segment_cases import REDUCE, check, exact_data, ids_with_lengths
+from tests.helpers.cuda.harness import EMULATOR, assert_same, clean_state, control, run_cuda  # noqa: F401
+from tests.helpers.cuda.segment_cases import REDUCE, check, exact_data, ids_with_lengths
 
 pytestmark = pytest.mark.kernel
 

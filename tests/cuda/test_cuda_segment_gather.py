@@ -4,16 +4,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from torch_tfops._core import dtypes, native
-
-from cuda_harness import (
+from tests.helpers.cuda.harness import (
     assert_same,
     clean_state,  # noqa: F401
     emulator_only,
     run_cuda,
     take_failed_assertions,
 )
-from segment_cases import method, use_method  # noqa: F401
+from tests.helpers.cuda.segment_cases import method, use_method  # noqa: F401
+from torch_tfops._core import dtypes, native
 
 pytestmark = pytest.mark.kernel
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from cuda_harness import (
+from tests.helpers.cuda.harness import (
     EMULATOR,
     assert_same,
     clean_state,  # noqa: F401
@@ -12,7 +12,7 @@ from cuda_harness import (
     run_cuda,
     take_failed_assertions,
 )
-from segment_cases import use_method
+from tests.helpers.cuda.segment_cases import use_method
 
 pytestmark = pytest.mark.kernel
 

@@ -5,8 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_tfops as tfops
-
-from cuda_harness import (
+from tests.helpers.cuda.harness import (
     assert_same,
     clean_state,  # noqa: F401
     control,
@@ -14,7 +13,7 @@ from cuda_harness import (
     emulator_only,
     run_cuda,
 )
-from segment_cases import REDUCE, exact_data, method, mixed_ids, use_method  # noqa: F401
+from tests.helpers.cuda.segment_cases import REDUCE, exact_data, method, mixed_ids, use_method  # noqa: F401
 
 pytestmark = emulator_only
 

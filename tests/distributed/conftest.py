@@ -1,6 +1,6 @@
 import pytest
 
-from distributed_ranks import Ranks
+from tests.helpers.distributed.ranks import Ranks
 
 
 @pytest.fixture(scope="session")

@@ -10,9 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import torch_tfops as tfops
-
-from distributed_checks import Traffic, check, place, ramp, whole
-from distributed_ranks import on_ranks
+from tests.helpers.distributed.checks import Traffic, check, place, ramp, whole
+from tests.helpers.distributed.ranks import on_ranks
 
 CHANNELS = 3
 

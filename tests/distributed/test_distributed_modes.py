@@ -13,9 +13,8 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.testing import assert_close
 
 import torch_tfops as tfops
-
-from distributed_checks import check, place, whole
-from distributed_ranks import on_ranks
+from tests.helpers.distributed.checks import check, place, whole
+from tests.helpers.distributed.ranks import on_ranks
 
 
 def model(x, scale, ids):

@@ -4,10 +4,9 @@ import pytest
 import torch
 from torch.distributed.tensor import Replicate, Shard
 
+from tests.helpers.distributed.checks import check
+from tests.helpers.distributed.ranks import on_ranks
 from torch_tfops import scatter
-
-from distributed_checks import check
-from distributed_ranks import on_ranks
 
 
 @pytest.mark.exhaustive

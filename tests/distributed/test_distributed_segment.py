@@ -9,9 +9,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.testing import assert_close
 
 import torch_tfops as tfops
-
-from distributed_checks import check, place, whole
-from distributed_ranks import on_ranks
+from tests.helpers.distributed.checks import check, place, whole
+from tests.helpers.distributed.ranks import on_ranks
 
 REDUCTIONS = "sum", "mean", "min", "max"
 ROWS, COLUMNS, SEGMENTS = 101, 3, 4

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 
-from distributed_checks import check
-from distributed_ranks import on_ranks
-from op_table import OPS
+from tests.helpers.distributed.checks import check
+from tests.helpers.distributed.ranks import on_ranks
+from tests.helpers.op_table import OPS
 
 BY_LABEL = {info.label: info for info in OPS}
 NOT_IN_GLOO = torch.int16, torch.uint16, torch.uint32, torch.uint64

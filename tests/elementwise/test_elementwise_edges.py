@@ -7,14 +7,13 @@ import torch
 from torch.testing import assert_close
 
 import torch_tfops as tfops
-
-from elementwise_operands import INF, NAN, SPECIAL, special_pairs
-from elementwise_ops import GRADIENTS, OPS, raw_op
-from op_info import INTEGERS, SIGNED
+from tests.helpers.elementwise.operands import INF, NAN, SPECIAL, special_pairs
+from tests.helpers.elementwise.ops import GRADIENTS, OPS, raw_op
+from tests.helpers.op_info import INTEGERS, SIGNED
 
 tf = pytest.importorskip("tensorflow")
 
-from tensorflow_parity import to_tensorflow, to_torch  # noqa: E402
+from tests.helpers.tensorflow_parity import to_tensorflow, to_torch  # noqa: E402
 
 IN_TENSORFLOW = {info.name: info for info in OPS if isinstance(info.tensorflow, str)}
 BINARY = ["pow", "realdiv", "right_shift", "squared_difference"]

@@ -6,8 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import torch_tfops as tfops
-
-from elementwise_ops import GRADIENTS, OPS
+from tests.helpers.elementwise.ops import GRADIENTS, OPS
 
 
 @pytest.mark.parametrize("name", GRADIENTS)

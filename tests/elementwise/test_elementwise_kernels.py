@@ -6,13 +6,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.helpers.elementwise.operands import FORMULAS_AND_DTYPES, VIEWS, mixed_pairs
+from tests.helpers.instruction_sets import using_isa
+from tests.helpers.kernel_errors import KernelValueError
+from tests.helpers.op_info import random_tensor
 from torch_tfops._core import native
 from torch_tfops.elementwise._primitives import Gradient
-
-from elementwise_operands import FORMULAS_AND_DTYPES, VIEWS, mixed_pairs
-from instruction_sets import using_isa
-from kernel_errors import KernelValueError
-from op_info import random_tensor
 
 pytestmark = pytest.mark.kernel
 
@@ -77,7 +76,7 @@ def test_softplus_keeps_its_relative_precision(dtype, kernel_device):
     [
         (torch.ones(3), torch.ones(2), "relu", r"grad must have shape \[3\], got \[2\]"),
         (torch.ones(3), torch.ones(3).double(), "relu", "grad must have the dtype of point"),
-        (torch.ones(3), torch.ones(3), "gelu", "unknown formula 'gelu'"),
+        (torch.ones(3), torch.ones(3), "gelu", "unknown function 'gelu'"),
         (torch.ones(3).int(), torch.ones(3).int(), "tanh", "tanh is not defined for int32"),
         (torch.ones(3).cfloat(), torch.ones(3).cfloat(), "elu", "elu is not defined for complex64"),
         (torch.ones(3).bool(), torch.ones(3).bool(), "relu", "dtype Bool is not supported"),

@@ -12,9 +12,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_tfops as tfops
-
-from elementwise_operands import INF, mixed_pairs
-from elementwise_ops import GRADIENTS
+from tests.helpers.elementwise.operands import INF, mixed_pairs
+from tests.helpers.elementwise.ops import GRADIENTS
 
 POWERS = ["sqrt_grad", "rsqrt_grad", "reciprocal_grad"]
 

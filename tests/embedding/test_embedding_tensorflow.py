@@ -13,7 +13,7 @@ pytest.importorskip("tensorflow")
 
 import tensorflow as tf
 
-from tensorflow_parity import to_tensorflow, to_torch
+from tests.helpers.tensorflow_parity import to_tensorflow, to_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR")
 

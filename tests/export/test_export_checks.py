@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import torch_tfops as tfops
-
-from export_programs import Call, Onnx, export
+from tests.helpers.export.programs import Call, Onnx, export
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 

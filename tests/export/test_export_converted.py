@@ -1,27 +1,23 @@
 """Models from TensorFlow, lowered and in ONNX Runtime, at sizes other than the example's."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from torch.export import Dim
 from torch.utils._pytree import tree_leaves
 
 import torch_tfops as tfops
+from tests.helpers.export.programs import Onnx
 from torch_tfops import convert
-
-from export_programs import Onnx
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.filterwarnings("ignore::FutureWarning")]
 
 
 @pytest.mark.parametrize("name", ["residual", "u_net", "lstm", "transformer", "recommender"])
-def test_a_converted_model(name, monkeypatch):
+def test_a_converted_model(name):
     keras = pytest.importorskip("keras")
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "convert")
-    import convert_models as models
-    from convert_parity import assert_near, converted
-    from tensorflow_parity import to_tensorflow
+    from tests.helpers.convert import models
+    from tests.helpers.convert.parity import assert_near, converted
+    from tests.helpers.tensorflow_parity import to_tensorflow
 
     if name == "recommender":
         model, example, other = models.Recommender(), models.bags(4), models.bags(6)

@@ -9,11 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import torch_tfops as tfops
-from torch_tfops._core.primitive import PRIMITIVES
-from torch_tfops._dtensor.rules import COMPOSITES
-from torch_tfops._torch.lowering import lowering
-
-from op_table import (
+from tests.helpers.op_table import (
     each_op,
     each_op_and_dtype,
     gradients,
@@ -22,6 +18,9 @@ from op_table import (
     primitive_calls,
     requiring_grad,
 )
+from torch_tfops._core.primitive import PRIMITIVES
+from torch_tfops._dtensor.rules import COMPOSITES
+from torch_tfops._torch.lowering import lowering
 
 INF, NAN = math.inf, math.nan
 LOWEST = torch.finfo(torch.float64).min

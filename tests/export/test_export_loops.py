@@ -6,9 +6,8 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import torch_tfops as tfops
+from tests.helpers.export.programs import Call, Onnx, export
 from torch_tfops.export import lower
-
-from export_programs import Call, Onnx, export
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 

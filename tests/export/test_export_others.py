@@ -6,10 +6,9 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import torch_tfops as tfops
+from tests.helpers.export.programs import Call, Onnx, export, targets
+from tests.helpers.other_calls import CALLS
 from torch_tfops import scatter
-
-from export_programs import Call, Onnx, export, targets
-from other_calls import CALLS
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.filterwarnings("ignore::FutureWarning")]
 

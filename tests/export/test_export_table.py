@@ -8,9 +8,8 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_structure, tree_unflatten
 
 import torch_tfops as tfops
-
-from export_programs import Onnx, export, targets
-from op_table import OPS, gradients, is_differentiable, outputs, requiring_grad
+from tests.helpers.export.programs import Onnx, export, targets
+from tests.helpers.op_table import OPS, gradients, is_differentiable, outputs, requiring_grad
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 

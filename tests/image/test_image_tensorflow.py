@@ -11,7 +11,7 @@ import torch_tfops as tfops
 
 tf = pytest.importorskip("tensorflow")
 
-from tensorflow_parity import assert_matches_tensorflow, to_tensorflow, to_torch  # noqa: E402
+from tests.helpers.tensorflow_parity import assert_matches_tensorflow, to_tensorflow, to_torch  # noqa: E402
 
 METHODS = [value for name, value in vars(tf.image.ResizeMethod).items() if name.isupper()]
 RAW_OPS = {

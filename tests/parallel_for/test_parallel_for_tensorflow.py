@@ -13,7 +13,7 @@ tf = pytest.importorskip("tensorflow")
 
 from tensorflow.python.ops.parallel_for import control_flow_ops, gradients  # noqa: E402
 
-from tensorflow_parity import to_tensorflow, to_torch  # noqa: E402
+from tests.helpers.tensorflow_parity import to_tensorflow, to_torch  # noqa: E402
 
 TENSORFLOW = types.SimpleNamespace(
     vectorized_map=tf.vectorized_map,

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import torch_tfops as tfops
-
-from inductor_graphs import check
+from tests.helpers.inductor_graphs import check
 
 SHAPE = 2, 7, 7, 3
 

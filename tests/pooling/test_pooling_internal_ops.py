@@ -7,9 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.helpers.kernel_errors import KernelValueError
 from torch_tfops.pooling import _portable
-
-from kernel_errors import KernelValueError
 
 pytestmark = pytest.mark.kernel
 

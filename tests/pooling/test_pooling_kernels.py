@@ -8,12 +8,11 @@ import torch
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.helpers.instruction_sets import using_isa
+from tests.helpers.op_info import FLOATS, INTEGERS
+from tests.helpers.pooling.reference import LARGE, TYPICAL, Case, make_data, passes, random_case
 from torch_tfops._core import native
 from torch_tfops._core.primitive import PRIMITIVES
-
-from instruction_sets import using_isa
-from op_info import FLOATS, INTEGERS
-from pooling_reference import LARGE, TYPICAL, Case, make_data, passes, random_case
 
 pytestmark = pytest.mark.kernel
 

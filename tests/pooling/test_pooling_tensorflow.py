@@ -7,14 +7,13 @@ import pytest
 import torch
 
 import torch_tfops as tfops
-
-from pooling_reference import make_data, random_case
+from tests.helpers.pooling.reference import make_data, random_case
 
 pytest.importorskip("tensorflow")
 
 import tensorflow as tf
 
-from tensorflow_parity import assert_matches_tensorflow
+from tests.helpers.tensorflow_parity import assert_matches_tensorflow
 
 
 def cases(keep, count=40):

@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pyg_attention import ATTENTION, GATS, LAYERS, both, each_layer, sample
-from pyg_helpers import (
+from tests.helpers.pyg.attention import ATTENTION, GATS, LAYERS, both, each_layer, sample
+from tests.helpers.pyg.graphs import (
     EDGES,
     NODES,
     WIDTH,

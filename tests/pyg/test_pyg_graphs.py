@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from pyg_helpers import EDGES, NODES, WIDTH, assert_all_agree, edges, features
+from tests.helpers.pyg.graphs import EDGES, NODES, WIDTH, assert_all_agree, edges, features
 
 torch_geometric = pytest.importorskip("torch_geometric")
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pyg_helpers import (
+from tests.helpers.pyg.graphs import (
     EDGES,
     NODES,
     WIDTH,

@@ -8,9 +8,8 @@ from torch.func import functional_call, grad, jvp, vmap
 from torch.testing import assert_close
 
 import torch_tfops as tfops
-
-from pyg_attention import ATTENTION, LAYERS, both, each_layer, sample
-from pyg_helpers import EDGES, NODES, assert_all_agree, edges, features
+from tests.helpers.pyg.attention import ATTENTION, LAYERS, both, each_layer, sample
+from tests.helpers.pyg.graphs import EDGES, NODES, assert_all_agree, edges, features
 
 
 @each_layer

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 from torch.testing import assert_close
 
+from tests.helpers.scatter.cases import DISTINCT, NAMES, typical
 from torch_tfops import scatter
 from torch_tfops.scatter import scatter_max, segment_csr
-
-from scatter_cases import DISTINCT, NAMES, typical
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 

@@ -10,9 +10,8 @@ from torch import tensor
 from torch.testing import assert_close
 
 import torch_tfops as tfops
+from tests.helpers.scatter.cases import COMPOSITE, COO, CSR, DISTINCT, NAMES, SCATTER, typical
 from torch_tfops import scatter
-
-from scatter_cases import COMPOSITE, COO, CSR, DISTINCT, NAMES, SCATTER, typical
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 

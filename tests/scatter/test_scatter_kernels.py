@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.helpers.instruction_sets import using_isa
 from torch_tfops import scatter
 from torch_tfops._core import native
 from torch_tfops.segment._along import _portable
@@ -14,8 +15,6 @@ from torch_tfops.segment._along._primitives import (
     TakeAlong,
     add_by_rows,
 )
-
-from instruction_sets import using_isa
 
 pytestmark = pytest.mark.kernel
 

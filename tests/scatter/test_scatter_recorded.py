@@ -3,10 +3,9 @@
 import pytest
 import torch
 
+from tests.helpers.scatter import cases as scatter_cases
+from tests.helpers.scatter import record as scatter_record
 from torch_tfops import scatter
-
-import scatter_cases
-import scatter_record
 
 SIGNATURES, OUTCOMES = scatter_record.load()
 

@@ -8,10 +8,9 @@ from torch.export import Dim
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 
+from tests.helpers.scatter.cases import DISTINCT, typical
 from torch_tfops import export, scatter
 from torch_tfops.segment._along._primitives import AddAlong, ExtremumAlong, RunIds, TakeAlong
-
-from scatter_cases import DISTINCT, typical
 
 each_function = pytest.mark.parametrize("name", DISTINCT)
 each_form = pytest.mark.parametrize("form", ["vector", "batched"])

@@ -6,10 +6,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torch_tfops as tfops
+from tests.helpers.inductor_graphs import Compiled, check, value_and_gradients
 from torch_tfops import unsorted_segment_mean as average
 from torch_tfops import unsorted_segment_sum as add
-
-from inductor_graphs import Compiled, check, value_and_gradients
 
 NODES, EDGES, SEGMENTS, WIDTH = 7, 23, 5, 12
 WEIGHTED = ["_segment_gather_dot", "_segment_gather_reduce", "_segment_gather_reduce"]

@@ -8,10 +8,9 @@ import torch
 from torch.func import jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
+from tests.helpers.op_info import FLOATS, INTEGERS
+from tests.helpers.segment.reference import REDUCTIONS, function
 from torch_tfops._core.primitive import PRIMITIVES
-
-from op_info import FLOATS, INTEGERS
-from segment_reference import REDUCTIONS, function
 
 INF, NAN, LOWEST = math.inf, math.nan, torch.finfo(torch.float32).min
 

@@ -8,6 +8,9 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
 import torch_tfops as tfops
+from tests.helpers.instruction_sets import using_isa
+from tests.helpers.segment.messages import STATISTICS, Calls, with_gradients
+from tests.helpers.segment.statistics import assert_matches_the_loop, inputs, ours, results
 from torch_tfops._core import native
 from torch_tfops._core.primitive import PRIMITIVES
 from torch_tfops.segment._edges._primitives import Gather
@@ -15,10 +18,6 @@ from torch_tfops.segment._edges._terms import Edges
 from torch_tfops.segment._formulas import _portable
 from torch_tfops.segment._formulas._primitives import sum_onto
 from torch_tfops.segment._formulas._terms import Formula
-
-from instruction_sets import using_isa
-from segment_messages import STATISTICS, Calls, with_gradients
-from segment_statistics import assert_matches_the_loop, inputs, ours, results
 
 INF, NAN = torch.inf, torch.nan
 

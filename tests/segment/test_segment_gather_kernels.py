@@ -5,11 +5,10 @@ import torch
 from torch.testing import assert_close
 
 import torch_tfops as tfops
+from tests.helpers.instruction_sets import using_isa
+from tests.helpers.op_info import COMPLEX, INTEGERS, random_tensor
+from tests.helpers.segment.messages import FUSED, graph, looped, with_gradients
 from torch_tfops._core import native
-
-from instruction_sets import using_isa
-from op_info import COMPLEX, INTEGERS, random_tensor
-from segment_messages import FUSED, graph, looped, with_gradients
 
 pytestmark = pytest.mark.kernel
 

@@ -14,9 +14,8 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
 import torch_tfops as tfops
+from tests.helpers.segment.messages import FUSED, Calls, graph, looped, with_gradients
 from torch_tfops._core.primitive import PRIMITIVES
-
-from segment_messages import FUSED, Calls, graph, looped, with_gradients
 
 KINDS = ("mean", "prod", "max")
 

@@ -6,9 +6,8 @@ import torch
 from torch.testing import assert_close
 
 import torch_tfops as tfops
-
-from op_info import INTEGERS
-from segment_reference import REDUCTIONS, function
+from tests.helpers.op_info import INTEGERS
+from tests.helpers.segment.reference import REDUCTIONS, function
 
 each_reduction = pytest.mark.parametrize("reduction", REDUCTIONS)
 IDS = [2, 0, 2, 1, 0, 2]

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import torch_tfops
-
-from kernel_errors import KernelValueError
+from tests.helpers.kernel_errors import KernelValueError
 
 pytestmark = pytest.mark.kernel
 

@@ -4,13 +4,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.helpers.instruction_sets import using_isa
+from tests.helpers.op_info import INTEGERS
+from tests.helpers.segment import reference
+from tests.helpers.segment.reference import DTYPES, REDUCTIONS, function, make_data, make_ids
 from torch_tfops._core import native
 from torch_tfops.segment._rows import _portable
-
-import segment_reference as reference
-from instruction_sets import using_isa
-from op_info import INTEGERS
-from segment_reference import DTYPES, REDUCTIONS, function, make_data, make_ids
 
 pytestmark = pytest.mark.kernel
 

@@ -8,9 +8,8 @@ from torch.func import jacfwd, jacrev
 from torch.testing import assert_close
 
 import torch_tfops as tfops
+from tests.helpers.op_info import COMPLEX
 from torch_tfops.segment._rows import _portable
-
-from op_info import COMPLEX
 
 pytestmark = pytest.mark.kernel
 

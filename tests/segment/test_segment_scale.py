@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from segment_reference import function, make_ids
+from tests.helpers.segment.reference import function, make_ids
 
 
 def test_more_than_2_to_the_31_elements(device):

@@ -5,12 +5,11 @@ import torch
 from torch.testing import assert_close
 
 import torch_tfops as tfops
+from tests.helpers.instruction_sets import using_isa
+from tests.helpers.op_info import FLOATS, INTEGERS, random_tensor
+from tests.helpers.segment.messages import with_gradients
 from torch_tfops._core import native
 from torch_tfops.segment._rows import _portable
-
-from instruction_sets import using_isa
-from op_info import FLOATS, INTEGERS, random_tensor
-from segment_messages import with_gradients
 
 pytestmark = pytest.mark.kernel
 INF, NAN = torch.inf, torch.nan

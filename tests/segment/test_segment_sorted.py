@@ -10,10 +10,9 @@ from torch.func import grad, jacrev, jvp, vmap
 from torch.testing import assert_close
 
 import torch_tfops as tfops
+from tests.helpers.kernel_errors import KernelValueError
+from tests.helpers.segment.messages import looped, with_gradients
 from torch_tfops.segment._ids._primitives import SortedEnds
-
-from kernel_errors import KernelValueError
-from segment_messages import looped, with_gradients
 
 INF = torch.inf
 SPARSE = ("sum", "mean", "sqrt_n")

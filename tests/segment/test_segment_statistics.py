@@ -11,9 +11,8 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
 import torch_tfops as tfops
-
-from segment_messages import FUSED, STATISTICS, graph, with_gradients
-from segment_statistics import assert_matches_the_loop, inputs, ours
+from tests.helpers.segment.messages import FUSED, STATISTICS, graph, with_gradients
+from tests.helpers.segment.statistics import assert_matches_the_loop, inputs, ours
 
 INF, NAN = torch.inf, torch.nan
 SMOOTH = STATISTICS[:3]

@@ -7,13 +7,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from op_table import OPS
+from tests.helpers.op_table import OPS
 
 pytest.importorskip("tensorflow")
 
 import tensorflow as tf
 
-from tensorflow_parity import assert_matches_tensorflow
+from tests.helpers.tensorflow_parity import assert_matches_tensorflow
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 each_op = pytest.mark.parametrize(

@@ -18,9 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 import torch_tfops as tfops
+from tests.helpers.op_info import COMPLEX, FLOATS, INTEGERS
 from torch_tfops import TensorArray
-
-from op_info import COMPLEX, FLOATS, INTEGERS
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 F32 = torch.float32

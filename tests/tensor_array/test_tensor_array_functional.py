@@ -13,8 +13,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map, tree_map_only
 
 import torch_tfops  # noqa: F401 (registers the ops)
-
-from op_table import bind_constants, gradients, outputs, requiring_grad
+from tests.helpers.op_table import bind_constants, gradients, outputs, requiring_grad
 
 OPS = torch.ops.tfops
 T = torch.tensor

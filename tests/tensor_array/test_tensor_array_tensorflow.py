@@ -6,14 +6,13 @@ import pytest
 import torch
 
 import torch_tfops as tfops
-
-from op_info import random_tensor
+from tests.helpers.op_info import random_tensor
 
 pytest.importorskip("tensorflow")
 
 import tensorflow as tf
 
-from tensorflow_parity import assert_matches_tensorflow
+from tests.helpers.tensorflow_parity import assert_matches_tensorflow
 
 
 def holes_and_rewrites(lib, xs, w):

@@ -60,10 +60,11 @@ def _average_statistics(layer: BatchNormalization, undo: ExitStack) -> None:
     def add(layer: Any, args: Any, kwargs: Any, out: Tensor) -> None:
         nonlocal total, count
         batch = widened(torch.stack([*layer.buffers()]))
-        # With a mask or an empty batch, only a change tells that some rank had elements.
-        is_masked = kwargs.get("mask", args[2] if len(args) > 2 else None) is not None
-        has_moved = (batch != before).any(0) | (out.numel() > 0 and not is_masked)
-        total, count = total + batch.where(has_moved, 0), count + has_moved.long()
+        mask = kwargs.get("mask", args[2] if len(args) > 2 else None)
+        has_elements = out.numel() > 0 and (mask is None or mask.any())
+        # Another rank may have had some. If none had, the statistics are unchanged, or zeros.
+        counts = ((batch != before) & (batch != 0)).any() | has_elements
+        total, count = total + batch.where(counts, 0), count + counts.long()
         averages = torch.where(count > 0, total / count, batch)
         for buffer, average in zip(layer.buffers(), averages, strict=True):
             buffer.copy_(average)

@@ -119,8 +119,8 @@ struct Coefficients {
   // The centre goes first, so that a large mean does not cancel.
   template <bool kHasOther>
   TFOPS_SHARED Value apply(Value x, Value other) const {
-    const Value line = (x - center) * slope + offset;
-    return kHasOther ? line + other * weight : line;
+    const Value affine = (x - center) * slope + offset;
+    return kHasOther ? affine + other * weight : line;
   }
 };
 

@@ -23,12 +23,12 @@ class ElementwiseBindings {
   }
 
  private:
-  static Tensor gradient(Tensor point, Tensor grad, Text formula, double alpha) {
+  static Tensor gradient(Tensor point, Tensor grad, Text function, double alpha) {
     check_like(GradCall::op, "grad", grad, point.sizes(), "point", point);
     GradCall call;
     call.dtype = point.scalar_type();
     call.device_index = point.get_device_index();
-    call.formula = formula_named(formula, call.dtype);
+    call.function = function_named(function, call.dtype);
     call.alpha = alpha;
     call.count = point.numel();
     const Tensor out = allocate_like(GradCall::op, "point", point);
@@ -43,15 +43,15 @@ class ElementwiseBindings {
     return out;
   }
 
-  static Formula formula_named(const std::string& name, ScalarType dtype) {
-    const auto index = std::ranges::find(kFormulaNames, name) - kFormulaNames;
-    if (index == kFormulaCount) fail(GradCall::op, ": unknown formula '", name, "'");
+  static Function function_named(const std::string& name, ScalarType dtype) {
+    const auto index = std::ranges::find(kFunctionNames, name) - kFunctionNames;
+    if (index == kFunctionCount) fail(GradCall::op, ": unknown function '", name, "'");
     visit_dtype(dtype, GradCall::op, [&]<class T>() {
-      if (!is_defined<T>(Formula(index))) {
+      if (!is_defined<T>(Function(index))) {
         fail(GradCall::op, ": ", name, " is not defined for ", dtype_name(dtype));
       }
     });
-    return Formula(index);
+    return Function(index);
   }
 
   static void describe(const Tensor& tensor, Shape order, Operand& operand) {

@@ -7,7 +7,7 @@
 namespace tfops {
 
 // Each is the gradient of the function of that name.
-enum class Formula {
+enum class Function {
   kSqrt,
   kRsqrt,
   kReciprocal,
@@ -22,15 +22,15 @@ enum class Formula {
   kLeakyRelu,
 };
 
-constexpr std::string_view kFormulaNames[] = {"sqrt",    "rsqrt",    "reciprocal", "tanh",
-                                              "sigmoid", "softplus", "softsign",   "relu",
-                                              "relu6",   "elu",      "selu",       "leaky_relu"};
-constexpr int kFormulaCount = std::size(kFormulaNames);
+constexpr std::string_view kFunctionNames[] = {"sqrt",    "rsqrt",    "reciprocal", "tanh",
+                                               "sigmoid", "softplus", "softsign",   "relu",
+                                               "relu6",   "elu",      "selu",       "leaky_relu"};
+constexpr int kFunctionCount = std::size(kFunctionNames);
 
 template <class T>
-constexpr bool is_defined(Formula formula) {
-  if (kIsInteger<T>) return formula == Formula::kRelu || formula == Formula::kRelu6;
-  return !kIsComplex<T> || formula <= Formula::kSigmoid;
+constexpr bool is_defined(Function function) {
+  if (kIsInteger<T>) return function == Function::kRelu || function == Function::kRelu6;
+  return !kIsComplex<T> || function <= Function::kSigmoid;
 }
 
 // An input with any strides, which may be 0. Dimensions that follow each other in memory are one.
@@ -58,7 +58,7 @@ struct GradCall {
   static constexpr const char* op = "_elementwise_grad";
   ScalarType dtype;
   int32_t device_index;
-  Formula formula;
+  Function function;
   double alpha;
   int64_t count;
   void* out;

@@ -1,4 +1,4 @@
-// A line through each channel: normalisation, and every gradient that has the shape of x.
+// A per-channel affine map: normalisation, and every gradient that has the shape of x.
 #include "common/batch_norm/math.h"
 #include "cpu/batch_norm/kernels.h"
 #include "cpu/batch_norm/steps.h"
@@ -6,7 +6,7 @@
 namespace tfops::cpu::TFOPS_ISA {
 namespace {
 
-// The formula of a line, on scalars or vectors.
+// An affine map, on scalars or vectors.
 template <bool kHasOther, class Lanes>
 TFOPS_INLINE auto along(Lanes center, Lanes slope, Lanes offset, Lanes weight) {
   return [=](Lanes x, Lanes other) TFOPS_INLINE_LAMBDA {
@@ -15,18 +15,18 @@ TFOPS_INLINE auto along(Lanes center, Lanes slope, Lanes offset, Lanes weight) {
 }
 
 template <class T, bool kHasOther, class Value = Accumulator<T>>
-void map_columns(const Arrays<T, kHasOther, true> arrays, const Coefficients<Value>* lines,
+void map_columns(const Arrays<T, kHasOther, true> arrays, const Coefficients<Value>* maps,
                  const Tile& tile, const ColumnTile shape) {
-  using Line = Coefficients<Value>;
+  using Affine = Coefficients<Value>;
   alignas(kCacheLine) Value center[kMaxColumns], slope[kMaxColumns], offset[kMaxColumns],
       weight[kMaxColumns];
-  const auto spread = [&](Value* columns, Value Line::* member) {
-    shape.spread(tile, columns, [&](int64_t channel) { return lines[channel].*member; });
+  const auto spread = [&](Value* columns, Value Affine::* member) {
+    shape.spread(tile, columns, [&](int64_t channel) { return maps[channel].*member; });
   };
-  spread(center, &Line::center);
-  spread(slope, &Line::slope);
-  spread(offset, &Line::offset);
-  if constexpr (kHasOther) spread(weight, &Line::weight);
+  spread(center, &Affine::center);
+  spread(slope, &Affine::slope);
+  spread(offset, &Affine::offset);
+  if constexpr (kHasOther) spread(weight, &Affine::weight);
 
   // In the cache, two rows that share their coefficients go faster. Streaming goes slower.
   const int64_t band = arrays.out.streams ? shape.rows : ceil_div(shape.rows, 2);
@@ -59,17 +59,19 @@ void map_columns(const Arrays<T, kHasOther, true> arrays, const Coefficients<Val
 
 // The last vector of a run overlaps the one before it, instead of leaving a scalar tail.
 template <class T, bool kHasOther, class Value = Accumulator<T>>
-void map_runs(const Arrays<T, kHasOther, true> arrays, const Coefficients<Value>* lines,
+void map_runs(const Arrays<T, kHasOther, true> arrays, const Coefficients<Value>* maps,
               const Tile tile, const ChannelLayout layout) {
   constexpr int kLanes = kMaxLanes<Value>;
   const int64_t count = tile.inner.size();
   for (int64_t row = 0; row < tile.rows.size(); ++row) {
     for (int64_t nth = 0; nth < tile.channels.size(); ++nth) {
       const auto run = arrays.from(tile.start + row * layout.width() + nth * layout.inner);
-      const Coefficients<Value> line = lines[tile.channels.begin + nth];
-      const auto scalar = along<kHasOther>(line.center, line.slope, line.offset, line.weight);
-      const auto formula = along<kHasOther>(splat<kLanes>(line.center), splat<kLanes>(line.slope),
-                                            splat<kLanes>(line.offset), splat<kLanes>(line.weight));
+      const Coefficients<Value> affine = maps[tile.channels.begin + nth];
+      const auto scalar =
+          along<kHasOther>(affine.center, affine.slope, affine.offset, affine.weight);
+      const auto formula =
+          along<kHasOther>(splat<kLanes>(affine.center), splat<kLanes>(affine.slope),
+                           splat<kLanes>(affine.offset), splat<kLanes>(affine.weight));
       int64_t index = run.apply_to_steps(count, [&](int) TFOPS_INLINE_LAMBDA { return formula; });
       for (; index < count && count < kLanes; ++index) run.template apply_at<1>(index, scalar);
       for (; index < count; index += kLanes) {
@@ -83,10 +85,10 @@ template <class T, bool kHasOther>
 void map(const ChannelMapCall& call) {
   using Value = Accumulator<T>;
   const ChannelLayout& layout = call.layout;
-  const Scratch<Coefficients<Value>> lines(layout.all_channels());
-  run_ranges(layout.all_channels(), 2 * sizeof(lines[0]), [&](Range range) {
+  const Scratch<Coefficients<Value>> maps(layout.all_channels());
+  run_ranges(layout.all_channels(), 2 * sizeof(maps[0]), [&](Range range) {
     for (int64_t index = range.begin; index < range.end; ++index) {
-      lines[index] = coefficients_of<Value>(call, index);
+      maps[index] = coefficients_of<Value>(call, index);
     }
   });
 
@@ -96,7 +98,7 @@ void map(const ChannelMapCall& call) {
       output_for<T>(call.out, tiles), tiles.lookahead(sizeof(T))};
   // Whatever made or summed x went forwards, so its end is the part that is still in the cache.
   tiles.run(Order::kBackwards, [&](const Tile& tile) {
-    const Coefficients<Value>* of_group = lines.get() + tile.group * layout.channels;
+    const Coefficients<Value>* of_group = maps.get() + tile.group * layout.channels;
     if (tiles.walk() == Walk::kByRuns) {
       map_runs(arrays, of_group, tile, layout);
     } else {

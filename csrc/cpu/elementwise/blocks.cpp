@@ -94,7 +94,7 @@ void run_blocks(const GradCall& call, GradLoop loop) {
 }  // namespace
 
 void elementwise_gradient(const GradCall& call) {
-  const GradLoop loop = TFOPS_ACTIVE_KERNEL(gradient_loop)(call.dtype, call.formula);
+  const GradLoop loop = TFOPS_ACTIVE_KERNEL(gradient_loop)(call.dtype, call.function);
   visit_dtype(call.dtype, call.op, [&]<class T>() { run_blocks<sizeof(T)>(call, loop); });
 }
 

@@ -5,12 +5,12 @@
 
 namespace tfops::cpu {
 
-// Applies one formula to `count` adjacent elements. `out` is aligned to a cache line if it
+// Applies one function to `count` adjacent elements. `out` is aligned to a cache line if it
 // `streams`.
 using GradLoop = void (*)(void* out, const void* point, const void* grad, int64_t count,
                           double alpha, bool streams);
 
-TFOPS_DECLARE_KERNELS(GradLoop gradient_loop(ScalarType, Formula);)
+TFOPS_DECLARE_KERNELS(GradLoop gradient_loop(ScalarType, Function);)
 
 void elementwise_gradient(const GradCall& call);
 

@@ -1,4 +1,4 @@
-// A line through each channel: normalisation, and every gradient that has the shape of x.
+// A per-channel affine map: normalisation, and every gradient that has the shape of x.
 #include "common/batch_norm/math.h"
 #include "cuda/batch_norm/kernels.h"
 #include "cuda/batch_norm/share.h"
@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kBlockSize, 2)
   Share<kSize> share(plan);
   if (share.count == 0) return;
   const auto channels = share.channels(plan);
-  const auto lines = make_pack<Coefficients<Value>, kSize>([&](int index) {
+  const auto maps = make_pack<Coefficients<Value>, kSize>([&](int index) {
     return coefficients_of<Value>(call, share.group * plan.layout.channels + channels[index]);
   });
 
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kBlockSize, 2)
 #pragma unroll
     for (int step = 0; step < kBatch; ++step) {
       const auto out = make_pack<T, kSize>([&](int index) {
-        return lines[index].template apply<kHasOther>(x[step][index], other[step][index]);
+        return maps[index].template apply<kHasOther>(x[step][index], other[step][index]);
       });
       if (step < left) store(static_cast<T*>(call.out) + positions[step], out);
     }

@@ -1,4 +1,4 @@
-// A thread writes one pack. All threads take the same formula and the same way to read, so those
+// A thread writes one pack. All threads take the same function and the same way to read, so those
 // branches cost next to nothing, and there is one kernel to compile for each dtype.
 #include <cmath>
 
@@ -45,11 +45,11 @@ __global__ void __launch_bounds__(kBlockSize)
   const auto grad = read<T, kSize>(call.grad, is_whole && grad_has_packs, start, last);
 
   Pack<T, kSize> out{};
-  visit_formula<T>(call.formula, [&]<Formula kFormula>() {
-    const Value alpha = kFormula == Formula::kLeakyRelu ? call.alpha : 0;
+  visit_function<T>(call.function, [&]<Function kFunction>() {
+    const Value alpha = kFunction == Function::kLeakyRelu ? call.alpha : 0;
     const auto exp = [](auto x) { return std::exp(x); };
     out = make_pack<T, kSize>([&](int index) {
-      return gradient<kFormula, Value, Value>(point[index], grad[index], alpha, exp);
+      return gradient<kFunction, Value, Value>(point[index], grad[index], alpha, exp);
     });
   });
 

@@ -44,6 +44,8 @@ def _define(reduction: str) -> Callable[..., Tensor]:
 
 
 def attempt(reduction: str, data: Any, ids: Any, count: Any) -> Tensor | None:
+    if reduction == "sqrt_n" and isinstance(data, Tensor) and data.is_complex():
+        return None  # the kernel takes it, but the op does not
     if reduction in LINEAR:
         return Add.attempt(data, ids, count, reduction)
     if reduction in ("min", "max", "prod"):

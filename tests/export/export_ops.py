@@ -1,3 +1,0 @@
-OPS = []
-
-NOT_OPS = ["export"]

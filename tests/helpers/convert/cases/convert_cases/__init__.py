@@ -1,0 +1,15 @@
+"""Seeded cases that use every op of the table. Each is a function and its inputs."""
+
+from tests.helpers.convert.cases.tools import CASES
+
+from tests.helpers.convert.cases import (  # noqa: F401
+    arithmetic,
+    images,
+    networks,
+    sequences,
+    shapes,
+    sparse,
+    superseded,
+)
+
+__all__ = ["CASES"]

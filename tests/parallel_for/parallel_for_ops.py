@@ -1,4 +1,0 @@
-OPS = []
-
-# These take functions or graphs.
-NOT_OPS = ["batch_jacobian", "jacobian", "pfor", "vectorized_map"]

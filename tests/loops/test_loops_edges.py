@@ -280,13 +280,13 @@ def runs_eagerly(function, reason, *args):
         return torch.compile(function, backend="aot_eager")(*args)
 
 
-def test_random_numbers_in_a_differentiated_branch_run_eagerly():
+def test_random_numbers_in_a_differentiated_branch_are_refused():
     def step(i, h):
         return torch.cond(i > 0, lambda h: dropout(h, 0.5), torch.clone, (h,))
 
     x = torch.ones(64, requires_grad=True)
-    found = runs_eagerly(lambda x: repeat(step, x, 2), "random numbers", x)
-    assert set(found.tolist()) == {0, 2}
+    with pytest.raises(RuntimeError, match="draws its random numbers again"):
+        torch.compile(lambda x: repeat(step, x, 2), backend="aot_eager")(x)
 
 
 def test_a_batch_norm_on_outer_statistics_runs_eagerly():

@@ -153,14 +153,14 @@ class BatchNormalization(LazyModuleMixin, Module):
         group = self.process_group
         is_shared = self.synchronized and not is_dtensor(x) and has_other_ranks(group)
         size = x.numel()
-        has_elements = mask is None and not is_shared and is_static(size) and size > 0
-        if has_elements and is_ordinary(x) and self._are_own(mean, variance):
+        is_full = mask is None and not is_shared and is_static(size) and size > 0
+        if is_full and is_ordinary(x) and self._are_own(mean, variance):
             elements = per_channel(x, [axis]) if self.unbiased_variance else 1
             options = 1.0 - self.momentum, elements, self.epsilon, [axis]
             out = attempt_training_in_place(x, gamma, beta, mean, variance, *options)
             if out is not None:
                 return out
-        count: Any = _count(x, mask, axis) if self.unbiased_variance or not has_elements else None
+        count: Any = _count(x, mask, axis) if self.unbiased_variance or not is_full else None
         if is_shared:
             mean, variance, count = moments_of_all_ranks(x, mask, axis, count, group)
             out = LAYER_INFERENCE(x, mean, variance, gamma, beta, self.epsilon, [axis])
@@ -174,7 +174,7 @@ class BatchNormalization(LazyModuleMixin, Module):
         for moving, new in (self.moving_mean, mean), (self.moving_variance, variance):
             old = widened(moving) * self.momentum
             moved = old.add(alike(new.detach(), old), alpha=1 - self.momentum)
-            moving.copy_(moved if has_elements else moved.where(alike(count > 0, old), moving))
+            moving.copy_(moved if is_full else moved.where(alike(count > 0, old), moving))
         return out
 
     def get_weights(self) -> list[np.ndarray[Any, Any]]:
@@ -267,6 +267,12 @@ def _new_weight(name: str, channels: Any, options: dict[str, Any]) -> Any:
     with torch.inference_mode(False):
         values = torch.full((channels,), _INITIAL_VALUES[name], **options)
         return values if is_buffer else Parameter(values)
+
+
+def has_elements(layer: BatchNormalization, x: Tensor, mask: TensorLike | None) -> Tensor:
+    """Whether the statistics of each channel, or of all alike, take any element of `x`."""
+    axis = layer._channel_axis(x)
+    return _count(x, None if mask is None else _as_mask(mask, x, axis), axis) > 0
 
 
 def _count(x: Tensor, mask: Tensor | None, axis: int) -> Tensor:

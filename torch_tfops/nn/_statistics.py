@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import Module
 
 from torch_tfops._core.dtypes import widened
-from torch_tfops.nn._batch_norm import BatchNormalization
+from torch_tfops.nn._batch_norm import BatchNormalization, has_elements
 
 __all__ = ["update_statistics"]
 
@@ -61,9 +61,8 @@ def _average_statistics(layer: BatchNormalization, undo: ExitStack) -> None:
         nonlocal total, count
         batch = widened(torch.stack([*layer.buffers()]))
         mask = kwargs.get("mask", args[2] if len(args) > 2 else None)
-        has_elements = out.numel() > 0 and (mask is None or mask.any())
-        # Another rank may have had some. If none had, the statistics are unchanged, or zeros.
-        counts = ((batch != before) & (batch != 0)).any() | has_elements
+        # Another rank may have had elements. If none had, the statistics are unchanged, or zeros.
+        counts = ((batch != before) & (batch != 0)).any(0) | has_elements(layer, out, mask)
         total, count = total + batch.where(counts, 0), count + counts.long()
         averages = torch.where(count > 0, total / count, batch)
         for buffer, average in zip(layer.buffers(), averages, strict=True):

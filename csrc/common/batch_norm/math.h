@@ -120,7 +120,7 @@ struct Coefficients {
   template <bool kHasOther>
   TFOPS_SHARED Value apply(Value x, Value other) const {
     const Value affine = (x - center) * slope + offset;
-    return kHasOther ? affine + other * weight : line;
+    return kHasOther ? affine + other * weight : affine;
   }
 };
 

@@ -107,10 +107,17 @@ class Joint:
             self.grads.values(), lambda node: graphs.is_fixed_size(node) or self._is_taped(node)
         )
         kept = [node for node in graph.nodes if node in needed and self._is_taped(node)]
-        if any(node in needed and node not in kept for node in random):
+        redrawn = [node for node in random if node in needed and node not in kept]
+        if any(user.target is torch.ops.higher_order.cond for x in redrawn for user in x.users):
+            # Unlike the error below, this one does not let the loop run eagerly.
+            raise RuntimeError(
+                "torch.cond draws its random numbers again in backward, so a loop's gradient would "
+                "be wrong. Draw them outside the branches."
+            )
+        if redrawn:
             raise NotImplementedError(
-                "a compiled loop cannot keep for backward the random numbers that a torch.cond or "
-                "a derivative draws, nor any whose later dimensions depend on data"
+                "a compiled loop cannot keep for backward the random numbers that a derivative "
+                "draws, nor any whose later dimensions depend on data"
             )
         # Step i's output carry is step i + 1's saved input, so it is not saved twice.
         self.previous = {

@@ -18,6 +18,8 @@ from tests.helpers.op_table import (
     primitive_calls,
     requiring_grad,
 )
+from tests.helpers.processes import ROOT, run_python
+from torch_tfops._core import named
 from torch_tfops._core.primitive import PRIMITIVES, Primitive
 
 
@@ -51,6 +53,32 @@ def test_a_field_that_the_schema_does_not_name_is_refused():
     members = {"schema": "_misnamed(Tensor x) -> Tensor y", "__annotations__": {"z": torch.Tensor}}
     with pytest.raises(TypeError, match="saves z, which its schema does not name"):
         type("Misnamed", (Primitive,), rules | members)
+
+
+@pytest.mark.parametrize(
+    ("rule", "skipped", "message"),
+    [
+        (lambda x, gain: None, 0, "takes gain at the wrong position"),
+        (lambda info, dims, n: None, 2, "takes n at the wrong position"),
+        (lambda x, *, gian: None, 0, "asks for gian"),
+    ],
+)
+def test_a_rule_that_misnames_an_argument_is_refused(rule, skipped, message):
+    with pytest.raises(TypeError, match=message):
+        named.bind(rule, named.arguments_type(["x", "n", "gain"], {}), skipped)
+
+
+def test_the_primitive_on_the_architecture_page_works():
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    [example] = [x.partition("```")[0] for x in page.split("```python") if "class Power" in x]
+    checks = """
+x = torch.tensor([1.0, 2.0], dtype=torch.float64, requires_grad=True)
+cube = lambda x: power(x, 3)
+assert torch.autograd.gradcheck(cube, x, check_forward_ad=True)
+print(torch.vmap(cube)(x).tolist(), list(cube(x.to("meta")).shape))
+print(torch.func.hessian(lambda x: cube(x).sum())(x).diag().tolist())
+"""
+    assert run_python("-c", example + checks) == ["[1.0, 8.0] [2]", "[6.0, 12.0]"]
 
 
 @each_op(slow=True)

@@ -46,12 +46,19 @@ def bind(rule: Callable[..., Any], arguments: Any, skipped: int = 0) -> Callable
     """`rule` as a function of all the arguments, which follow `skipped` others.
 
     Its positional parameters take the first arguments, and its keyword-only ones take theirs by
-    name. It does not get the rest.
+    name. It does not get the rest. It is an error to take one argument under the name of another.
     """
     spec = inspect.getfullargspec(rule)
+    positional, fields = spec.args[inspect.ismethod(rule) :], arguments._fields
+    for place, name in enumerate(positional[skipped:]):
+        if name in fields and fields.index(name) != place:
+            raise TypeError(f"{rule} takes {name} at the wrong position; the schema has {fields}")
+    for name in spec.kwonlyargs:
+        if not hasattr(arguments, name) and name not in (spec.kwonlydefaults or ()):
+            raise TypeError(f"{rule} asks for {name}, but the schema has {fields}")
     names = [name for name in spec.kwonlyargs if hasattr(arguments, name)]
-    count = None if spec.varargs else len(spec.args) - inspect.ismethod(rule)
-    if not names and (count is None or count >= skipped + len(arguments._fields)):
+    count = None if spec.varargs else len(positional)
+    if not names and (count is None or count >= skipped + len(fields)):
         return rule
 
     def call(*args: Any) -> Any:

@@ -114,6 +114,16 @@ def walk(region: Region) -> Iterator[Node]:
         yield node
 
 
+def loop_outputs(root: Region) -> dict[Node, Output]:
+    """For each parameter of a loop's body, the loop's output that holds its last value."""
+    return {
+        param: node[port]
+        for node in walk(root)
+        if node.op == "_While"
+        for port, param in enumerate(node.regions[0].params)
+    }
+
+
 def has_effects(node: Node) -> bool:
     return node.is_effect or any(x.is_effect for inner in node.regions for x in walk(inner))
 

@@ -20,11 +20,11 @@ Sizes = npt.NDArray[np.object_]
 LARGEST = 64  # anything with more elements is a tensor
 
 
-def _folding(function: Callable[..., Any], spelling: str, plain: Any = None) -> Callable[..., Any]:
+def _folding(function: Callable[..., Any], spelling: str) -> Callable[..., Any]:
     symbolic = recorded(function, spelling)
 
     def call(*args: Any) -> Any:
-        return symbolic(*args) if any(map(is_symbolic, args)) else (plain or function)(*args)
+        return symbolic(*args) if any(map(is_symbolic, args)) else function(*args)
 
     return call
 

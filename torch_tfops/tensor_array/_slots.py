@@ -104,7 +104,7 @@ class Slots:
             for index in indices:
                 self._check(op, index)
             return self._stack(op, spec, indices)
-        used, places = self._compact(op, spec, indices, False)
+        used, places = self._compact(op, indices, False)
         return _ops.gather(self._stack(op, spec, used), places)
 
     def stack(self, op: str, spec: Spec) -> Tensor:
@@ -136,7 +136,7 @@ class Slots:
             for index, element in zip(indices, value.clone().unbind(), strict=True):
                 slots = slots._keep(op, spec, index, element)
             return slots
-        used, places = self._compact(op, spec, indices, spec.dynamic_size)
+        used, places = self._compact(op, indices, spec.dynamic_size)
         if not used:
             return self
         zeros = value.new_zeros(value.shape[1:])
@@ -233,7 +233,7 @@ class Slots:
         return sizes[0]
 
     def _compact(
-        self, op: str, spec: Spec, indices: list[int] | Tensor, may_grow: bool
+        self, op: str, indices: list[int] | Tensor, may_grow: bool
     ) -> tuple[list[int], Tensor]:
         """The distinct indices that any vmap member uses, and where each index is among them."""
         if isinstance(indices, list):

@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from torch_tfops.convert._graph import Node, Output, Region, Type, rewrite, walk
+from torch_tfops.convert._graph import Node, Output, Region, Type, loop_outputs, rewrite, walk
 
 LIST = Type("variant", ())
 _GROWING = "TensorListPushBack", "TensorListPopBack", "TensorListResize"
@@ -24,12 +24,7 @@ def _kind(node: Node) -> str | None:
 
 def _start_flows_at_arrays(root: Region) -> None:
     """Before V3, an array's first flow is a constant 0. The array itself takes its place."""
-    loop_of = {
-        param: node[port]
-        for node in walk(root)
-        if node.op == "_While"
-        for port, param in enumerate(node.regions[0].params)
-    }
+    loop_of = loop_outputs(root)
     # Each is a list of outputs, the place of a flow in it, and the array.
     pending = [
         (node.inputs, -1, node.inputs[0])

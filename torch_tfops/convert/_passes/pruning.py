@@ -2,7 +2,15 @@
 
 import dataclasses
 
-from torch_tfops.convert._graph import Node, Output, Region, has_effects, rewrite, walk
+from torch_tfops.convert._graph import (
+    Node,
+    Output,
+    Region,
+    has_effects,
+    loop_outputs,
+    rewrite,
+    walk,
+)
 
 _BY_PORT = "_If", "_Case", "_While"
 
@@ -33,12 +41,7 @@ def prune(root: Region) -> None:
 
 
 def _find_live(root: Region) -> set[Node | Output]:
-    loop_outputs = {
-        param: node[port]
-        for node in walk(root)
-        if node.op == "_While"
-        for port, param in enumerate(node.regions[0].params)
-    }
+    loop_of = loop_outputs(root)
     live: set[Node | Output] = set()
     pending: list[Node | Output] = [*root.results, *filter(has_effects, walk(root))]
     while pending:
@@ -47,7 +50,7 @@ def _find_live(root: Region) -> set[Node | Output]:
         live.add(item)
         if isinstance(item, Output):
             node, port = item
-            pending.append(loop_outputs.get(node, node))
+            pending.append(loop_of.get(node, node))
             if node.op == "_While":
                 pending += [node.inputs[port], node.regions[0].results[port + 1]]
             elif node.op in _BY_PORT:

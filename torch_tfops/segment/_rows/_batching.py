@@ -43,6 +43,6 @@ class Batch:
         return (out.unflatten(0, (self.size, rows)) if self.dim == 0 else out), self.dim
 
 
-def member_size(tensor: Tensor, batch_dim: int | None, dim: int = 0) -> int:
-    """The size of a dimension, as one member of the batch sees it."""
-    return tensor.shape[dim + (batch_dim is not None and batch_dim <= dim)]
+def member_size(tensor: Tensor, batch_dim: int | None) -> int:
+    """The number of rows, as one member of the batch sees it."""
+    return tensor.shape[1 if batch_dim == 0 else 0]

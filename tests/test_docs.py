@@ -71,3 +71,15 @@ def test_the_readme_lists_every_page():
     assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(
         re.findall(r"docs/\w+\.md", read(PAGES[0]))
     )
+
+
+def test_source_files_that_are_cited_with_their_folder_exist():
+    folders = "torch_tfops", "csrc", "tests", "benchmarks", "examples", "scripts"
+    files = "".join(f"{path.as_posix()}\n" for x in folders for path in (ROOT / x).rglob("*.*"))
+    assert [
+        (source.name, cited)
+        for source in [*PAGES, *ROOT.glob("torch_tfops/**/*.py")]
+        for pattern in re.findall(r"`([\w/{},]+/[\w{},]+\.(?:py|h|cpp|cu))`", read(source))
+        for cited in expand(pattern)
+        if f"/{cited}\n" not in files
+    ] == []

@@ -52,7 +52,7 @@ class Buffer:
     def with_room(self, extra: int) -> "Buffer":
         capacity = self.values.shape[0] + extra
         lengths = None if self.lengths is None else _ops.pad(self.lengths, 0, capacity)
-        # This changes no size, but shows its bound to `loops/growth.py`.
+        # This changes no size, but shows its bound to `loops/_compiler/growth.py`.
         size = None if self.size is None else self.size.clamp_max(self.values.shape[0])
         return Buffer(_ops.pad(self.values, 0, capacity), size, lengths)
 

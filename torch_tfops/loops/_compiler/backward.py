@@ -167,7 +167,10 @@ class _Builder:
             self._replace(node, tape.PIECE, whole, bounds)
 
     def _factors(self, grad: Node) -> list[Node] | None:
-        """The factors of `grad`, if it is a thin matrix product. One for all steps is faster."""
+        """The two factors of `grad`, if it is a matrix product that is no smaller than they are.
+
+        Stacking them, and multiplying once after the loop, is faster than a product in each step.
+        """
         order, flag = 1, None
         while is_call(grad, aten.t.default, unused.MASK):
             if is_call(grad, unused.MASK):

@@ -28,7 +28,7 @@ EXPLAINING = "tfops_explaining"  # an operator that leaves no node in the graph
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
 
 _ROUNDED_DIVISION = torch.ops.aten.div.Tensor_mode
-_TAKE_ANY_VALUES = {
+_NEVER_RAISE = {
     *("sum", "mean", "max", "min", "amax", "amin", "argmax", "argmin", "any", "all"),
     *("linalg_vector_norm", "mm", "mv", "dot", "cat", "stack", "_to_copy", "device"),
     *("full", "zeros_like", "scalar_tensor", "lift_fresh_copy"),
@@ -57,7 +57,7 @@ def _trace_loop(self: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> 
     graph, structure, lifted = _trace_with_gradients(self, tx, loop)
     body = GraphModule(dict(output.nn_modules), graph)
     effects = effects_of(body, [_fake(node) for node in graphs.inputs_of(graph)])
-    written = rows.keep_in_step(graph, effects)
+    written = rows.synchronize(graph, effects)
     if any(effects.memory[node] in written for node in graphs.inputs_of(graph)):
         _give_up("A compiled loop allows no input mutation, but its body changes an outer tensor.")
     if "is_branch" in kwargs and all(map(_cannot_fail, effects.ops)):
@@ -80,8 +80,9 @@ def _trace_loop(self: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> 
 def _trace_with_gradients(self: Any, tx: Any, loop: Loop) -> tuple[Graph, Any, Any]:
     """Traces again while more of the carry comes to need a gradient.
 
-    On a tensor that needs none, Dynamo keeps only the forward pass of an `autograd.Function`. On
-    one that does, torch refuses `out=` and running statistics. An export may be trained later.
+    Each example's `requires_grad` must be exact. Without it, Dynamo keeps only the forward pass of
+    an `autograd.Function`. With it, torch refuses `out=` and running statistics. Under export it is
+    set on every example, since the program may be trained later.
     """
     learned = [is_exporting() or _fake(x.as_proxy()).requires_grad for x in loop.operands]
     while True:
@@ -116,7 +117,8 @@ def _trace_body(self: Any, tx: Any, loop: Loop, learned: list[bool]) -> tuple[Gr
         supports_input_mutation=False,
         supports_aliasing=True,
     )
-    # Dynamo swaps in a copy, but objects keep the old one, where their later assignments are lost.
+    # Tracing the subgraph replaces `side_effects` by a copy. Traced objects still refer to the
+    # original, and would lose their later assignments, so the original is updated and put back.
     vars(side_effects).update(vars(output.side_effects))
     output.side_effects = side_effects
     for node in graph.nodes:
@@ -132,10 +134,10 @@ def _fake(traced: Any) -> Any:
 
 
 def _cannot_fail(op: Any) -> bool:
-    """Whether this ATen op takes any values. Indexing and integer division are among the rest."""
+    """Whether no input values can make this ATen op raise. Indexing and integer division can."""
     if not isinstance(op, Op) or op._opname in ("remainder", "fmod") or op is _ROUNDED_DIVISION:
         return False
-    return op.is_view or torch.Tag.pointwise in op.tags or op._opname in _TAKE_ANY_VALUES
+    return op.is_view or torch.Tag.pointwise in op.tags or op._opname in _NEVER_RAISE
 
 
 def _try_derivative(loop: Loop, effects: Effects) -> None:
@@ -212,7 +214,7 @@ def _reason(tx: Any, error: Exception) -> str:
 
 @functools.cache
 def _warn_once(message: str, file: str, line: int) -> None:
-    """Dynamo meets the loop again in each frame on the way to it."""
+    """After a graph break, Dynamo traces the loop again from each frame that leads to it."""
     warnings.warn_explicit(message, UserWarning, file, line)
 
 
@@ -231,7 +233,7 @@ def allow_outer_sizes() -> None:
 
 @run_while_tracing
 def hide_mode_changes() -> bool:
-    """Lets traced code enter and leave a function mode. Returns whether to call the next function.
+    """Lets traced code enter and leave a function mode. If true, call `show_mode_changes` after.
 
     Dynamo counts that as a side effect, which a loop body must not have and export warns about,
     unless it is already keeping track of the mode stack.

@@ -1,7 +1,8 @@
 """Runs a body on fake tensors, to learn which memory each of its nodes returns and writes.
 
 A graph from Dynamo does not say: `torch._foreach_add_` returns nothing, and `F.batch_norm` changes
-its statistics without a trace in their version counters. The schemas of the ATen ops below do.
+its statistics without bumping their version counters. So this reads the schemas of the ATen ops
+that those calls dispatch to.
 """
 
 from collections.abc import Hashable, Sequence

@@ -29,7 +29,7 @@ IS_BODY = "tfops_is_loop_body"  # in the `meta` of a graph
 # What a step computes in place of an op. Each takes the op's arguments.
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
 
-# The odd terms of tanh's series, from the last that counts in float32 below 1/2.
+# The coefficients of x**15 down to x**3 in tanh's series: enough for float32 where |x| < 1/2.
 _TANH_SERIES = (
     *(-929569 / 638512875, 21844 / 6081075, -1382 / 155925),
     *(62 / 2835, -17 / 315, 2 / 15, -1 / 3),
@@ -49,7 +49,7 @@ def prepare_graph_of(fake: Tensor) -> None:
 
 @patches.extends("loops in Inductor")
 def _add_pass(passes: list[Any]) -> list[Any]:
-    """It comes last, since the passes before it need a graph without writes."""
+    """Our pass comes last, since the passes before it need a graph without writes."""
     passes.append(SimpleNamespace(apply=_lower_loops))
     return passes
 
@@ -100,7 +100,7 @@ def _lower(node: Node) -> None:
         found = dict(zip(given, values, strict=False))
         args = torch.fx.node.map_arg(node.args[1:], found.__getitem__)
         results[:] = _as_while(values[len(given) :], loop.body, *args, used=used)
-        return results * 2  # a list of one would pass for a tensor
+        return results * 2  # or `replace_by_example` would take a list of one for a tensor
 
     fake_mode = lazy.V.fake_mode
     fake_mode.allow_scalar_outputs = True  # which only fullgraph would set
@@ -111,7 +111,7 @@ def _lower(node: Node) -> None:
 
 
 def _put(base: Tensor, indices: Sequence[Any], rows: Tensor, accumulate: bool = False) -> Tensor:
-    """Inductor adds atomically, one number at a time, which a single index does not need."""
+    """`index_put_`. With one index, it avoids Inductor's slow atomic adds by a read and a write."""
     if accumulate and all(
         x is None or (is_known(x.numel() == 1) and x.dtype != torch.bool) for x in indices
     ):
@@ -153,7 +153,7 @@ def _as_while(
         if place in moving
     }
     fixed = {place: loop.state[place].contiguous() for place in plan.unchanged}
-    # Each tensor costs a small step some time, so a loop has only the counters that it needs.
+    # Each carried tensor adds time to every step, so a loop has only the counters that it needs.
     start: dict[str, Any] = {"goes": [], "state": state, "step": [], **writer.start}
     limit = None
     if loop.steps is not None:

@@ -140,7 +140,7 @@ def _decompositions() -> dict[Any, Any]:
 
 
 def drop_copies(graph: Graph) -> None:
-    """Removes clones and detaches, once autograd is done with a graph. It spares written ones."""
+    """Removes clones and detaches after autograd, unless they or their sources change in place."""
     touched = {base_of(x) for node in graph.nodes for x in changed_by(node)}
     for node in list(graph.nodes):
         if not is_call(node, *_COPIES) or not touched.isdisjoint((node, base_of(node.args[0]))):
@@ -209,7 +209,7 @@ def descendants(graph: Graph, sources: Iterable[Node]) -> set[Node]:
 def extract(
     graph: Graph, inputs: Sequence[Node], outputs: Sequence[Node], also: Collection[Node] = ()
 ) -> GraphModule:
-    """The subgraph from `inputs` to `outputs`. A node that is listed twice reads the first."""
+    """The subgraph from `inputs` to `outputs`. If an input is listed twice, the first is used."""
     part = Graph()
     copies: dict[Node, Node] = {}
     for place, node in enumerate(inputs):

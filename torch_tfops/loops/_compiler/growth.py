@@ -1,4 +1,4 @@
-"""Tries to prove, from Dynamo's graph of a body, that its growing arrays stay within their room.
+"""Tries to prove, from Dynamo's graph of a body, that its growing arrays stay within their buffers.
 
 A compiled loop sets aside one element for each possible step, and a write past those raises. So an
 index that is written in step t must be at most `capacity - steps + t`. Each integer gets an upper

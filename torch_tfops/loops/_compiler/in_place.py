@@ -3,7 +3,8 @@
 A functional body updates an array by `index_put`, which copies it. Such a *write* may overwrite its
 *base*, the old array, if the base is a carry that becomes the same carry by writes alone, and
 nothing reads the base afterwards. Where a read comes later, the write is moved past it if possible.
-An inner loop that only writes to a carry counts as one write, and is told that it *owns* that.
+An inner loop that only writes to a carry counts as one write. It then *owns* that carry: it
+overwrites the tensor that it is given, without copying it first.
 """
 
 import itertools
@@ -32,7 +33,7 @@ class Plan(NamedTuple):
 
 
 def plan(loop: Loop, substitutes: Mapping[Any, Callable[..., Any]]) -> Plan:
-    """`substitutes` map ops to functions. That for an inner loop must take the keyword `owned`."""
+    """`substitutes` map ops to functions. An inner loop's must take the keyword `owned`."""
     graph, _ = graphs.copy_of(loop.body)
     graphs.drop_copies(graph)
     starts, ends = graphs.inputs_of(graph)[: len(loop.state)], graphs.outputs_of(graph)

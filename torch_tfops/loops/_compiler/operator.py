@@ -101,7 +101,7 @@ def in_dynamo(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _call(body: Any, reverse: bool, limit: Any, carried: int, sliced: int, *operands: Any) -> Any:
-    # Found here, since Dynamo takes no argument that is a size and depends on data.
+    # Read from the tensor here, since Dynamo refuses a data-dependent size as an argument.
     steps = operands[carried].shape[0] if sliced else None
     limit = steps if sliced else limit
 
@@ -150,13 +150,15 @@ def _functionalize(context: Any, body: Any, *args: Any) -> Any:
         with context.mode:
             return portable(Loop.parse(body, *args), keeps_gradients())
     step = context.functionalize(graphs.refusing_changes(lazy.with_node_meta(body)))
-    step.meta = {graphs.IS_FUNCTIONAL: not getattr(context, "mode", None) or _is_below(context)}
+    step.meta = {
+        graphs.IS_FUNCTIONAL: not getattr(context, "mode", None) or _is_decomposed(context)
+    }
     operands = context.unwrap_tensors(args)
     with context.redispatch_to_next():
         return context.wrap_tensors(LOOP(step, *operands))
 
 
-def _is_below(context: Any) -> bool:
+def _is_decomposed(context: Any) -> bool:
     """Whether composite ops have been decomposed by now. An export keeps some of them whole."""
     return not (context.mode.pre_dispatch or context.mode.export)
 
@@ -202,7 +204,7 @@ def _without_numbers(loop: Loop) -> Loop:
 
 
 def _never_draw_again() -> None:
-    """Has a random loop's results saved. Recomputing them in backward would draw other numbers."""
+    """Makes a checkpoint save a random loop's results. Recomputing would draw other numbers."""
     tracer = current_tracer()
     calls = [] if tracer is None else tracer.graph.find_nodes(op="call_function", target=LOOP)
     if not calls or not graphs.is_random(getattr(tracer.root, calls[-1].args[0].target)):

@@ -82,7 +82,8 @@ def _scan_differentiates(loop: Loop) -> bool:
     is_outer = any(node.target is operator() for x in modules for node in x.graph.nodes)
     if not _SCAN_DIFFERENTIATES or is_outer or any(map(_is_complex, loop.sliced)):
         return False
-    # Its derivative cannot keep a symbolic size from a step. But `_while` refuses random numbers.
+    # Scan's derivative cannot save a symbolic size from a step, so `_while` is safer with those.
+    # But that refuses a random body, for which scan is the only choice.
     sizes = [n for x in loop.operands for n in (x.shape if isinstance(x, Tensor) else [x])]
     return all(map(is_static, sizes)) or graphs.is_random(loop.body)
 
@@ -103,7 +104,7 @@ def _copies(tensors: Tensors) -> tuple[Tensor, ...]:
 def _with_dense_gradients(values: Sequence[Any]) -> list[Any]:
     """Torch's backward loops and branches need every gradient to have the same strides each time.
 
-    That of `select` is a new, contiguous tensor.
+    So each value goes through a `select`, whose gradient is a new, contiguous tensor.
     """
     return [
         x.unsqueeze(0).select(0, 0) if isinstance(x, Tensor) and x.is_floating_point() else x
@@ -112,11 +113,11 @@ def _with_dense_gradients(values: Sequence[Any]) -> list[Any]:
 
 
 def _while(loop: Loop, keeps_gradients: bool, source: GraphModule | None = None) -> Any:
-    """Torch's `while_loop` has faults that give wrong results silently.
+    """Calls torch's `while_loop`, and avoids two faults that give wrong results silently.
 
-    It passes no gradient between steps through state that starts without one, so all float state
-    is tied to every operand. And if it takes no step, it still differentiates one, and AOTInductor
-    reuses the memory of its results. So a branch goes around it.
+    It passes no gradient between steps through a carry that starts without one, so `_tied` makes
+    each float carry depend on every operand. And if it takes no step, it still differentiates one,
+    and AOTInductor reuses the memory of its results. So a `cond` skips such a loop.
     """
     count = len(loop.state)
 
@@ -172,6 +173,7 @@ def _is_complex(value: Any) -> bool:
 
 
 def _tied(state: Tensors, operands: Sequence[Any]) -> list[Tensor]:
+    """`state` less an empty sum of each operand: the same values, but they require a gradient."""
     floats = [x for x in operands if isinstance(x, Tensor) and x.is_floating_point()]
     zero = sum(x.unsqueeze(0)[:0].sum().to(floats[0]) for x in floats)
     return [x - torch.as_tensor(zero).to(x) if x.is_floating_point() else x for x in state]
@@ -209,7 +211,10 @@ def _scan_unless_empty(loop: Loop) -> tuple[Tensor, ...]:
 
 
 def _zero_rows(sliced: Tensor, row: Tensor) -> Tensor:
-    """As many as `sliced` has. If it has none, a symbolic length such as n - 1 is negative."""
+    """Zeros like `row`, stacked to the length of `sliced`.
+
+    That length is taken from the tensor, since a symbolic n - 1 is negative where n is 0.
+    """
     column = torch.zeros_like(sliced, dtype=torch.float32).unsqueeze(-1)
     column = column.sum(list(range(1, column.ndim)))[(..., *[None] * row.ndim)]
     return (column + column.new_zeros(row.shape)).to(row.device, row.dtype)
@@ -237,7 +242,7 @@ def _scan_by_while(loop: Loop, keeps_gradients: bool) -> tuple[Tensor, ...]:
 
 
 def _as_floats(tensor: Tensor) -> Tensor:
-    """An exact copy. Torch cannot differentiate a branch or a scan that returns anything else."""
+    """An exact copy in floats. Torch cannot differentiate a branch or scan of other dtypes."""
     if tensor.is_floating_point():
         return _copies([tensor])[0]
     if tensor.is_complex():

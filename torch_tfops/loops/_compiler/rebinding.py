@@ -1,8 +1,8 @@
 """Makes `x += y` rebind a loop variable, as it does in TensorFlow, and not change it in place.
 
 Eagerly, a variable has a subclass whose augmented assignments compute a new tensor. Dynamo ignores
-those methods, so its handler of operators is wrapped. That knows a variable by the class of a
-graph's input, or by a mark on its fake tensor.
+those methods, so its handler of operators is wrapped. The wrapper recognises a variable by its
+class, if it is an input of the graph, or else by a mark on its fake tensor.
 """
 
 import functools

@@ -1,6 +1,7 @@
-"""Makes `h[i]` act as the view that it is eagerly. In a traced body it is a copy.
+"""Keeps `h[i]` in sync with `h`, where `i` is a tensor such as the loop's counter.
 
-Otherwise `h[i][0] = 1` would be lost, and a row would miss a later change of `h`.
+Eagerly, `h[i]` is a view of `h`. In a traced body it is a *read*: an indexing op, which copies the
+row. So `h[i][0] = 1` would be lost, and the row would miss a later change of `h`.
 """
 
 from collections.abc import Hashable
@@ -15,10 +16,11 @@ aten = torch.ops.aten
 READ = aten.index.Tensor  # Dynamo records the user's own indexing as `getitem`
 
 
-def keep_in_step(graph: Graph, effects: Effects) -> set[Hashable]:
-    """After each write in Dynamo's graph of a body, copies it to the rows and their tensors.
+def synchronize(graph: Graph, effects: Effects) -> set[Hashable]:
+    """Inserts copies after each in-place op in Dynamo's graph of a body.
 
-    Returns all the memory that the body then writes.
+    A row that changed is written back to its source, and the rows of a source that changed are read
+    again. Returns all the memory that the body then writes.
     """
     nodes, memory = list(graph.nodes), effects.memory
     last_use = {memory[x]: p for p, node in enumerate(nodes) for x in node.all_input_nodes}

@@ -91,6 +91,6 @@ def bounds_of(lengths: Tensor, reverse: bool) -> Tensor:
 
 
 def restride(row: Tensor, order: Sequence[int]) -> Tensor:
-    """A row from a tape, in the order in memory for which the views of it were traced."""
+    """Gives a tape's contiguous row the memory order that backward's views were traced with."""
     inverse = sorted(range(len(order)), key=order.__getitem__)
     return row.permute(list(order)).contiguous().permute(inverse)

@@ -1,8 +1,8 @@
 """The primitives along a dimension in torch's own ops, written so that TorchScript compiles them.
 
-No branch depends on a size, so a trace holds at other sizes. There a size may be a 0-d tensor.
-A dropped element goes to a spare segment at the end. A bad id goes past the end, which every
-runtime refuses, while some would count a negative one from the end.
+No branch depends on a size, so a `torch.jit.trace`, in which a size may be a 0-d tensor, holds at
+other sizes. An element's *slot* is its id or, if it is dropped, a spare segment at the end. A bad
+id is moved past the end: every runtime refuses that, while some would wrap a negative one around.
 """
 
 import torch

@@ -1,8 +1,8 @@
-"""Reductions along `dim`. `AddAlong` and `TakeAlong` are each other's transposes, and move the
-derivatives of `ExtremumAlong` along its winners.
+"""Reductions along `dim`. `AddAlong` and `TakeAlong` are each other's transposes. Indexed by the
+positions of the minima or maxima, they are also the derivatives of `ExtremumAlong`.
 
-A 1-D index lies along `dim`. Any other has the first dimensions of `src`, with size 1 in place of
-any but `dim`. An id outside the segments is an error, unless the call `may_drop` its element.
+A 1-D index lies along `dim`. Any other has the leading dimensions of `src`, each of which but `dim`
+may have size 1. An id outside the segments is an error, unless the call `may_drop` its element.
 Without `dim_size`, the largest id names the last segment.
 """
 

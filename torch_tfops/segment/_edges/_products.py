@@ -1,8 +1,12 @@
 """The gradient of a gathered product from tables alone, with no row for each edge.
 
-Elements and weights are all factors. The product of the others is the whole product over this one,
-or, if this is the segment's only zero, the product of the nonzero factors. Exponents are kept
-apart, so that the whole may have any size. The derivative of this gradient is wrong at a zero.
+The table's elements and the weights are all *factors*. The gradient in one factor is the product of
+the others in its segment. That is the segment's whole product divided by this factor or, if this is
+the segment's only zero, the product of the nonzero factors. Numbers are split into mantissas and
+exponents, so that a whole product may lie outside the dtype's range. Segments are then sorted into
+three *bands* by the size of their product, and each band is summed at a scale of its own.
+
+Differentiating this gradient again gives a wrong result at a zero.
 """
 
 import math
@@ -35,7 +39,7 @@ class _Factors(NamedTuple):
 def vjp_by_tables(
     reduce: Reduction, back: Reduction, ids: Tensor, table: Tensor, weights: Any, grad: Tensor
 ) -> Grads:
-    """`reduce` is the gather's, and `back` that of its transposed edges."""
+    """`reduce` reduces the table into segments, and `back` the segments into the table."""
     elements = _Factors.of(table.to(dtypes.accumulator(table.dtype)))
     scales = None if weights is None else _Factors.of(weights)
     zeros, mantissas, exponents = _products(reduce, ids, elements, scales)

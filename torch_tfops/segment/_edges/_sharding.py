@@ -39,7 +39,11 @@ def _heads(weights: Tensor | None) -> int:
 
 
 def _columns(table: Tensor, heads: Sequence[int]) -> Names:
-    """Names the columns that can be cut without cutting across a head, or cut with the heads."""
+    """Names the dimensions of a table that may be sharded, given each weight's number of heads.
+
+    If the heads are exactly dimension 1, they are sharded with it. Heads that span several
+    dimensions keep those whole.
+    """
     names: list[int | None] = [None, *range(1, table.ndim)]
     for count in heads:
         if count != 1 and count != table.shape[1]:

@@ -49,7 +49,8 @@ def _dot(gather: Gather, data: Tensor, by_target: Tensor) -> Tensor:
     heads = queries.shape[1]
     if gather.edges.indices is not None:
         return dtypes.cast(gather.dot(rows, queries, heads), dtype)
-    # As an edge's factor, the rows would be multiplied out with their gradient.
+    # Read through indices, since backward would multiply an edge factor by the edge's gradient,
+    # and so build another row for each edge.
     gather, products = gather.through_indices(), Formula(index_factor=rows, id_factor=queries)
     return dtypes.cast(sum_onto("edge", products, gather, heads, 1).squeeze(2), dtype)
 
@@ -83,7 +84,7 @@ def _averaged(gather: Gather, sums: Tensor) -> Tensor:
 
 
 def _operands(gather: Gather, *tensors: Tensor | None) -> tuple[torch.dtype, list[Any]]:
-    """The dtype that they promote to, and each in that of its arithmetic."""
+    """The dtype that the tensors promote to, and each tensor cast to its accumulator."""
     present = [tensor for tensor in tensors if tensor is not None]
     if {tensor.ndim for tensor in present} != {3}:
         shapes = [list(tensor.shape) for tensor in present]

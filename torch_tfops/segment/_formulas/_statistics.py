@@ -89,7 +89,7 @@ def _extremum(gather: Gather, table: Tensor, weights: Tensor | None, reduction: 
 
 
 def _finite(values: Tensor) -> Tensor:
-    """As a shift, this leaves -inf and +inf as they are."""
+    """For a shift. Subtracting an infinity from itself would give NaN."""
     return values.clamp(*dtypes.LIMITS[values.dtype])
 
 

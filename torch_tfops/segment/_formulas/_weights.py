@@ -66,7 +66,7 @@ def _row_shape(data: Tensor, weights: Tensor) -> list[int]:
 
 
 def _runs(data: Tensor, weights: Tensor) -> list[tuple[int, int]]:
-    """The sizes of both, with neighbouring dimensions that broadcast alike merged."""
+    """Pairs of the data's and weights' sizes, after merging neighbours that broadcast alike."""
     pairs = zip(data.shape[1:], weights.shape[1:], strict=True)
     sizes = [(size, theirs) for size, theirs in pairs if size != 1 or theirs != 1]
     runs = itertools.groupby(sizes, lambda pair: (bool(pair[0] == 1), bool(pair[1] == 1)))

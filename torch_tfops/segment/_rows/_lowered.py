@@ -1,4 +1,8 @@
-"""Products at any length, for a lowered program. The scan of `_products.py` recurses on it."""
+"""Products for a lowered program, which must trace at any number of rows.
+
+The scan of `_products.py` cannot, since its depth of recursion depends on that number. *Slots* are
+defined in `_portable.py`.
+"""
 
 import math
 from collections.abc import Callable
@@ -49,7 +53,10 @@ def _multiplied(rows: Tensor, slots: Tensor, count: int) -> Tensor:
 
 
 def _of_the_others(data: Tensor, slots: Tensor, count: int, total: Total) -> tuple[Tensor, Tensor]:
-    """Their product as a mantissa and an exponent, from each slot's totals less the row's own."""
+    """For each row, the product of the others in its slot, as a mantissa and an exponent.
+
+    It comes from the slot's sum of logarithms, less the row's own.
+    """
     mantissas, exponents = split_exponents(data)
     sizes = mantissas.abs()
     kinds = [sizes == 0, sizes == math.inf, sizes.isnan()]

@@ -1,6 +1,8 @@
 """The segment primitives in torch's own ops, for devices that have no native kernel.
 
-Dropped rows go to a spare segment at the end, so no shape depends on the ids' values.
+Dropped rows go to a spare segment at the end, so no shape depends on the ids' values. A row's
+*slot* is its id, or that spare segment. With `clamps`, a min or max starts from the dtype's finite
+limit, as TensorFlow's unsorted ops do, and not from infinity.
 """
 
 import functools
@@ -35,7 +37,7 @@ def reduce(
         totals = _product(rows, slots, count)
     elif reduction in ("min", "max"):
         totals = _extremum(rows.detach(), slots, count, reduction, dtype, clamps)
-        if keeps_gradients() and rows.is_floating_point():  # torch's counts the start as a tie
+        if keeps_gradients() and rows.is_floating_point():  # torch's gradient ties with the start
             changes = _among_ties(change_of(rows), rows == totals[slots], slots, count)
             totals = with_gradient_of(_sum(changes, slots, count), totals)
     else:
@@ -110,7 +112,7 @@ def softmax_vjp(grad: Tensor, softmax: Tensor, ids: Tensor, count: int) -> Tenso
 def _exponentials(data: Tensor, slots: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     # The largest of only -inf is finite here, so a fully masked segment has terms of 0.
     largest = _extremum(data.detach(), slots, count, "max", data.dtype, True)
-    if keeps_gradients():  # of which dropped and masked rows get none, whatever comes back
+    if keeps_gradients():  # dropped and masked rows must get no gradient, not even NaN
         data = data.masked_fill(data.isneginf() | per_row(slots == count, data), -torch.inf)
     shift = largest[slots]
     is_top = (data == shift) & (shift == torch.inf)
@@ -163,7 +165,7 @@ def divided(totals: Tensor, sizes: Tensor, reduction: str) -> Tensor:
 
 def _sum(rows: Tensor, slots: Tensor, count: int) -> Tensor:
     length, row_shape = rows.shape[0], rows.shape[1:]
-    # A long running sum of floats would stall.
+    # A long float32 sum stops growing once its terms round away, so rows are added in blocks.
     block = torch.sym_min(torch.sym_max(64 * count, 2**14), 2**22)
     if rows.dtype.to_real() != torch.float32 or (length <= block) is True:
         return add_at(rows.new_zeros(count + 1, *row_shape), 0, slots, rows)

@@ -34,7 +34,10 @@ def product_hessian_times(data: Tensor, direction: Tensor, ids: Tensor) -> Tenso
 
 
 def product_of_others(data: Tensor, ids: Tensor) -> Tensor:
-    """For each element. Exponents are kept apart, so no partial product is out of range."""
+    """For each element, the product of the others in its segment.
+
+    Mantissas and exponents are kept apart, so no partial product is out of range.
+    """
     mantissas, exponents = _of_the_others(_scaled(data, 0), ids, _multiply_scaled).unbind(-1)
     return times_power_of_two(mantissas, exponents.real)
 

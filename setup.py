@@ -2,22 +2,24 @@
 
 TFOPS_NATIVE          0 builds nothing, so every op runs its portable form (default: 1 on Linux)
 TFOPS_DTYPES          comma-separated dtypes to build kernels for (default: all)
-TFOPS_MAX_ISA         baseline, avx2 or avx512: the last instruction set to build (default: avx512)
+TFOPS_MAX_ISA         baseline, avx2, avx512 or native: the last instruction set (default: native)
 TFOPS_MIN_ISA         the first one (default: baseline)
-TFOPS_CUDA            0 leaves the CUDA kernels out, 1 insists on them (default: if possible)
+TFOPS_CUDA            0 leaves the CUDA kernels out, 1 insists on them (default: if there is a GPU)
 TFOPS_ACCELERATOR     0 leaves the accelerator out, 1 insists on it (default: if possible)
-TORCH_CUDA_ARCH_LIST  the GPUs to build for, as torch reads it
+TORCH_CUDA_ARCH_LIST  the GPUs to build for, as torch reads it (default: those of this machine)
 CUDA_HOME             the CUDA toolkit, if it is not the one on PATH or in /usr/local/cuda
 CXX, CXXFLAGS         the compiler of the CPU library, and more flags; LDFLAGS for its linker
 MAX_JOBS              how many compilers run at once
 """
 
+import importlib.metadata
 import importlib.util
 import os
 import re
 import runpy
 import shlex
 import shutil
+import site
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -57,6 +59,23 @@ NVCC_FLAGS = [
 ]
 
 
+def find_torch() -> bool:
+    """pip hides the user's packages from a build, but their torch is the one to build against."""
+    if importlib.util.find_spec("torch") is None:
+        user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+        for folder in [*user, *site.getsitepackages()]:
+            if has_supported_torch(folder):
+                sys.path.append(folder)
+                break
+    return importlib.util.find_spec("torch") is not None
+
+
+def has_supported_torch(folder: str) -> bool:
+    """pip is about to replace an older one."""
+    found = importlib.metadata.distributions(name="torch", path=[folder])
+    return any([*map(int, torch.version.split(".")[:2])] >= [2, 11] for torch in found)
+
+
 def torch_folder() -> Path:
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
@@ -73,14 +92,17 @@ def chosen_dtypes() -> list[str]:
 
 
 def read_instruction_set(variable: str, default: str) -> int:
-    if (name := os.environ.get(variable, "").lower() or default) not in INSTRUCTION_SETS:
-        raise SystemExit(f"{variable} is {name}; choose from {', '.join(INSTRUCTION_SETS)}")
+    if (name := os.environ.get(variable, "").lower() or default) == "native":
+        flags = Path("/proc/cpuinfo").read_text(encoding="utf-8").split()
+        name = "avx512" if "avx512vl" in flags else "avx2" if "avx2" in flags else "baseline"
+    if name not in INSTRUCTION_SETS:
+        raise SystemExit(f"{variable} is {name}; choose from {', '.join(INSTRUCTION_SETS)}, native")
     return list(INSTRUCTION_SETS).index(name)
 
 
 def chosen_instruction_sets(compiler: list[str]) -> list[str]:
     first = read_instruction_set("TFOPS_MIN_ISA", "baseline")
-    last = read_instruction_set("TFOPS_MAX_ISA", "avx512")
+    last = read_instruction_set("TFOPS_MAX_ISA", "native")
     if first > last:
         raise SystemExit("TFOPS_MIN_ISA must not come after TFOPS_MAX_ISA")
     target = subprocess.check_output([*compiler, "-dumpmachine"], text=True)
@@ -203,14 +225,20 @@ def wants_cuda() -> bool:
     reason = why_no_cuda()
     if reason and switch == "1":
         raise SystemExit(f"TFOPS_CUDA is 1, but {reason}")
-    return reason is None
+    return reason is None and bool(switch or os.environ.get("TORCH_CUDA_ARCH_LIST") or has_gpu())
+
+
+def has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
 
 
 def gpu_flags() -> list[str]:
     from torch.utils.cpp_extension import _get_cuda_arch_flags
 
-    # Without a list, torch would ask the GPUs that it can see.
-    os.environ["TORCH_CUDA_ARCH_LIST"] = os.environ.get("TORCH_CUDA_ARCH_LIST") or DEFAULT_GPUS
+    if not (os.environ.get("TORCH_CUDA_ARCH_LIST") or has_gpu()):  # or torch asks the GPUs
+        os.environ["TORCH_CUDA_ARCH_LIST"] = DEFAULT_GPUS
     return _get_cuda_arch_flags()
 
 
@@ -239,14 +267,14 @@ def build_accelerator(root: Path) -> None:
     """The package runs without it, so a torch that it does not compile for stops no install."""
     if (switch := read_switch("TFOPS_ACCELERATOR")) == "0":
         return
-    builder = runpy.run_path(str(SOURCES.parent / ACCELERATOR / "build.py"))
     try:
+        builder = runpy.run_path(str(SOURCES.parent / ACCELERATOR / "build.py"))
         if not (root / ACCELERATOR / builder["file_name"]()).exists():
             builder["build"](root / ACCELERATOR)
-    except (OSError, subprocess.CalledProcessError) as error:
+    except (ImportError, OSError, subprocess.CalledProcessError) as error:
         if switch == "1":
             raise SystemExit("torch_tfops: cannot build the accelerator") from error
-        print("torch_tfops: cannot build the accelerator, so small calls will be slower")
+        print("torch_tfops: cannot build the accelerator, which is left to its first use")
 
 
 CPU, CUDA = "torch_tfops._core.libtfops_cpu", "torch_tfops._core.libtfops_cuda"
@@ -299,8 +327,13 @@ class WheelForAnyPython(bdist_wheel):
 
 
 if __name__ == "__main__":
-    names = [PORTABLE] if not wants_kernels() else [CPU, CUDA] if wants_cuda() else [CPU]
+    # pip runs this once to learn what the build needs, and again when that is installed.
+    lacks_torch = wants_kernels() and not find_torch()
+    names = [CPU] if wants_kernels() else [PORTABLE]
+    if wants_kernels() and not lacks_torch and wants_cuda():
+        names.append(CUDA)
     setup(
+        setup_requires=["torch>=2.11", "numpy"] if lacks_torch else [],
         ext_modules=[Extension(name, sources=[]) for name in names],
         cmdclass={"build_ext": BuildWithNinja, "bdist_wheel": WheelForAnyPython},
     )

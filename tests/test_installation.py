@@ -60,22 +60,6 @@ def test_a_missing_library_is_an_error(tmp_path):
     assert "ImportError: torch_tfops cannot load its cpu kernels" in error
 
 
-@pytest.mark.parametrize("change", ["torch.__version__ = type(torch.__version__)('9')", "pass"])
-def test_a_foreign_or_broken_accelerator_leaves_the_python_path(tmp_path, change):
-    package = shutil.copytree(Path(torch_tfops.__file__).parent, tmp_path / "torch_tfops")
-    for library in package.glob("_torch/accelerator/*.so") if change == "pass" else ():
-        library.write_bytes(b"")
-    program = (
-        f"import runpy, torch; {change}; import torch_tfops as tfops\n"
-        "print(tfops.unsorted_segment_sum(torch.ones(2), torch.tensor([0, 0]), 1))\n"
-        "tfops.nn.EmbeddingBag(3, 2)(torch.tensor([[0, 2]])).sum().backward()\n"
-        "runpy.run_module('torch_tfops', run_name='__main__')"
-    )
-    output = succeed("-c", program, cwd=tmp_path, TFOPS_ACCELERATOR="")
-    assert output.startswith("tensor([2.])")
-    assert re.search(r"call path: +Python .*run `python -m torch_tfops build`", output)
-
-
 @pytest.mark.parametrize(
     ("switches", "message"),
     [
@@ -91,17 +75,19 @@ def test_a_build_that_cannot_work_stops(tmp_path, switches, message):
     assert message in result.stderr
 
 
-def install_from_the_sdist(folder, **switches):
+def install_from_the_sdist(folder, *options, **switches):
     succeed("setup.py", "egg_info", "-e", folder, "sdist", "-d", folder, cwd=ROOT)
     (sdist,) = folder.glob("*.tar.gz")
     site = folder / "site"
-    options = "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--target", site
+    options += "--no-index", "--no-deps", "--no-cache-dir", "--target", site
     succeed("-m", "pip", "install", *options, sdist, **switches)
     return site
 
 
 def test_a_portable_build_needs_no_compiler_and_says_so_once(tmp_path):
-    site = install_from_the_sdist(tmp_path, TFOPS_NATIVE="0", CXX="no-such-compiler")
+    site = install_from_the_sdist(
+        tmp_path, "--no-build-isolation", TFOPS_NATIVE="0", CXX="no-such-compiler"
+    )
     assert not list(site.rglob("*.so"))
     assert "py3-none-any" in next(site.glob("*.dist-info/WHEEL")).read_text(encoding="utf-8")
     program = (
@@ -122,16 +108,14 @@ def test_a_portable_build_needs_no_compiler_and_says_so_once(tmp_path):
 def test_a_small_build_from_the_sdist_runs_outside_the_checkout(tmp_path, isa):
     switches = {"TFOPS_DTYPES": "Int64, uint8", "TFOPS_CUDA": "0", "TFOPS_MAX_ISA": isa}
     switches["TFOPS_MIN_ISA"] = "baseline" if isa == "baseline" else native.ISAS[-1]
-    site = install_from_the_sdist(tmp_path, **switches, CXXFLAGS="-O0")
+    # The isolated build can get no torch but the user's.
+    tools = tmp_path / "tools"
+    succeed("-m", "pip", "download", "--dest", tools, "setuptools>=77", "ninja")
+    site = install_from_the_sdist(tmp_path, **switches, PIP_FIND_LINKS=str(tools), CXXFLAGS="-O0")
 
     facts = report(cwd=site)
     assert facts["dtypes"] == "int64, uint8"
     assert facts["call path"] == "accelerator"
-    (accelerator,) = site.glob("torch_tfops/_torch/accelerator/*.so")
-    accelerator.unlink()
-    assert report(cwd=site)["call path"].startswith("Python")
-    succeed("-m", "torch_tfops", "build", cwd=site, CXXFLAGS="-O0")
-    assert report(cwd=site)["call path"] == "accelerator"
     assert facts["instruction set"].split()[0] == (isa if isa == "baseline" else native.ISAS[-1])
     assert (site / "torch_tfops/py.typed").exists()
     program = (

@@ -1,8 +1,10 @@
-"""``python -m torch_tfops`` describes the installation, builds its accelerator, or converts."""
+"""``python -m torch_tfops`` describes the installation, or runs one of its commands."""
 
 import argparse
+import os
 import platform
 import subprocess
+from pathlib import Path
 
 import numpy
 import torch
@@ -10,8 +12,10 @@ import torch
 import torch_tfops
 from torch_tfops._core import native
 from torch_tfops._torch import accelerator
-from torch_tfops._torch.accelerator.build import build
+from torch_tfops._torch.accelerator import cache
+from torch_tfops._torch.accelerator.build import FOLDER, build, file_name
 from torch_tfops.convert import _command
+from torch_tfops.scatter._shim import write_wheel
 
 
 def _describe() -> None:
@@ -36,16 +40,23 @@ def _describe() -> None:
 
 
 def _build() -> None:
-    if accelerator.MODULE is None:
+    """Into the package if that is allowed, so that it serves every user of a container image."""
+    is_shared = os.access(FOLDER, os.W_OK)
+    if not accelerator.MODULE or (is_shared and not (FOLDER / file_name()).exists()):
         print(f"Building the accelerator for torch {torch.__version__}; this takes about a minute.")
         try:
-            build()
+            build(FOLDER if is_shared else cache.folder())
         except (OSError, subprocess.CalledProcessError) as error:
-            raise SystemExit(
-                "torch_tfops: cannot build the accelerator, which needs a C++20 compiler, Python's "
-                f"headers and write access to the package: {error}"
-            ) from None
+            cause = error if isinstance(error, OSError) else "the compiler failed; it needs C++20"
+            raise SystemExit(f"torch_tfops: cannot build the accelerator: {cause}") from None
     print(f"The accelerator is built for torch {torch.__version__}.")
+
+
+def _shim(folder: Path, version: str) -> None:
+    try:
+        print(write_wheel(folder, version))
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"torch_tfops: cannot write the wheel: {error}") from None
 
 
 def _main() -> None:
@@ -54,6 +65,14 @@ def _main() -> None:
     commands = parser.add_subparsers()
     builds = commands.add_parser("build", help="build the accelerator for this torch")
     builds.set_defaults(run=_build)
+    shims = commands.add_parser("shim", help="write a wheel that stands in for torch-scatter")
+    shims.add_argument("folder", type=Path, help="where the wheel goes")
+    shims.add_argument(
+        "--version",
+        default=torch_tfops.scatter.__version__,
+        help="the release to stand in for, if a program pins another (default: %(default)s)",
+    )
+    shims.set_defaults(run=_shim)
     converts = commands.add_parser("convert", help="write a TensorFlow model as torch source")
     _command.add_arguments(converts)
     converts.set_defaults(run=_command.run)

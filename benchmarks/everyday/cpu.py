@@ -114,6 +114,6 @@ TABLES = [
         for title, backward in [(FORWARD, False), ("Everyday calls, with backward", True)]
         for shapes, cases in [("", (CORE, {})), (figures.OTHER_SHAPES, (OTHER_SHAPES, CHANGING))]
     ),
-    Table("Everyday calls, no accelerator", measure_without_accelerator, "0.7"),
+    Table("Everyday calls, no accelerator", measure_without_accelerator, "1.0"),
     harness.table_of("Whole small steps", steps.cases, "no case slower"),
 ]

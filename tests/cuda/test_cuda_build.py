@@ -15,7 +15,7 @@ import torch_tfops
 def machine(build_script, monkeypatch, tmp_path):
     """Sets up a mock torch and CUDA toolkit for setup.py to find."""
 
-    def set_up(switch="", cuda_torch=True, nvcc="13.0"):
+    def set_up(switch="", cuda_torch=True, nvcc="13.0", has_gpu=True, gpus=""):
         for folder in ("lib", "bin"):
             (tmp_path / folder).mkdir()
         if cuda_torch:
@@ -24,6 +24,8 @@ def machine(build_script, monkeypatch, tmp_path):
             (tmp_path / "bin/nvcc").write_text(f"#!/bin/sh\necho 'tools, release {nvcc}, V1'\n")
             (tmp_path / "bin/nvcc").chmod(0o755)
         monkeypatch.setattr(build_script, "torch_folder", lambda: tmp_path)
+        monkeypatch.setattr(build_script, "has_gpu", lambda: has_gpu)
+        monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", gpus)
         monkeypatch.setenv("CUDA_HOME", str(tmp_path))
         monkeypatch.setenv("TFOPS_CUDA", switch)
 
@@ -41,6 +43,16 @@ LACKS = [
 @pytest.mark.parametrize(("switch", "built"), [("", True), ("1", True), ("0", False)])
 def test_the_switch(build_script, machine, switch, built, nvcc):
     machine(switch, nvcc=nvcc)
+    assert build_script.wants_cuda() is built
+
+
+@pytest.mark.parametrize(
+    ("switch", "gpus", "built"), [("", "", False), ("1", "", True), ("", "9.0", True)]
+)
+def test_without_a_gpu_the_library_is_built_only_on_request(
+    build_script, machine, switch, gpus, built
+):
+    machine(switch, has_gpu=False, gpus=gpus)
     assert build_script.wants_cuda() is built
 
 
@@ -69,6 +81,7 @@ def test_an_unknown_switch_is_refused(build_script, machine):
     ],
 )
 def test_the_list_of_gpus(build_script, monkeypatch, gpus, targets):
+    monkeypatch.setattr(build_script, "has_gpu", lambda: False)
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", gpus)
     flags = [flag for flag in build_script.nvcc_command() if flag.startswith("-gencode")]
     assert {flag.split(",code=")[1] for flag in flags} == targets
@@ -141,9 +154,9 @@ def test_unchecked_cuda_arguments_reach_only_a_cuda_kernel(package):
         "library.impl('_segment_add', print, 'CUDA')\n"
         "torch.library._impls.clear()  # or torch 2.11 refuses a second kernel from Python\n"
         "from torch_tfops.segment._along._primitives import Add, AddAlong\n"
-        "x, ids, dtypes = torch.ones(2), torch.tensor([0, 0]), {torch.float32}\n"
+        "x, ids = torch.ones(2), torch.tensor([0, 0])\n"
         "torch.Tensor.is_cpu, torch.Tensor.is_cuda = False, True\n"
-        "print(Add.attempt(dtypes, x, ids, 1, 'sum').tolist())\n"
-        "print(AddAlong.attempt(dtypes, x, ids, 0, 1, False, False, 'test'))",
+        "print(Add.attempt(x, ids, 1, 'sum').tolist())\n"
+        "print(AddAlong.attempt(x, ids, 0, 1, False, False, 'test'))",
     )
     assert run.stdout == "[2.0]\nNone\n", run.stderr

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch  # also loads the libtorch that our libraries link to
 
+from torch_tfops._torch import accelerator
+
 _ALL_ISAS = "baseline", "avx2", "avx512"  # as `Isa` in csrc/cpu/isa.h
 
 
@@ -75,3 +77,4 @@ else:
     if BUILT_WITH_CUDA and torch.version.cuda is not None:
         _load("cuda")
         DEVICES += ("cuda",)
+    accelerator.build_if_missing()

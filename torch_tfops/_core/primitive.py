@@ -185,12 +185,13 @@ def _register(cls: Any) -> None:
     cls.unused = cls.unused and bind(cls.unused)
     if cls.vjp:  # or Dynamo would trace a backward pass that a compiled function starts
         cls.vjp, cls._jvp = traced_whole_or_not_at_all(cls.vjp), bind(cls.jvp, skipped=1)
-    derivatives = Derivatives(op, cls._save, cls.vjp and cls)
     PRIMITIVES[op.name().removeprefix("tfops::")] = cls
 
     # Only a binding checks what `attempt` hands it, and some ops have one for the CPU alone.
     on_cuda = has_cuda_kernel(op) if cls.has_native_kernels else "cuda" in native.DEVICES
     portable, vmap = without_autocast(cls.portable), bind(cls.vmap, skipped=2)
+    only_kernel = None if cls.has_native_kernels else portable
+    derivatives = Derivatives(op, cls._save, cls.vjp and cls, only_kernel)
     LIBRARY.impl(op, portable, "CompositeExplicitAutograd")
     if cls.has_native_kernels and "cuda" not in native.DEVICES:
         LIBRARY.impl(op, functools.partial(_portable_on_cuda, portable), "CUDA")
@@ -205,7 +206,7 @@ def _register(cls: Any) -> None:
 
     otherwise = functools.partial(_dispatch, op)
     if accelerator.MODULE:
-        cls.op, attempt = _accelerate(cls, otherwise, portable, on_cuda)
+        cls.op, attempt = _accelerate(cls, otherwise, only_kernel, on_cuda)
     else:
         cls.op = functools.partial(derivatives.call, otherwise)
         attempt = functools.partial(derivatives.attempt, on_cuda)
@@ -235,7 +236,7 @@ def _accelerate(cls: Any, otherwise: Any, portable: Any, on_cuda: bool) -> Any:
         f"{node_name(cls.overload)}Backward",
         [(name, position, aspects.index(aspect)) for name, position, aspect in cls.sources],
         otherwise,
-        None if cls.has_native_kernels else portable,
+        portable,
         cls.vjp and cls,
         cls.unused,
         on_cuda,
@@ -276,7 +277,7 @@ def _warn_no_cuda_kernels() -> None:
     warnings.warn(
         "torch_tfops has no CUDA kernels here, so CUDA tensors use a slower portable form whose "
         "sums may differ from run to run. To get the kernels, put nvcc (CUDA 12 or later) on PATH "
-        "and run `TFOPS_CUDA=1 pip install --no-build-isolation --force-reinstall --no-deps .` in "
+        "and run `TFOPS_CUDA=1 pip install --force-reinstall --no-deps .` in "
         "the source folder, with a CUDA build of torch installed.",
         stacklevel=1,
     )

@@ -33,6 +33,8 @@ _KEYS_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 _BelowAutograd = torch._C._AutoDispatchBelowAutograd
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
 _AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
+_call_boxed = torch._C._dispatch_call_boxed  # which looks for no `__torch_function__`
+_is_profiling = torch.autograd._profiler_enabled
 _unpack_dual = torch._unpack_dual
 # As made by `is_grads_batched=True` and `jacobian(vectorize=True)`.
 _is_legacy_batched = _functorch.is_legacy_batchedtensor
@@ -116,22 +118,39 @@ def _plain_tensors(kinds: list[str], types: tuple[type, ...]) -> list[int] | Non
     return [position for position, given in enumerate(types) if issubclass(given, Tensor)]
 
 
+def _direct(boxed: Callable[..., Any], portable: Callable[..., Any]) -> Callable[..., Any]:
+    """The dispatcher would only come back to Python, but a profiler must see the call pass."""
+
+    def call(*args: Any) -> Any:
+        is_direct = type(args[0]) is Tensor and args[0].is_cpu and not _is_profiling()
+        return portable(*args) if is_direct else boxed(*args)
+
+    return call
+
+
 class Derivatives:
     """Applies an op's rules, whichever way a call comes.
 
     `save(output, args)` returns by name what the rules need. Given those as keywords, `rules`
-    returns the saved `Primitive`. If it is None, the op's results are constants.
+    returns the saved `Primitive`. If it is None, the op's results are constants. `portable` is the
+    op's only kernel, if that is written in Python.
     """
 
     def __init__(
-        self, op: Op, save: Callable[..., dict[str, Any]], rules: Callable[..., Any] | None
+        self,
+        op: Op,
+        save: Callable[..., dict[str, Any]],
+        rules: Callable[..., Any] | None,
+        portable: Callable[..., Any] | None = None,
     ) -> None:
         self._op, self._save, self._rules = op, save, rules
         kinds = [str(argument.type) for argument in op._schema.arguments]
         if any("List" in kind and "Tensor" in kind for kind in kinds):
             raise TypeError(f"{op}: a Function does not differentiate lists of tensors")
         self._plain_tensors = functools.cache(functools.partial(_plain_tensors, kinds))
-        self._raw = op._op
+        self._raw: Callable[..., Any] = functools.partial(_call_boxed, op._handle)
+        if portable is not None:
+            self._raw = _direct(self._raw, portable)
 
         def backward(*args: Any) -> Any:
             if is_dynamo_compiling():  # as compiled autograd is

@@ -84,7 +84,8 @@ def attempt_fused(x: Any, scale: Any, offset: Any, *args: Any) -> Triple | None:
         return None
     if is_training is False and has_statistics:
         y = Normalize.attempt(x, mean, variance, scale, offset, epsilon, axes)
-        return None if y is None else (y, *Running.op(mean, variance, None, None, 1.0, 1))
+        copies = None if y is None else Running.attempt(mean, variance, None, None, 1.0, 1)
+        return copies and (y, *copies)
     if is_training is not True or has_statistics == (factor == 1):
         return None
     count = size // x.shape[axis]

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tfops._core import dtypes
 from torch_tfops._core.checks import check_one_device
 from torch_tfops._core.primitive import NoDerivative
 from torch_tfops._core.rules import all_batch_first
@@ -25,6 +26,7 @@ class Running(NoDerivative):
         "float factor, SymInt count) -> (Tensor, Tensor)"
     )
     portable = staticmethod(_portable.running)
+    attempt_dtypes = dtypes.FLOATS
 
     @staticmethod
     def fake(mean: Tensor, *args: Any) -> tuple[Tensor, Tensor]:

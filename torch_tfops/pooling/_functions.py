@@ -357,7 +357,7 @@ def _max_pool(
 ) -> Tensor:
     nans = as_flag(op, "propagate_nans", propagate_nans)
     if windows := _ops.usual_windows(op, input, ksize, strides, padding, data_format):
-        return _ops.largest(input, windows, nans)
+        return _ops.largest(input, windows, nans, is_usual=True)
     window, pads = _as_window(op, ksize, strides, padding, data_format)
     input = as_tensor(op, "input", input)
     return _ops.MAX_POOLS[op](input, *window, explicit_paddings=pads, propagate_nans=nans)
@@ -372,7 +372,7 @@ def _avg_pool(
     data_format: str | None,
 ) -> Tensor:
     if windows := _ops.usual_windows(op, input, ksize, strides, padding, data_format):
-        return _ops.average(input, windows)
+        return _ops.average(input, windows, is_usual=True)
     window, pads = _as_window(op, ksize, strides, padding, data_format)
     return _ops.AVG_POOLS[op](as_tensor(op, "input", input), *window, explicit_paddings=pads)
 

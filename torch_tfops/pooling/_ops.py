@@ -33,19 +33,24 @@ _RANKS = {"": None, "1d": 3, "2d": 4, "3d": 5}
 _TEXT = str, type(None)
 
 
-def largest(input: Tensor, windows: Windows, propagate_nans: bool) -> Tensor:
+def largest(
+    input: Tensor, windows: Windows, propagate_nans: bool, is_usual: bool = False
+) -> Tensor:
+    """`is_usual` says that the windows are `usual_windows`, so the call may be attempted."""
     axes, inner_dims, _, move = windows
     input = windows.stored(input) if move else input
     if input.requires_grad and torch.is_grad_enabled() and has_taps(axes):
         out = MaxWithTaps.op(input, axes, inner_dims, propagate_nans)[0]
-    else:
+    elif not is_usual or (out := Max.attempt(input, axes, inner_dims, propagate_nans)) is None:
         out = Max.op(input, axes, inner_dims, propagate_nans)
     return windows.shown(out) if move else out
 
 
-def average(input: Tensor, windows: Windows) -> Tensor:
+def average(input: Tensor, windows: Windows, is_usual: bool = False) -> Tensor:
     axes, inner_dims, _, move = windows
-    out = Average.op(windows.stored(input) if move else input, axes, inner_dims)
+    input = windows.stored(input) if move else input
+    if not is_usual or (out := Average.attempt(input, axes, inner_dims)) is None:
+        out = Average.op(input, axes, inner_dims)
     return windows.shown(out) if move else out
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tfops._core import dtypes
 from torch_tfops._core.checks import check_one_device
 from torch_tfops._core.primitive import (
     Grads,
@@ -73,6 +74,7 @@ class Max(_Pooling):
     fake = staticmethod(_fake(output_shape))
     portable = staticmethod(_portable.largest)
     lowered = staticmethod(_lowered.largest)
+    attempt_dtypes = dtypes.FLOATS
     input: Tensor
     axes: list[int]
     inner_dims: int
@@ -157,6 +159,7 @@ class Average(_Pooling, Linear):
     fake = staticmethod(_fake(output_shape))
     portable = staticmethod(_portable.average)
     lowered = staticmethod(_lowered.average)
+    attempt_dtypes = dtypes.FLOATS
 
 
 class Spread(_Pooling, Linear):

@@ -2,13 +2,14 @@
 
 from torch_tfops.scatter import composite as composite
 from torch_tfops.scatter import utils as utils
-from torch_tfops.scatter._install import install
+from torch_tfops.scatter._install import install, kernels_cuda_version
 from torch_tfops.scatter.composite import *
 from torch_tfops.scatter.scatter import *
 from torch_tfops.scatter.segment_coo import *
 from torch_tfops.scatter.segment_csr import *
 
 __version__ = "2.1.2"  # of the torch_scatter that this stands in for
+cuda_version = kernels_cuda_version()
 
 __all__ = [
     "gather_coo",

@@ -2,11 +2,25 @@
 
 import sys
 
+import torch
+
+from torch_tfops._core import native
+
 _OURS, _THEIRS = "torch_tfops.scatter", "torch_scatter"
+
+
+def kernels_cuda_version() -> int:
+    """As torch_scatter gives it: 12080 for CUDA 12.8, and -1 without CUDA kernels."""
+    if "cuda" not in native.DEVICES:
+        return -1
+    major, minor = str(torch.version.cuda).split(".")[:2]
+    return 1000 * int(major) + 10 * int(minor)
 
 
 def install() -> None:
     """Makes `import torch_scatter`, and its submodules, give this package in this process.
+
+    For every process, install the wheel that `python -m torch_tfops shim` writes.
 
     It raises ImportError if the real torch_scatter is already imported, since some code would then
     hold its functions and some ours. A second call changes nothing.

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from torch_tfops.scatter import _reductions
+from torch_tfops.scatter._fx import fx_leaf
 from torch_tfops.scatter.utils import broadcast
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
 ]
 
 
+@fx_leaf
 def scatter_sum(
     src: Tensor,
     index: Tensor,
@@ -43,6 +45,7 @@ def scatter_sum(
 scatter_add = scatter_sum
 
 
+@fx_leaf
 def scatter_mul(
     src: Tensor,
     index: Tensor,
@@ -59,6 +62,7 @@ def scatter_mul(
     return _reductions.product("scatter_mul", src, index, dim, out, dim_size)
 
 
+@fx_leaf
 def scatter_mean(
     src: Tensor,
     index: Tensor,
@@ -75,6 +79,7 @@ def scatter_mean(
     return _reductions.mean("scatter_mean", src, index, dim, out, dim_size, "floor")
 
 
+@fx_leaf
 def scatter_min(
     src: Tensor,
     index: Tensor,
@@ -91,6 +96,7 @@ def scatter_min(
     return _reductions.extremum("scatter_min", src, index, dim, out, dim_size, "min")
 
 
+@fx_leaf
 def scatter_max(
     src: Tensor,
     index: Tensor,
@@ -110,6 +116,7 @@ def scatter_max(
     return _reductions.extremum("scatter_max", src, index, dim, out, dim_size, "max")
 
 
+@fx_leaf
 def scatter(
     src: Tensor,
     index: Tensor,

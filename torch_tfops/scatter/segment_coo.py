@@ -4,6 +4,7 @@ from torch import Tensor
 
 from torch_tfops.scatter import _ops, _reductions
 from torch_tfops.scatter._checks import as_index, checked_out_size, last_dim
+from torch_tfops.scatter._fx import fx_leaf
 
 __all__ = [
     "gather_coo",
@@ -16,6 +17,7 @@ __all__ = [
 ]
 
 
+@fx_leaf
 def segment_sum_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
@@ -32,6 +34,7 @@ def segment_sum_coo(
 segment_add_coo = segment_sum_coo
 
 
+@fx_leaf
 def segment_mean_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
@@ -45,6 +48,7 @@ def segment_mean_coo(
     return _reductions.mean(op, src, index, _dim(op, src, index), out, dim_size, "trunc")
 
 
+@fx_leaf
 def segment_min_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -58,6 +62,7 @@ def segment_min_coo(
     return _reductions.extremum(op, src, index, _dim(op, src, index), out, dim_size, "min")
 
 
+@fx_leaf
 def segment_max_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -71,6 +76,7 @@ def segment_max_coo(
     return _reductions.extremum(op, src, index, _dim(op, src, index), out, dim_size, "max")
 
 
+@fx_leaf
 def segment_coo(
     src: Tensor,
     index: Tensor,
@@ -96,6 +102,7 @@ def segment_coo(
     raise ValueError(f"segment_coo: reduce must be sum, add, mean, min or max, got '{reduce}'")
 
 
+@fx_leaf
 def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
     """Gives each index its segment's element of `src`. `out` is overwritten.
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from torch_tfops.scatter import _ops, _reductions
 from torch_tfops.scatter._checks import are_equal, as_index, checked_out_size, last_dim
+from torch_tfops.scatter._fx import fx_leaf
 from torch_tfops.scatter._reductions import written
 from torch_tfops.segment._internal import aligned
 
@@ -19,6 +20,7 @@ __all__ = [
 ]
 
 
+@fx_leaf
 def segment_sum_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """Sums each run `src[..., indptr[i]:indptr[i + 1]]`. An empty one is 0.
 
@@ -42,6 +44,7 @@ def segment_sum_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> T
 segment_add_csr = segment_sum_csr
 
 
+@fx_leaf
 def segment_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """As `segment_sum_csr`, divided by each run's length. Integers are rounded toward 0.
 
@@ -57,6 +60,7 @@ def segment_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> 
     return written(_reductions.mean(op, src, ids, dim, None, size, "trunc", True), out)
 
 
+@fx_leaf
 def segment_min_csr(
     src: Tensor, indptr: Tensor, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -69,6 +73,7 @@ def segment_min_csr(
     return _extremum("segment_min_csr", src, indptr, out, False)
 
 
+@fx_leaf
 def segment_max_csr(
     src: Tensor, indptr: Tensor, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -81,6 +86,7 @@ def segment_max_csr(
     return _extremum("segment_max_csr", src, indptr, out, True)
 
 
+@fx_leaf
 def segment_csr(
     src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: str = "sum"
 ) -> Tensor:
@@ -102,6 +108,7 @@ def segment_csr(
     raise ValueError(f"segment_csr: reduce must be sum, add, mean, min or max, got '{reduce}'")
 
 
+@fx_leaf
 def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """Repeats each element of `src` over its run.
 

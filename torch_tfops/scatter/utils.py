@@ -2,11 +2,13 @@
 
 from torch import Tensor
 
+from torch_tfops.scatter._fx import fx_leaf
 from torch_tfops.segment._internal import aligned
 
 __all__ = ["broadcast"]
 
 
+@fx_leaf
 def broadcast(src: Tensor, other: Tensor, dim: int) -> Tensor:
     """Expands `src` to the shape of `other`: along `dim` if it is 1-D, and else from the front.
 

@@ -14,32 +14,62 @@ is_ordinary(value), copy_of(tensor)
 """
 
 import importlib.util
+import logging
 import os
+import sys
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from torch_tfops._torch.accelerator import cache
 from torch_tfops._torch.accelerator.build import FOLDER, file_name
+
+_SWITCHED_OFF = "TFOPS_ACCELERATOR is 0"
+_NOT_BUILT = f"no accelerator is built for torch {torch.__version__} and this Python"
+_LOG = logging.getLogger("torch_tfops")
 
 
 def _load() -> tuple[Any, str]:
-    switch, path = os.environ.get("TFOPS_ACCELERATOR", ""), FOLDER / file_name()
-    if switch not in ("", "0", "1"):
+    if (switch := os.environ.get("TFOPS_ACCELERATOR", "")) not in ("", "0", "1"):
         raise ValueError(f"TFOPS_ACCELERATOR must be 0 or 1, got {switch!r}")
     if switch == "0":
-        return None, "TFOPS_ACCELERATOR is 0"
-    if not path.exists():
-        return None, (
-            f"no accelerator is built for torch {torch.__version__} and this Python; "
-            "run `python -m torch_tfops build`"
-        )
-    spec: Any = importlib.util.spec_from_file_location("tfops_accelerator", path)
+        return None, _SWITCHED_OFF
     try:
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-    except ImportError as error:
-        return None, f"the accelerator does not load: {error}; run `python -m torch_tfops build`"
-    return module, ""
+        if not (path := FOLDER / file_name()).exists() and sys.platform == "linux":
+            cache.check_private(path := cache.folder() / path.name)
+        return (_import(path), "") if path.exists() else (None, _NOT_BUILT)
+    except FileNotFoundError:
+        return None, _NOT_BUILT
+    except (ImportError, OSError) as error:
+        return None, f"it cannot be loaded: {error}; run `python -m torch_tfops build`"
+
+
+def _import(path: Path) -> Any:
+    spec: Any = importlib.util.spec_from_file_location("tfops_accelerator", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def build_if_missing() -> None:
+    """Starts a build that later processes will load, or says once why there can be none."""
+    global WHY_NOT
+    if MODULE or WHY_NOT == _SWITCHED_OFF or sys.orig_argv[-2:] == ["torch_tfops", "build"]:
+        return
+    try:
+        if WHY_NOT == _NOT_BUILT:
+            if cache.start_build():
+                _LOG.warning(
+                    f"torch_tfops: building the accelerator for torch {torch.__version__} in the "
+                    "background. Programs that start in a minute or two get faster small calls."
+                )
+            WHY_NOT = "the accelerator is being built"
+            return
+    except OSError as error:
+        WHY_NOT = str(error)
+    if cache.is_news(WHY_NOT):
+        _LOG.warning(f"torch_tfops: small calls are slower without the accelerator: {WHY_NOT}")
 
 
 MODULE, WHY_NOT = _load()

@@ -4,12 +4,14 @@ import torch
 from torch import Tensor
 
 from torch_tfops.scatter import _ops
+from torch_tfops.scatter._fx import fx_leaf
 from torch_tfops.scatter._reductions import size_for
 from torch_tfops.scatter.composite._exponentials import shifted
 
 __all__ = ["scatter_logsumexp"]
 
 
+@fx_leaf
 def scatter_logsumexp(
     src: Tensor,
     index: Tensor,

@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 
 from torch_tfops.scatter import _ops
+from torch_tfops.scatter._fx import fx_leaf
 from torch_tfops.scatter.composite._exponentials import shifted
 
 __all__ = ["scatter_log_softmax", "scatter_softmax"]
 
 
+@fx_leaf
 def scatter_softmax(
     src: Tensor, index: Tensor, dim: int = -1, dim_size: int | None = None
 ) -> Tensor:
@@ -27,6 +29,7 @@ def scatter_softmax(
     return (terms * _ops.take(op, totals.reciprocal(), index, dim)).to(src.dtype)
 
 
+@fx_leaf
 def scatter_log_softmax(
     src: Tensor, index: Tensor, dim: int = -1, eps: float = 1e-12, dim_size: int | None = None
 ) -> Tensor:

@@ -4,12 +4,14 @@ from torch import Tensor
 
 from torch_tfops.scatter import _ops
 from torch_tfops.scatter._checks import check_floats
+from torch_tfops.scatter._fx import fx_leaf
 from torch_tfops.scatter._reductions import counts, size_for, written
 from torch_tfops.segment._internal import widened
 
 __all__ = ["scatter_std"]
 
 
+@fx_leaf
 def scatter_std(
     src: Tensor,
     index: Tensor,

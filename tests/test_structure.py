@@ -69,7 +69,7 @@ def test_a_part_imports_only_those_below_it(name):
     elif name in FAMILIES:
         allowed = BASE + FAMILIES[name]
     elif name == "__main__":
-        allowed = [*BASE, "convert", "torch_tfops"]
+        allowed = [*BASE, "convert", "scatter", "torch_tfops"]
     else:
         assert name in ON_THE_FAMILIES
         allowed = [*BASE, *FAMILIES, "torch_tfops"]

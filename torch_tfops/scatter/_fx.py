@@ -12,7 +12,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def fx_leaf(function: _Function) -> _Function:
     """`torch.fx.wrap` would miss callers that have imported the function by name."""
 
-    @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()) if kwargs else args:
             if isinstance(value, Proxy):
@@ -22,4 +21,4 @@ def fx_leaf(function: _Function) -> _Function:
     # Dynamo limits recompilation for each code object, so no two functions may share one.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
     vars(call)["__prepare_scriptable__"] = lambda: function
-    return cast(_Function, call)
+    return cast(_Function, functools.update_wrapper(call, function))

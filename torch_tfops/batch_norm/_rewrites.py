@@ -26,7 +26,7 @@ def _affine_and_followers(node: Any) -> Replacement | None:
     is_followed = any(is_call(x, *_FOLLOWERS) for result in results for x in result.users)
     if not is_followed or _has_short_runs(value(node.args[0]), node.args[-1]):
         return None
-    return Replacement(_batch_line if is_batch else _line, node.args)
+    return Replacement(_batch_affine if is_batch else _affine, node.args)
 
 
 def _has_short_runs(x: Tensor, axes: Axes) -> bool:
@@ -35,12 +35,12 @@ def _has_short_runs(x: Tensor, axes: Axes) -> bool:
     return x.is_cpu and any(type(run) is int and run < _SHORTEST_RUN for run in runs)
 
 
-def _batch_line(x: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _batch_affine(x: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
     mean, variance = Moments.op(x, args[-1])
-    return _line(x, mean, variance, *args), mean, variance
+    return _affine(x, mean, variance, *args), mean, variance
 
 
-def _line(
+def _affine(
     x: Tensor, mean: Tensor, variance: Tensor, scale: Any, offset: Any, epsilon: float, axes: Axes
 ) -> Tensor:
     """The kernel's own steps, for its own bits."""

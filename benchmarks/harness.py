@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.figures import Figure
+from torch_tfops._torch import accelerator
 
 OURS = "tfops"
 _COPY = "copy"
@@ -117,6 +118,8 @@ def peak_megabytes(call: Callable[[], Any]) -> float:
     def resident(field: str) -> int:
         return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
+    if accelerator.MODULE:
+        accelerator.MODULE.release_kept_memory()
     ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused, and not counted
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident("VmRSS")

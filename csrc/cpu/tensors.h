@@ -6,9 +6,8 @@
 
 namespace tfops::cpu {
 
-inline void will_fill(const Tensor& tensor) {
-  prefer_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size());
-}
+// Prepares a new tensor's memory, and may replace it. Take its address afterwards.
+void will_fill(const Tensor& tensor);
 
 // As tfops::allocate, for a tensor that a kernel is about to fill.
 inline Tensor allocate(const Tensor& like, Shape shape, ScalarType dtype) {

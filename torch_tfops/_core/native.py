@@ -77,4 +77,6 @@ else:
     if BUILT_WITH_CUDA and torch.version.cuda is not None:
         _load("cuda")
         DEVICES += ("cuda",)
+    if accelerator.MODULE:
+        _cpu.tfops_set_recycler(ctypes.c_void_p(accelerator.MODULE.recycler))
     accelerator.build_if_missing()

@@ -1,4 +1,4 @@
-"""Under Inductor, the line that normalises is fused with an add or a relu that follows it.
+"""Under Inductor, the affine map that normalises is fused with an add or a relu that follows it.
 
 The sums stay with our kernels, since the order of Inductor's depends on the number of threads.
 """

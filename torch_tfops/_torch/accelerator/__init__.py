@@ -11,6 +11,9 @@ set_loop_variable_type(cls)
     Lets a loop's variables take the accelerated path.
 is_ordinary(value), copy_of(tensor)
     As in `autograd.py`.
+recycler, release_kept_memory()
+    The address of the function that gives large results their memory, and a way to free what it
+    keeps. See `recycling.h`.
 """
 
 import importlib.util

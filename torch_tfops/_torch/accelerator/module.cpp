@@ -7,6 +7,7 @@
 #include <map>
 
 #include "backward.h"
+#include "recycling.h"
 
 namespace tfops {
 namespace {
@@ -197,6 +198,9 @@ PYBIND11_MODULE(tfops_accelerator, module) {
   module.def("set_loop_variable_type", [](pybind11::type type) {
     tfops::loop_variable_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
   });
+  void (*recycle)(const at::Tensor*) = [](auto* tensor) { tfops::Recycler::get().supply(*tensor); };
+  module.attr("recycler") = reinterpret_cast<uintptr_t>(recycle);
+  module.def("release_kept_memory", [] { return tfops::Recycler::get().release(); });
   static PyMethodDef quick[] = {
       {"is_ordinary", tfops::is_ordinary, METH_O}, {"copy_of", tfops::copy_of, METH_O}, {}};
   PyModule_AddFunctions(module.ptr(), quick);

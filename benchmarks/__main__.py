@@ -25,6 +25,7 @@ CPU_FAMILIES = {
     "pooling": "pooling.cpu",
     "batch_norm": "batch_norm.cpu",
     "elementwise": "elementwise.cpu",
+    "image": "image.cpu",
     "parallel_for": "parallel_for.cpu",
     "loops": "loops.cpu",
     "pyg": "pyg.cpu",

@@ -1,4 +1,4 @@
-"""Times converted models beside ports by hand and `tf.function`, and times the conversion."""
+"""Times converted models beside `tf.function`, and times the conversion."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ import tensorflow as tf
 import torch
 from torch import Tensor
 
-from benchmarks.convert.workloads import WORKLOADS
+from benchmarks.convert.workloads import COMPILED, EAGER
 from benchmarks.figures import Figure
 from benchmarks.harness import OURS, Case, Contender, Options, Table, table_of
 from torch_tfops import convert
@@ -32,15 +32,6 @@ def _step(call: Callable[[], Tensor], parameters: list[Tensor], training: bool) 
     return run
 
 
-def _by_hand(model: Any, port: Callable[..., Tensor], x: Tensor, training: bool) -> Contender:
-    weights = {
-        layer.name: [torch.tensor(w.numpy(), requires_grad=w.trainable) for w in layer.weights]
-        for layer in model.layers
-    }
-    parameters = [w for each in weights.values() for w in each if w.requires_grad]
-    return _step(partial(port, weights, x, training), parameters, training)
-
-
 def _in_tensorflow(model: Any, x: Tensor, training: bool) -> Contender:
     @tf.function
     def run(inputs: Any) -> tuple[Any, ...]:
@@ -56,7 +47,7 @@ def _in_tensorflow(model: Any, x: Tensor, training: bool) -> Contender:
 
 
 def cases(compiles: bool, wanted: str) -> Iterator[Case]:
-    for title, (build, port, sample) in WORKLOADS.items():
+    for title, (build, sample) in (COMPILED if compiles else EAGER).items():
         for training in False, True:
             if wanted not in (name := f"{title}, {'training' if training else 'inference'}"):
                 continue
@@ -66,10 +57,7 @@ def cases(compiles: bool, wanted: str) -> Iterator[Case]:
             module = convert.from_keras(model, training=training, check=False)
             call = torch.compile(module, fullgraph=True) if compiles else module
             contenders = {OURS: _step(partial(call, x), list(module.parameters()), training)}
-            if compiles:
-                contenders["tf.function"] = _in_tensorflow(model, x, training)
-            else:
-                contenders["hand port"] = _by_hand(model, port, x, training)
+            contenders["tf.function"] = _in_tensorflow(model, x, training)
             yield Case(name, 0, contenders)
 
 
@@ -84,7 +72,7 @@ def conversions(options: Options) -> Iterator[Figure]:
 
 
 TABLES = [
-    table_of("Converted models, eager", partial(cases, False), "1"),
-    table_of("Converted models, compiled", partial(cases, True), "1"),
+    table_of("Converted models, eager", partial(cases, False), "1, and no case under 0.75"),
+    table_of("Converted models, compiled", partial(cases, True), "1.3"),
     Table("Time to convert", conversions, "under the limit"),
 ]

@@ -1,24 +1,18 @@
-"""Models in Keras, each with a port by hand that takes Keras's weights in their order."""
+"""Models in Keras, each with a function that gives its input."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import keras
 import torch
 from keras import layers
 from torch import Tensor
-from torch.nn import functional
-
-import torch_tfops as tfops
 
 STAGES = 32, 64, 128
 WIDTH, HEADS, BLOCKS, VOCABULARY = 128, 4, 2, 1000
 
-
-class Workload(NamedTuple):
-    build: Callable[[], Any]
-    port: Callable[[Any, Tensor, bool], Tensor]  # of the weights by layer, the input, and the mode
-    sample: Callable[[], Tensor]
+Workload = tuple[Callable[[], Any], Callable[[], Tensor]]
 
 
 def _blocks() -> Iterator[tuple[str, int]]:
@@ -38,76 +32,81 @@ def residual() -> Any:
     return keras.Model(inputs, layers.Dense(10, name="head")(layers.GlobalAveragePooling2D()(x)))
 
 
-def residual_port(weights: Any, x: Tensor, training: bool) -> Tensor:
-    def unit(x: Tensor, name: str, stride: int = 1) -> Tensor:
-        scale, offset, mean, variance = weights[f"{name}_norm"]
-        x = tfops.conv2d(x, *weights[name], stride, "SAME")
-        options = 1e-3, "NHWC", training, 0.01
-        x, *moved = tfops.fused_batch_norm(x, scale, offset, mean, variance, *options)
-        if training:
-            mean.copy_(moved[0])
-            variance.copy_(moved[1])
-        return x
-
-    for name, width in _blocks():
-        x = unit(x, f"{name}_a", 1 if width == STAGES[0] else 2).relu()
-        x = (x + unit(unit(x, f"{name}_b").relu(), f"{name}_c")).relu()
-    return _dense(x.mean([1, 2]), *weights["head"])
-
-
 def lstm() -> Any:
     inputs = keras.Input([None, 64])
     x = layers.LSTM(WIDTH, return_sequences=True, name="lstm")(inputs)
     return keras.Model(inputs, layers.Dense(10, name="head")(x))
 
 
-def lstm_port(weights: Any, x: Tensor, training: bool) -> Tensor:
-    kernel, recurrent, bias = weights["lstm"]
-    h = c = x.new_zeros(len(x), WIDTH)
-    outputs = []
-    for gates in _dense(x, kernel, bias).unbind(1):
-        i, f, g, o = torch.addmm(gates, h, recurrent).chunk(4, 1)
-        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
-        outputs.append(h := o.sigmoid() * c.tanh())
-    return _dense(torch.stack(outputs, 1), *weights["head"])
-
-
-def transformer() -> Any:
+def transformer(width: int) -> Any:
     inputs = keras.Input([None], dtype="int32")
-    x = layers.Embedding(VOCABULARY, WIDTH, name="table")(inputs)
+    x = layers.Embedding(VOCABULARY, width, name="table")(inputs)
     for block in range(BLOCKS):
-        y = layers.MultiHeadAttention(HEADS, WIDTH // HEADS, name=f"attend{block}")(x, x)
+        y = layers.MultiHeadAttention(HEADS, width // HEADS, name=f"attend{block}")(x, x)
         x = layers.LayerNormalization(name=f"first{block}")(x + y)
-        y = layers.Dense(4 * WIDTH, "gelu", name=f"up{block}")(x)
-        x = x + layers.Dense(WIDTH, name=f"down{block}")(y)
+        y = layers.Dense(4 * width, "gelu", name=f"up{block}")(x)
+        x = x + layers.Dense(width, name=f"down{block}")(y)
         x = layers.LayerNormalization(name=f"second{block}")(x)
     return keras.Model(inputs, layers.Dense(10, name="head")(x))
 
 
-def transformer_port(weights: Any, ids: Tensor, training: bool) -> Tensor:
-    x = functional.embedding(ids, *weights["table"])
-    for block in range(BLOCKS):
-        *projections, kernel, bias = weights[f"attend{block}"]
-        heads = [
-            _dense(x, w.flatten(1), b.flatten()).unflatten(-1, b.shape).transpose(1, 2)
-            for w, b in zip(projections[::2], projections[1::2], strict=True)
-        ]
-        y = functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
-        x = x + _dense(y, kernel.flatten(0, 1), bias)
-        x = functional.layer_norm(x, [WIDTH], *weights[f"first{block}"], 1e-3)
-        y = _dense(functional.gelu(_dense(x, *weights[f"up{block}"])), *weights[f"down{block}"])
-        x = functional.layer_norm(x + y, [WIDTH], *weights[f"second{block}"], 1e-3)
-    return _dense(x, *weights["head"])
+def u_net() -> Any:
+    def twice(x: Any, width: int) -> Any:
+        for _ in range(2):
+            x = layers.Conv2D(width, 3, padding="same", activation="relu")(x)
+        return x
+
+    x = inputs = keras.Input([96, 96, 3])
+    skips = []
+    for width in 16, 32, 64:
+        skips.append(twice(x, width))
+        x = layers.MaxPooling2D()(skips[-1])
+    x = twice(x, 128)
+    for skip in reversed(skips):
+        x = layers.Conv2DTranspose(skip.shape[-1], 2, 2)(x)
+        x = twice(layers.Concatenate()([x, skip]), skip.shape[-1])
+    return keras.Model(inputs, layers.Conv2D(2, 1)(x))
 
 
-def _dense(x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
-    return functional.linear(x, kernel.T, bias)
+def bidirectional_lstm() -> Any:
+    both = layers.Bidirectional(layers.LSTM(WIDTH, return_sequences=True))
+    return keras.Sequential([keras.Input([None, 64]), both, layers.Dense(10)])
 
 
-WORKLOADS = {
-    "residual net, 16x64x64": Workload(residual, residual_port, lambda: torch.randn(16, 64, 64, 3)),
-    "LSTM, 32x100x128": Workload(lstm, lstm_port, lambda: torch.randn(32, 100, 64)),
-    "transformer, 16x128x128": Workload(
-        transformer, transformer_port, lambda: torch.randint(VOCABULARY, (16, 128)).int()
-    ),
+def masked_gru() -> Any:
+    table = layers.Embedding(VOCABULARY, 64, mask_zero=True)
+    inputs = keras.Input([None], dtype="int32")
+    return keras.Sequential([inputs, table, layers.GRU(WIDTH), layers.Dense(10)])
+
+
+def _application(name: str, batch: int, size: int) -> Workload:
+    options: dict[str, Any] = {"weights": None, "input_shape": (size, size, 3)}
+    if name.startswith("Mobile"):
+        options["dropout_rate"] = 0  # so that the contenders agree
+    build = partial(getattr(keras.applications, name), classifier_activation=None, **options)
+    return build, partial(torch.randn, batch, size, size, 3)
+
+
+def _tokens(batch: int, length: int) -> Tensor:
+    return torch.randint(VOCABULARY, (batch, length)).int()
+
+
+def _padded_tokens() -> Tensor:
+    return _tokens(16, 100) * (torch.arange(100) < torch.randint(50, 101, (16, 1)))
+
+
+EAGER: dict[str, Workload] = {
+    "ResNet50, 2x224x224": _application("ResNet50", 2, 224),
+    "MobileNetV3Small, 16x224x224": _application("MobileNetV3Small", 16, 224),
+    "InceptionV3, 2x299x299": _application("InceptionV3", 2, 299),
+    "U-Net, 4x96x96": (u_net, partial(torch.randn, 4, 96, 96, 3)),
+    "bidirectional LSTM, 16x100x128": (bidirectional_lstm, partial(torch.randn, 16, 100, 64)),
+    "masked GRU, 16x100x128": (masked_gru, _padded_tokens),
+    "transformer, 8x128x256": (partial(transformer, 256), partial(_tokens, 8, 128)),
+}
+# Those above would take minutes each to compile.
+COMPILED: dict[str, Workload] = {
+    "residual net, 16x64x64": (residual, partial(torch.randn, 16, 64, 64, 3)),
+    "LSTM, 32x100x128": (lstm, partial(torch.randn, 32, 100, 64)),
+    "transformer, 16x128x128": (partial(transformer, WIDTH), partial(_tokens, 16, 128)),
 }

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.helpers.segment.reference import function, make_ids
+from torch_tfops._torch import accelerator
 
 
 def test_more_than_2_to_the_31_elements(device):
@@ -39,6 +40,8 @@ def resident_bytes(field):
 
 
 def peak_growth(call):
+    if accelerator.MODULE:  # or kept memory would be reused, and not counted
+        accelerator.MODULE.release_kept_memory()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident_bytes("VmRSS")
     call()

@@ -20,7 +20,8 @@ from torch_tfops.convert._table.layers import DRAWING
 from torch_tfops.convert._table.registry import Entry, wants_list
 from torch_tfops.convert._values import Values
 
-_UNOBSERVED = "_Scan", "_BatchNormTraining"  # their results are not those of the nodes so named
+# Their results are not those of the nodes so named.
+_UNOBSERVED = "_Scan", "_LSTM", "_GRU", "_BatchNormTraining"
 _LARGEST_FOLDED = 256  # a larger constant is made only from one as large, so that files stay small
 
 

@@ -45,6 +45,7 @@ class State:
         self.modules: dict[tuple[str, ...], str] = {(): ""}  # paths, by TensorFlow's scopes
         self.names: dict[str, Names] = {}
         self.variables: dict[int, str] = {}  # paths, by the `id` of a value
+        self.filters: set[int] = set()  # the `id` of each value that a convolution takes
         self.constants: list[tuple[str, str]] = []  # the node's name and the path of each
         self.inherited: list[tuple[str, str]] | None = None  # those of the graphs before this one
 

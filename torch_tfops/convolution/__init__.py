@@ -3,6 +3,7 @@
 from torch_tfops.convolution._functions import *
 
 __all__ = [
+    "arrange_filters",
     "conv1d",
     "conv1d_transpose",
     "conv2d",

@@ -13,6 +13,20 @@ from torch_tfops.convolution._arguments import (
 from torch_tfops.convolution._convolve import convolve, convolve_transposed
 
 
+def arrange_filters(filters: Tensor) -> Tensor:
+    """`filters`, in the memory order from which a channels-last convolution needs no copy.
+
+    The shape and values stay TensorFlow's. Use it once, on a parameter. Like a parameter in torch's
+    own `channels_last` format, the result is dense but not contiguous.
+
+    Example:
+        >>> kernel = torch.nn.Parameter(tfops.arrange_filters(torch.randn(3, 3, 8, 16)))
+        >>> kernel.shape, kernel.stride()
+        (torch.Size([3, 3, 8, 16]), (24, 8, 1, 72))
+    """
+    return filters.movedim(-1, 0).contiguous().movedim(0, -1)
+
+
 def conv1d(
     input: TensorLike,
     filters: TensorLike,

@@ -11,7 +11,7 @@ from torch_tfops._core.arguments import Sizes, TensorLike, as_flag, as_sizes, as
 from torch_tfops._torch.tracing import holds, run_while_tracing
 from torch_tfops.image import _taps
 from torch_tfops.image._arguments import as_images
-from torch_tfops.image._pixels import mix, pick
+from torch_tfops.image._pixels import mix, pick_grid
 
 
 class ResizeMethod:
@@ -83,14 +83,16 @@ def resize(
     out = images if images.ndim == 4 else images.unsqueeze(0)
     down, across = (_taps.Axis(out.shape[1 + i], sizes[i], *corners, out.device) for i in (0, 1))
     if name == "nearest":
-        out = pick(out, _taps.nearest(down).unsqueeze(1), _taps.nearest(across))
+        out = pick_grid(out, _taps.nearest(down), _taps.nearest(across))
     elif name == "bilinear" and not is_filtered and any(corners):
         out = out.float().movedim(3, 1)
         out = functional.interpolate(out, sizes, mode=name, align_corners=corners[0]).movedim(1, 3)
     else:
-        for dim, axis in (1, down), (2, across):
-            taps = _taps.filtered(axis, name, antialias) if is_filtered else _UNFILTERED[name](axis)
-            out = mix(out.float(), dim, *taps)
+        taps = (
+            _taps.filtered(axis, name, antialias) if is_filtered else _UNFILTERED[name](axis)
+            for axis in (down, across)
+        )
+        out = mix(out.float(), *taps)
     return out if images.ndim == 4 else out.squeeze(0)
 
 

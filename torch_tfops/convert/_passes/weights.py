@@ -25,6 +25,7 @@ from torch_tfops.convert._graph import (
 )
 from torch_tfops.convert._passes.products import Users
 
+_CONVOLUTIONS = "Conv2D", "Conv3D", "Conv2DBackpropInput", "Conv3DBackpropInputV2"
 _NORM = {1: "gamma", 2: "beta", 3: "moving_mean", 4: "moving_variance"}
 _LSTM = {0: "kernel", 1: "input_peephole", 2: "forget_peephole", 3: "output_peephole", 4: "bias"}
 # For each op, the Keras name of the weight that an input would be.
@@ -226,3 +227,18 @@ def demote_recurrent_state(root: Region) -> None:
             is_recurrent = target in sources and variable.value.ndim > 1
             if is_recurrent and not sources.isdisjoint(root.params):
                 target.attrs["variable"] = variable._replace(is_trainable=False)
+
+
+def filters(root: Region) -> Iterator[Tensor]:
+    """The variables that ungrouped, channels-last convolutions take as their filters."""
+    for node in walk(root):
+        if node.op not in _CONVOLUTIONS or node.attrs.get("data_format", "NHWC")[-1] != "C":
+            continue
+        source = node.inputs[1].node
+        while source.op in ("ExpandDims", "Identity", "ReadVariableOp"):
+            source = source.inputs[0].node
+        if source.op == "_Variable":
+            value = source.attrs["variable"].value
+            images = node.types[0] if "Backprop" in node.op else node.inputs[0].type
+            if value.ndim > 2 and (images.shape or [None])[-1] in (None, value.shape[-2]):
+                yield value

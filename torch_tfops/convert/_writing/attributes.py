@@ -78,6 +78,9 @@ class Attributes:
             if is_leaf and name not in ("self", "super", "torch", "tfops"):
                 arguments[name], shape = shape, name
             zeros = f"torch.zeros({shape}, dtype={value.dtype})"
+            if id(value) in self.state.filters:
+                self.preamble.need("tfops")
+                zeros = f"tfops.arrange_filters({zeros})"
             lines.append(
                 f"self.{name} = torch.nn.{'Parameter' if is_parameter else 'Buffer'}({zeros})"
             )

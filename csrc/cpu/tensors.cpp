@@ -1,5 +1,7 @@
 #include "cpu/tensors.h"
 
+#include "common/macros.h"
+
 namespace tfops::cpu {
 namespace {
 

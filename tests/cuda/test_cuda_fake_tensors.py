@@ -5,7 +5,6 @@ import contextlib
 import numpy as np
 import pytest
 import torch
-from tensor_array.test_tensor_array_functional import CASES
 from torch.utils._pytree import tree_map_only
 
 import torch_tfops as tfops
@@ -18,6 +17,7 @@ from tests.helpers.op_table import (
     outputs,
     requiring_grad,
 )
+from tests.tensor_array.test_tensor_array_functional import CASES
 from torch_tfops._core.arguments import as_tensor, as_tensor_like
 from torch_tfops._core.primitive import PRIMITIVES
 

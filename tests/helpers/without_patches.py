@@ -42,7 +42,7 @@ def keys_every_graph():
 
 def refuses_only_a_changed_input():
     def changes(x, scale):
-        out = messages(x) * scale
+        out = torch.where(scale > 0, messages(x), 0.0)
         scale.add_(1)
         return out
 

@@ -187,7 +187,9 @@ class Derivatives:
         except (ValueError, IndexError):
             return None
         except RuntimeError as error:
-            if _RETYPES_ERRORS and type(error) is RuntimeError and "memory" not in str(error):
+            is_retyped = _RETYPES_ERRORS and type(error) is RuntimeError
+            is_too_large = "Expected a value of type" in str(error)  # an int beyond 64 bits
+            if is_too_large or (is_retyped and "memory" not in str(error)):
                 return None
             raise
 

@@ -170,7 +170,7 @@ class BatchNormalization(LazyModuleMixin, Module):
             count = alike(count, variance)
             variance = variance * (count.to(variance.dtype) / (count - 1).clamp(min=1))
         if mask is not None:  # as in Keras, a batch with nothing kept still moves the statistics
-            count = _count(x, None, axis) + is_shared
+            count = _count(x, None, axis) + int(is_shared)
         for moving, new in (self.moving_mean, mean), (self.moving_variance, variance):
             old = widened(moving) * self.momentum
             moved = old.add(alike(new.detach(), old), alpha=1 - self.momentum)

@@ -119,7 +119,7 @@ def _sparse(reduction, dtypes, weighted=False, **options):
 
 def _in_tensorflow(name, *settings):
     def call(*args):
-        from segment import segment_tensorflow
+        from tests.helpers.segment import in_tensorflow as segment_tensorflow
 
         return getattr(segment_tensorflow, name)(*settings, *args)
 

@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 import torch
+
 from tests.helpers.convert.cases.tools import case, each, gradient_of, ids, normal, raw, ties, unit
 
 _CORNERS = {"align_corners": True}, {"half_pixel_centers": True}, {}

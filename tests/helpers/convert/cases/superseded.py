@@ -3,6 +3,7 @@
 import itertools
 
 import tensorflow as tf
+
 from tests.helpers.convert.cases.tools import case, ids, normal, raw, unit
 
 _PADS = [[0, 0], [1, 2], [2, 0], [0, 0]]

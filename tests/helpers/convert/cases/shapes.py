@@ -3,6 +3,7 @@
 import keras
 import tensorflow as tf
 import torch
+
 from tests.helpers.convert.cases.tools import case, each, gradient_of, ids, normal, raw, ties
 
 # Shapes

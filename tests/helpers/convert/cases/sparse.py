@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 import torch
+
 from tests.helpers.convert.cases.tools import case, each, gradient_of, ids, normal, raw
 
 # Segments, and sparse and ragged tensors

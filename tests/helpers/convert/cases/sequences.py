@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 import torch
+
 from tests.helpers.convert.cases.tools import case, normal, raw, unit
 
 _LSTM = "x", "cs_prev", "h_prev", "w", "wci", "wcf", "wco", "b"

@@ -4,6 +4,7 @@ import math
 
 import tensorflow as tf
 import torch
+
 from tests.helpers.convert.cases.tools import case, each, gradient_of, ids, normal, raw, ties, unit
 
 # Arithmetic

@@ -1,7 +1,5 @@
 """Seeded cases that use every op of the table. Each is a function and its inputs."""
 
-from tests.helpers.convert.cases.tools import CASES
-
 from tests.helpers.convert.cases import (  # noqa: F401
     arithmetic,
     images,
@@ -11,5 +9,6 @@ from tests.helpers.convert.cases import (  # noqa: F401
     sparse,
     superseded,
 )
+from tests.helpers.convert.cases.tools import CASES
 
 __all__ = ["CASES"]

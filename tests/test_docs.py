@@ -40,6 +40,7 @@ def test_the_table_of_names_has_everything_from_tensorflow():
     public = public - {"image"} | set(expand("image.{resize,ResizeMethod,extract_patches}"))
     added = expand("unsorted_segment_{softmax,logsumexp,argmax,argmin}")
     assert names_in_column(2) == public - {
+        "arrange_filters",
         "Segments",
         "segment_reduce",
         "segment_softmax",

@@ -58,6 +58,7 @@ CALLS = {
     **{f"conv{rank}d_transpose": transposed_convolution(rank) for rank in (1, 2, 3)},
     **{f"nn.{kind}Pool{n}d": pooling_layer(kind, n) for kind in ("Max", "Avg") for n in (1, 2, 3)},
     "depthwise_conv2d": lambda x: tfops.depthwise_conv2d(x, torch.ones(2, 2, 4, 1), 2, "SAME"),
+    "arrange_filters": tfops.arrange_filters,
     "depth_to_space": lambda x: tfops.depth_to_space(x, 2),
     "space_to_depth": lambda x: tfops.space_to_depth(x, 2),
     "local_response_normalization": tfops.local_response_normalization,

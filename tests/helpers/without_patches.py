@@ -58,6 +58,14 @@ def convolves():
     assert_trains_as_eagerly(lambda x: tfops.conv2d(x, filters, 1, "SAME"), image, **options)
 
 
+def convolves_any_size():
+    def convolve(x):
+        return tfops.conv2d(x, torch.ones(3, 3, 2, 1), 1, "VALID")
+
+    compiled = torch.compile(convolve, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert compiled(torch.ones(2, 9, 8, 2)).eq(18).all()
+
+
 def runs_a_loop_eagerly():
     def program(x):
         return tfops.scan(torch.mul, messages(x))
@@ -95,7 +103,7 @@ PROGRAMS = {
     "changed inputs": refuses_only_a_changed_input,
     "image layouts": convolves,
     "convolution backward": convolves,
-    "stride products": convolves,
+    "stride products": torch.no_grad()(convolves_any_size),
     "loops in Dynamo": runs_a_loop_eagerly,
     "rebinding": runs_a_loop_eagerly,
     "loop variables as inputs": lowers_a_loop,

@@ -142,3 +142,12 @@ X = torch.zeros(1, 4, 6, 3)
 def test_errors_name_the_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("method", ["bicubic", "nearest", "lanczos3"])
+def test_enlarging_takes_less_than_three_times_the_result(method):
+    images = torch.rand(2, 64, 64, 1)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        out = tfops.image.resize(images, [256, 256], method)
+    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+    assert out.nbytes <= allocated < 3 * out.nbytes

@@ -11,7 +11,7 @@ from torch_tfops._core.arguments import Sizes, TensorLike, as_flag, as_sizes, as
 from torch_tfops._torch.tracing import holds, run_while_tracing
 from torch_tfops.image import _taps
 from torch_tfops.image._arguments import as_images
-from torch_tfops.image._pixels import mix, pick_grid
+from torch_tfops.image._pixels import grows_thin, mix, pick_grid
 
 
 class ResizeMethod:
@@ -84,7 +84,7 @@ def resize(
     down, across = (_taps.Axis(out.shape[1 + i], sizes[i], *corners, out.device) for i in (0, 1))
     if name == "nearest":
         out = pick_grid(out, _taps.nearest(down), _taps.nearest(across))
-    elif name == "bilinear" and not is_filtered and any(corners):
+    elif name == "bilinear" and not is_filtered and any(corners) and not grows_thin(out, sizes[0]):
         out = out.float().movedim(3, 1)
         out = functional.interpolate(out, sizes, mode=name, align_corners=corners[0]).movedim(1, 3)
     else:

@@ -12,8 +12,12 @@ DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 KNOWN_NOT_TO_IMPORT = {"torch_geometric": "2.16"}  # it calls torch.jit.script
 # Parts of test ids: the call paths, patches, loops, compilation and stored files.
 ESSENTIAL = [
-    "test_call_paths.py",
+    "test_any_argument_gives",
+    "test_gradients_have_the_bits",
+    "test_the_accelerator_runs",
+    "some-call_paths",
     "test_patches.py",
+    "test_recycling.py",
     "test_loops_compile.py",
     "test_compile.py",
     "test_releases.py",
@@ -47,6 +51,11 @@ if not hasattr(torch.jit, "script"):  # torch 2.16 removed these
     torch.jit.script = torch.jit.trace = _skip_without_torchscript
 
 
+def is_essential(test):
+    # That one takes a minute, and tests our own code more than torch's.
+    return any(name in test for name in ESSENTIAL) and "test_without_its_target" not in test
+
+
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run tests marked exhaustive")
     parser.addoption("--brief", action="store_true", help="of the table, only representative ops")
@@ -57,7 +66,7 @@ def pytest_collection_modifyitems(config, items):
     def is_left_out(item):
         if item.get_closest_marker("exhaustive") and not config.getoption("exhaustive"):
             return True
-        if config.getoption("essential") and not any(name in item.nodeid for name in ESSENTIAL):
+        if config.getoption("essential") and not is_essential(item.nodeid):
             return True
         info = item.callspec.params.get("info") if hasattr(item, "callspec") else None
         is_brief = config.getoption("brief") or config.getoption("essential")

@@ -104,7 +104,12 @@ def test_the_accelerator_runs_no_python_for_the_dispatcher_or_a_transpose():
 
 @with_accelerator
 @pytest.mark.parametrize(
-    "name", ["autograd", "call_paths", "derivatives", "memory", "registration", "threads", "vmap"]
+    "name",
+    [
+        *("autograd", "call_paths", "derivatives", "memory", "threads"),
+        # These mostly take the Python path with the accelerator too.
+        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("registration", "vmap")),
+    ],
 )
 @pytest.mark.parametrize("ops", ["some", pytest.param("all", marks=pytest.mark.exhaustive)])
 def test_the_generic_tests_without_the_accelerator(name, ops):

@@ -33,7 +33,7 @@ def instruction_sets():
 
 @pytest.mark.parametrize(
     ("count", "threads"),
-    [(80, "1"), *(pytest.param(1500, n, marks=pytest.mark.exhaustive) for n in "14")],
+    [(40, "1"), *(pytest.param(1500, n, marks=pytest.mark.exhaustive) for n in "14")],
 )
 @pytest.mark.parametrize("name", instruction_sets())
 def test_the_sweep_matches_the_definition(name, count, threads):

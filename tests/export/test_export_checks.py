@@ -67,3 +67,30 @@ def test_only_what_may_change_is_dynamic(strict):
     program = torch.export.export(Call(answers), (x,), dynamic_shapes=shapes, strict=strict)
     assert program.module()(x).tolist() == [True, False, True, False, False]
     assert not answers(x).any()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, ids: tfops.unsorted_segment_sum(x, ids, 3),
+        lambda x, ids: tfops.sparse_segment_sum(x, ids, ids, 3),
+        lambda x, ids: tfops.scatter.scatter_max(x, ids, 0, dim_size=3),
+        lambda x, ids: tfops.scatter.segment_csr(x, ids),
+    ],
+)
+def test_a_check_that_does_not_fail_is_harmless(function):
+    """As under a provider that checks no index. Torch raises if any other op meets a bad one."""
+
+    class Unchecked(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            if "assert" in str(target):
+                return None
+            if "scatter_reduce" in str(target) and args[0].shape == (2, 1):
+                assert 0 <= args[2].item() < args[0].numel()
+                return args[0]
+            return super().call_function(target, args, kwargs)
+
+    x = torch.ones(4, 2)
+    program = tfops.export.lower(export(function, [x, torch.tensor([0, 1, 2, 2])]))
+    for bad in [0, 1, 2, 99], [-99, 1, 2, 3]:
+        Unchecked(program.graph_module).run(x, torch.tensor(bad))

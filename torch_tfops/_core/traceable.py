@@ -10,13 +10,22 @@ from torch_tfops._torch.tracing import assert_on_device, assert_on_sizes
 def checked(integers: Tensor, is_bad: Tensor, message: str) -> Tensor:
     """Returns `integers`, by way of ops that fail if anything is bad. The result must be used.
 
-    ONNX has no assertions, and wraps negative indices. But every runtime refuses to scatter past
-    the end of a tensor. Inductor leaves this scatter to torch, which raises outside its threads.
+    Where a runtime does not fail after all, they become zeros, which are harmless as indices.
     """
     faults = is_bad.long().sum()  # in ONNX, `any` of nothing is true
     assert_on_device(faults == 0, message)
-    zero = faults.new_zeros(1)
-    return integers + zero.scatter_reduce(0, faults.unsqueeze(0), zero, "amax")[0]
+    return integers * (zero_or_error(faults)[0] + (faults == 0).long())
+
+
+def zero_or_error(faults: Tensor) -> Tensor:
+    """A vector of one zero. If `faults` is not 0, it is scattered past the end of a row.
+
+    ONNX has no assertions, and wraps negative indices. ONNX Runtime refuses this scatter on the
+    CPU, and skips it on CUDA. A provider with no check at all writes to the spare row. Inductor
+    leaves it to torch, which raises outside its threads.
+    """
+    rows, column = faults.new_zeros(2, 1), (faults != 0).long().view(1, 1)
+    return rows.scatter_reduce(1, column, faults.new_zeros(1, 1), "amax")[0]
 
 
 def size_from(count: Tensor) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tfops._core.traceable import zero_or_error
 from torch_tfops._torch import tracing
 
 
@@ -14,7 +15,8 @@ def checked(tensor: Tensor, condition: Tensor | bool, message: str) -> Tensor:
 
     Eagerly the error is a ValueError. Compiled or exported, it is a RuntimeError as the program
     runs. ONNX has no assertions, so there the result comes by way of an operator that fails, and a
-    check whose result is never used is dropped. Under vmap, every member must pass.
+    check whose result is never used is dropped. ONNX Runtime's CUDA provider lets that operator
+    pass. Under vmap, every member must pass.
 
     Args:
         condition: A bool tensor of any shape, or a comparison of sizes.
@@ -39,9 +41,7 @@ def checked(tensor: Tensor, condition: Tensor | bool, message: str) -> Tensor:
     faults = (~condition).long().sum()
     if not tracing.is_in_func_transform():  # the assertion has no vmap rule
         tracing.assert_on_device(faults == 0, _as_plain_text(message))
-    # Every runtime refuses to scatter past the end of a tensor, and none may skip what is used.
-    zero = faults.new_zeros(1)
-    zero = zero.scatter_reduce(0, faults.unsqueeze(0), zero, "amax")
+    zero = zero_or_error(faults)  # no runtime may skip what is used
     return tensor.unsqueeze(0).index_select(0, zero.to(tensor.device)).squeeze(0)
 
 

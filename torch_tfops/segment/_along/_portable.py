@@ -2,7 +2,8 @@
 
 No branch depends on a size, so a `torch.jit.trace`, in which a size may be a 0-d tensor, holds at
 other sizes. An element's *slot* is its id or, if it is dropped, a spare segment at the end. A bad
-id is moved past the end: every runtime refuses that, while some would wrap a negative one around.
+id is moved past the end, since some runtimes would wrap a negative one around. A lowered program
+has `checked` for that.
 """
 
 import torch
@@ -125,7 +126,7 @@ def _largest(values: Tensor, lowest: int) -> int:
 def _refused(ids: Tensor, is_bad: Tensor, past_the_end: int, rule: str) -> Tensor:
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a whole statement)
         if is_lowering():
-            ids = checked(ids, is_bad, rule)
+            return checked(ids, is_bad, rule)
     return ids.masked_fill(is_bad, past_the_end)
 
 

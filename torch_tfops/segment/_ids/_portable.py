@@ -12,7 +12,8 @@ def checked_ids(ids: Tensor, count: int, op: str) -> Tensor:
     ids = ids.long().contiguous()
     too_large = ids >= count
     rule = "ids must be less than num_segments" + (f" = {count}" if type(count) is int else "")
-    return checked_values(op, "segment_ids", ids, too_large, rule).masked_fill(too_large, -1)
+    ids = checked_values(op, "segment_ids", ids, too_large, rule)
+    return ids if is_lowering() else ids.masked_fill(too_large, -1)
 
 
 def checked_indices(

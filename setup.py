@@ -49,8 +49,10 @@ CXX_FLAGS = [
     "-ffp-contract=off",  # every instruction set rounds alike
 ]
 
-# Code for 8.0 also runs on 8.6 and 8.9, and the driver compiles the PTX for anything newer.
+# Code for 8.0 also runs on 8.6 and 8.9, and likewise within each major version. The driver compiles
+# the PTX for any other GPU, unless it is older than nvcc, so newer ones get code where nvcc has it.
 DEFAULT_GPUS = "7.5 8.0 9.0+PTX"
+NEWER_GPUS = {"sm_100": "10.0", "sm_120": "12.0"}
 
 NVCC_FLAGS = [
     *("-std=c++20", "-O2", "-Xcompiler=-fPIC,-fvisibility=hidden", "-DUSE_CUDA"),
@@ -199,10 +201,31 @@ def why_no_cuda() -> str | None:
         return "torch is not a CUDA build"
     if (nvcc := find_nvcc()) is None:
         return "nvcc was not found; set CUDA_HOME"
-    version = subprocess.check_output([nvcc, "--version"], text=True)
-    if re.search(r"release (\d|1[01])\.", version):
+    if nvcc_release() < (12, 0):
         return f"{nvcc} is older than CUDA 12, and has no C++20"
     return None
+
+
+def ask_nvcc(option: str) -> str:
+    return subprocess.check_output([str(find_nvcc()), option], text=True)
+
+
+def nvcc_release() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"release (\d+)\.(\d+)", ask_nvcc("--version"))[0]))
+
+
+def warn_if_nvcc_is_newer() -> None:
+    """The library has a runtime of its own, so only the driver can be too old for it."""
+    import torch
+
+    ours, theirs = nvcc_release(), tuple(map(int, str(torch.version.cuda).split(".")[:2]))
+    if ours > theirs:
+        what = "the kernels" if ours[0] > theirs[0] else "their PTX, on a GPU that needs it"
+        print(
+            f"torch_tfops: nvcc is CUDA {ours[0]}.{ours[1]}, but torch has {torch.version.cuda}. "
+            f"A driver that runs torch may refuse {what}; run `python -m torch_tfops check`.",
+            file=sys.stderr,
+        )
 
 
 def read_switch(name: str) -> str:
@@ -238,7 +261,9 @@ def gpu_flags() -> list[str]:
     from torch.utils.cpp_extension import _get_cuda_arch_flags
 
     if not (os.environ.get("TORCH_CUDA_ARCH_LIST") or has_gpu()):  # or torch asks the GPUs
-        os.environ["TORCH_CUDA_ARCH_LIST"] = DEFAULT_GPUS
+        known = ask_nvcc("--list-gpu-code").split()
+        newer = [gpu for code, gpu in NEWER_GPUS.items() if code in known]
+        os.environ["TORCH_CUDA_ARCH_LIST"] = " ".join([DEFAULT_GPUS, *newer])
     return _get_cuda_arch_flags()
 
 
@@ -254,6 +279,7 @@ def nvcc_command() -> list[str]:
 
 
 def cuda_library(output: str) -> NinjaFile:
+    warn_if_nvcc_is_newer()
     command = nvcc_command()
     ninja = NinjaFile()
     for source in cuda_sources():

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from setuptools import Distribution, Extension
 
 import torch_tfops
@@ -74,17 +75,33 @@ def test_an_unknown_switch_is_refused(build_script, machine):
 
 
 @pytest.mark.parametrize(
-    ("gpus", "targets"),
+    ("gpus", "known", "targets"),
     [
-        ("", {"sm_75", "sm_80", "sm_90", "compute_90"}),
-        ("8.6;8.9+PTX", {"sm_86", "sm_89", "compute_89"}),
+        ("", "sm_90", {"sm_75", "sm_80", "sm_90", "compute_90"}),
+        ("", "sm_100 sm_120", {"sm_75", "sm_80", "sm_90", "compute_90", "sm_100", "sm_120"}),
+        ("8.6;8.9+PTX", "sm_100", {"sm_86", "sm_89", "compute_89"}),
     ],
 )
-def test_the_list_of_gpus(build_script, monkeypatch, gpus, targets):
+def test_the_list_of_gpus(build_script, monkeypatch, gpus, known, targets):
+    monkeypatch.setattr(build_script, "ask_nvcc", lambda option: known)
     monkeypatch.setattr(build_script, "has_gpu", lambda: False)
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", gpus)
     flags = [flag for flag in build_script.nvcc_command() if flag.startswith("-gencode")]
     assert {flag.split(",code=")[1] for flag in flags} == targets
+
+
+@pytest.mark.parametrize(
+    ("nvcc", "refused"),
+    [("12.6", ""), ("12.8", ""), ("12.10", "their PTX"), ("13.0", "the kernels")],
+)
+def test_an_nvcc_that_is_newer_than_torchs_is_named(
+    build_script, machine, monkeypatch, capsys, nvcc, refused
+):
+    machine(nvcc=nvcc, gpus="9.0")
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    build_script.cuda_library("library.so")
+    warning = capsys.readouterr().err
+    assert f"may refuse {refused}" in warning if refused else not warning
 
 
 def test_a_build_without_cuda_removes_an_old_library(build_script, monkeypatch, tmp_path):
@@ -153,7 +170,7 @@ def test_unchecked_cuda_arguments_reach_only_a_cuda_kernel(package):
         "library = torch.library.Library('tfops', 'IMPL')\n"
         "library.impl('_segment_add', print, 'CUDA')\n"
         "torch.library._impls.clear()  # or torch 2.11 refuses a second kernel from Python\n"
-        "from torch_tfops.segment._along._primitives import Add, AddAlong\n"
+        "from torch_tfops.segment._internal import Add, AddAlong\n"
         "x, ids = torch.ones(2), torch.tensor([0, 0])\n"
         "torch.Tensor.is_cpu, torch.Tensor.is_cuda = False, True\n"
         "print(Add.attempt(x, ids, 1, 'sum').tolist())\n"

@@ -68,8 +68,10 @@ def test_a_part_imports_only_those_below_it(name):
         allowed = BASE[: BASE.index(name)]
     elif name in FAMILIES:
         allowed = BASE + FAMILIES[name]
+    elif name == "_check":
+        allowed = [*BASE, "scatter", "torch_tfops"]
     elif name == "__main__":
-        allowed = [*BASE, "convert", "scatter", "torch_tfops"]
+        allowed = [*BASE, "_check", "convert", "scatter", "torch_tfops"]
     else:
         assert name in ON_THE_FAMILIES
         allowed = [*BASE, *FAMILIES, "torch_tfops"]

@@ -10,6 +10,7 @@ import numpy
 import torch
 
 import torch_tfops
+from torch_tfops._check._command import check
 from torch_tfops._core import native
 from torch_tfops._torch import accelerator
 from torch_tfops._torch.accelerator import cache
@@ -39,6 +40,11 @@ def _describe() -> None:
         print(f"{name + ':':<17}{value}")
 
 
+def _check() -> None:
+    _describe()
+    check()
+
+
 def _build() -> None:
     """Into the package if that is allowed, so that it serves every user of a container image."""
     is_shared = os.access(FOLDER, os.W_OK)
@@ -65,6 +71,8 @@ def _main() -> None:
     commands = parser.add_subparsers()
     builds = commands.add_parser("build", help="build the accelerator for this torch")
     builds.set_defaults(run=_build)
+    checks = commands.add_parser("check", help="compare every kernel with its portable form")
+    checks.set_defaults(run=_check)
     shims = commands.add_parser("shim", help="write a wheel that stands in for torch-scatter")
     shims.add_argument("folder", type=Path, help="where the wheel goes")
     shims.add_argument(

@@ -1,0 +1,1 @@
+"""``python -m torch_tfops check``: compares every kernel with its portable form in float64."""

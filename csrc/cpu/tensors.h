@@ -16,4 +16,9 @@ inline Tensor allocate(const Tensor& like, Shape shape, ScalarType dtype) {
   return tensor;
 }
 
+// As tfops::contiguous, with torch's own error if memory runs out.
+inline Tensor contiguous(const Tensor& tensor) {
+  return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
+}
+
 }  // namespace tfops::cpu

@@ -29,13 +29,26 @@ int64_t Queue::cache_bytes() const {
   return bytes;
 }
 
+static const char* advice(cudaError_t status) {
+  switch (status) {
+    case cudaErrorNoKernelImageForDevice:
+      return "; reinstall torch_tfops with this GPU in TORCH_CUDA_ARCH_LIST";
+    case cudaErrorUnsupportedPtxVersion:
+      return "; this build has only PTX for this GPU, and the driver is older than the nvcc that "
+             "wrote it. Update the driver, or reinstall torch_tfops with this GPU in "
+             "TORCH_CUDA_ARCH_LIST";
+    case cudaErrorInsufficientDriver:
+      return "; the driver is older than the nvcc that built torch_tfops. Update the driver, or "
+             "reinstall with the nvcc of torch.version.cuda";
+    default:
+      return "";
+  }
+}
+
 void Queue::check(cudaError_t status) const {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or CUB would report it again in the next call
-  fail<std::runtime_error>(op_, ": CUDA error: ", cudaGetErrorString(status),
-                           status == cudaErrorNoKernelImageForDevice
-                               ? "; reinstall torch_tfops with this GPU in TORCH_CUDA_ARCH_LIST"
-                               : "");
+  fail<std::runtime_error>(op_, ": CUDA error: ", cudaGetErrorString(status), advice(status));
 }
 
 void Queue::fill_with_zeros(void* memory, int64_t bytes) const {

@@ -33,6 +33,14 @@ class Queue {
   // Lets the next few calls of `scratch` share one allocation, if they ask for no more than this.
   void expect_scratch(int64_t bytes);
 
+  // Calls one of CUB's functions twice: with no workspace, it only says how much it needs.
+  template <class Run>
+  void with_workspace(const Run& run) {
+    size_t bytes = 0;
+    check(run(nullptr, bytes));
+    check(run(scratch<uint8_t>(bytes), bytes));
+  }
+
   void fill_with_zeros(void* memory, int64_t bytes) const;
 
   // Runs whole blocks, so the kernel must expect up to kBlockSize - 1 threads too many.

@@ -1,6 +1,7 @@
 """Builds each family's CUDA kernels for the host, with sanitizers, and runs its tests on them."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -17,8 +18,24 @@ COMMON_DTYPES = "float32 bfloat16 int32"
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 # Each check becomes a call, which traffic.cpp hears first.
 CHECKS = [f"__asan_{kind}{size}" for kind in ("load", "store") for size in (1, 2, 4, 8, 16, "N")]
+SMALL_SORT = "cuda/segment/small_groups.cu"
 # The emulator's stand-ins for torch's CUDA functions must win over real ones.
 LINK_FLAGS = [*SANITIZERS, "-Wl,-Bsymbolic", *(f"-Wl,--wrap={name}" for name in CHECKS)]
+
+
+def with_limits(text):
+    """Makes each kernel tell the emulator its launch bounds and its shared memory."""
+    text = re.sub(r"__launch_bounds__\(([^,)]+)[^{]*\{", r"\g<0> EMULATED_BOUNDS(\1)", text)
+    return re.sub(r"(?m)^( *)__shared__ (.*);", r"\1EMULATED_SHARED(\2)", text)
+
+
+def copy_with_limits(sources, copies):
+    """Leaves an unchanged file alone, or ninja would compile it again."""
+    for source in sources.glob("cuda/**/*.*"):
+        copy, text = copies / source.relative_to(sources), with_limits(source.read_text())
+        if not copy.exists() or copy.read_text() != text:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_text(text)
 
 
 class Emulator:
@@ -27,6 +44,7 @@ class Emulator:
         # One folder, so that the families share their common objects.
         self.folder = HERE.parents[1] / "build/emulator" / ("some" if dtypes else "all")
         self.library = self.folder / f"lib{family}.so"
+        copies = self.folder / "sources"
         self.compiler = shlex.split(build_script.CXX)
         with mock.patch.dict(os.environ, TFOPS_DTYPES=dtypes):
             command = [
@@ -34,14 +52,17 @@ class Emulator:
                 *("-std=c++20", "-Og", "-g1", "-fPIC", "-fvisibility=hidden", "-DUSE_CUDA"),
                 *("-fno-strict-aliasing", "-ffp-contract=off", *SANITIZERS),
                 "--param=asan-instrumentation-with-call-threshold=0",
+                f"-I{copies}",
                 *build_script.shared_flags(),
             ]
         ninja = build_script.NinjaFile()
         self.command = ninja.precompile("host", command)
         self.command += [f"-I{HELPERS / 'emulator'}", "-include", "cuda_runtime.h", "-xc++"]
         sources = build_script.cuda_sources(family)
-        for source in sources:
-            ninja.compile(source, "host", self.command)
+        copied = [copies / source.relative_to(build_script.SOURCES) for source in sources]
+        with mock.patch.object(build_script, "SOURCES", copies):
+            for copy in copied:
+                ninja.compile(copy, "host", self.command)
         plain = [*self.compiler, "-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden"]
         with mock.patch.object(build_script, "SOURCES", HELPERS):
             for source in sorted(HELPERS.glob("emulator/*.cpp")):
@@ -50,6 +71,7 @@ class Emulator:
         ninja.link(self.library.name, self.compiler, LINK_FLAGS)
         self.folder.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(self.folder / "lock"):  # pytest's workers share the build
+            copy_with_limits(build_script.SOURCES, copies)
             ninja.run(self.folder)
         self.objects = dict(zip(sources, ninja.objects, strict=True))
 
@@ -59,7 +81,7 @@ class Emulator:
         text = source.read_text()
         assert before in text
         faulty = folder / source.name
-        faulty.write_text(text.replace(before, after, 1))
+        faulty.write_text(with_limits(text.replace(before, after, 1)))
         subprocess.run(
             [*self.command, "-c", faulty, "-o", folder / "faulty.o"], cwd=self.folder, check=True
         )
@@ -72,7 +94,8 @@ class Emulator:
 
     def test_files(self):
         paths = sorted(HERE.glob(f"test_cuda_{self.family}*.py"))
-        return [path for path in paths if not path.stem.endswith("_gpu")]
+        paths = [path for path in paths if not path.stem.endswith("_gpu")]
+        return [*paths, HERE / "test_cuda_each_family.py"]
 
     def run_tests(self, library, *options):
         runtimes = [
@@ -82,6 +105,7 @@ class Emulator:
         environment = {
             **os.environ,
             "TFOPS_EMULATOR": str(library),
+            "TFOPS_EMULATED_FAMILY": self.family,
             "LD_PRELOAD": " ".join(runtimes),
             # Fresh memory is filled with ones: NaN as a float, and out of bounds as an index.
             "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:protect_shadow_gap=0:"
@@ -123,13 +147,29 @@ def test_kernels_match_the_cpu(build_script, family, dtypes):
             id="off by one",
         ),
         pytest.param(
-            "cuda/segment/small_groups.cu",
+            SMALL_SORT,
             "__syncthreads();",
             "",
             "test_grouping_is_a_stable_sort",
             "Tensor-likes are not equal",
             id="missing barrier",
         ),
+        *[
+            pytest.param(
+                name,
+                *change,
+                "test_grouping_is_a_stable_sort",
+                symptom,
+                id=symptom,
+                marks=pytest.mark.exhaustive,
+            )
+            for name, *change, symptom in [
+                (SMALL_SORT, "(kMostWarps* kWarpSize)", "(kBlockSize)", "kernel's launch bounds"),
+                (SMALL_SORT, "__launch_bounds__(kMostWarps* kWarpSize)", "", "needs launch bounds"),
+                (SMALL_SORT, "int starts[kMostSpan]", "int starts[4096]", "limit on shared memory"),
+                ("cuda/segment/groups.cu", "call.device_index", "0", "not on the tensors' device"),
+            ]
+        ],
     ],
 )
 def test_a_planted_fault_is_caught(build_script, tmp_path, name, before, after, test, symptom):

@@ -71,12 +71,6 @@ def test_nor_do_the_functions_that_the_table_lacks(name):
     assert_autocast_changes_no_op(function, args, torch.bfloat16, derivatives=True)
 
 
-def test_the_sum_for_gpus_returns_no_view():
-    """It could not be changed in place."""
-    function, *args = CALLS["the sum for GPUs"]
-    assert not function(*args)._is_view()
-
-
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_a_convolution_follows_autocast_and_does_not_wait(name):
     function, *args = CONVOLUTIONS[name]

@@ -144,3 +144,13 @@ def test_each_allocation_fails_with_the_allocators_own_error():
 def test_an_error_from_torchs_cpp_passes_too():
     with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
         run_cuda(REDUCE, torch.ones(1, 4), torch.tensor([0]), 2**62, "sum", None)
+
+
+@pytest.mark.parametrize(
+    ("code", "advice"),
+    [(209, "this GPU in TORCH_CUDA"), (222, "only PTX.*driver is older"), (35, "driver is older")],
+)
+def test_a_launch_that_the_driver_refuses_names_the_cause(code, advice):
+    control("calls_until_error").value, control("error").value = 0, code
+    with pytest.raises(RuntimeError, match=advice):
+        run_cuda(REDUCE, torch.ones(1), torch.tensor([0]), 1, "sum", None)

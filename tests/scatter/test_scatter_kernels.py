@@ -8,13 +8,7 @@ from tests.helpers.instruction_sets import using_isa
 from torch_tfops import scatter
 from torch_tfops._core import native
 from torch_tfops.segment._along import _portable
-from torch_tfops.segment._along._primitives import (
-    AddAlong,
-    ExtremumAlong,
-    RunIds,
-    TakeAlong,
-    add_by_rows,
-)
+from torch_tfops.segment._along._primitives import AddAlong, ExtremumAlong, RunIds, TakeAlong
 
 pytestmark = pytest.mark.kernel
 
@@ -84,16 +78,6 @@ def test_each_walk_refuses_a_bad_id(layout):
             index.view(-1)[-2] = bad
             with pytest.raises(IndexError, match=f"test: index has {bad} at position"):
                 primitive.op(src, index, *args)
-
-
-@pytest.mark.parametrize("may_drop", [False, True])
-def test_the_sum_for_gpus(may_drop):
-    for layout in *SMALL.values(), LAYOUTS["heads"], ((4, 9, 2), (9,), -2, 3):
-        for primitive, (src, index, *args) in calls(layout, torch.float32, may_drop=may_drop):
-            if primitive is AddAlong:
-                expected = AddAlong.op(src, index, *args)
-                for form in index, scatter.utils.broadcast(index, src, args[0]):
-                    assert_close(add_by_rows(src, form, *args), expected)
 
 
 def test_a_long_sum_does_not_stall():

@@ -15,7 +15,6 @@ from torch_tfops._core import native
 from torch_tfops._core.primitive import PRIMITIVES
 from torch_tfops.segment._edges._primitives import Gather
 from torch_tfops.segment._edges._terms import Edges
-from torch_tfops.segment._formulas import _portable
 from torch_tfops.segment._formulas._primitives import sum_onto
 from torch_tfops.segment._formulas._terms import Formula
 
@@ -136,18 +135,3 @@ def test_the_kernel_checks_a_formula(changes, error, message):
     for side in "id", "edge":
         with pytest.raises(error, match=message):
             sum_onto(side, formula, gather, 2, 4)
-
-
-def test_the_portable_forms_can_reduce_by_the_kernels(monkeypatch):
-    """As they do on a GPU."""
-    data, weights, indices, ids = inputs((2, 2), (2,))
-    segments = tfops.Segments(ids, 4)
-    with Calls() as calls:
-        with_gradients(lambda x, w: everything(x, w, indices, segments), data, weights)
-
-    def by_kernel(gather, rows, ids, reduction):
-        return gather.of_own_rows().reduce(rows, None, reduction)
-
-    monkeypatch.setattr(_portable, "_reduce", by_kernel)
-    for op, args in calls.ours:
-        assert_close(PRIMITIVES[op._opname].portable(*args), op(*args))

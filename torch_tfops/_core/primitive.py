@@ -187,7 +187,7 @@ def _register(cls: Any) -> None:
         cls.vjp, cls._jvp = traced_whole_or_not_at_all(cls.vjp), bind(cls.jvp, skipped=1)
     PRIMITIVES[op.name().removeprefix("tfops::")] = cls
 
-    # Only a binding checks what `attempt` hands it, and some ops have one for the CPU alone.
+    # Only a binding checks what `attempt` hands it, and a build may have none for CUDA.
     on_cuda = has_cuda_kernel(op) if cls.has_native_kernels else "cuda" in native.DEVICES
     portable, vmap = without_autocast(cls.portable), bind(cls.vmap, skipped=2)
     only_kernel = None if cls.has_native_kernels else portable

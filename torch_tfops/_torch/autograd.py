@@ -72,11 +72,6 @@ def has_cuda_kernel(op: Op) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CUDA")
 
 
-def reshaped_result(fresh: Tensor, shape: list[int]) -> Tensor:
-    """Autograd would refuse a later change in place to a `view` that a kernel returns."""
-    return torch.ops.aten._unsafe_view.default(fresh, shape)
-
-
 def node_name(op: Op) -> str:
     return op._opname.title().replace("_", "")
 

@@ -16,6 +16,7 @@ from torch_tfops._core.checks import check_beside, check_tensor
 from torch_tfops._core.composite import composite
 from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops._torch.tracing import is_in_func_transform
+from torch_tfops.scatter import _shortcuts
 from torch_tfops.scatter._checks import as_index, fitted
 from torch_tfops.segment._internal import (
     ALONG,
@@ -75,7 +76,7 @@ def product(op: str, src: Tensor, index: Tensor, dim: int, size: int | None) -> 
 def run_ids(op: str, src: Tensor, indptr: Tensor, length: int | None) -> Tensor:
     if torch.jit.is_scripting():
         return along.run_ids(indptr, length, op)
-    if src.is_cpu:
+    if src.is_cpu or src.is_cuda:
         ids = RunIds.attempt(indptr, length, op)
         if ids is not None:
             return ids
@@ -85,11 +86,12 @@ def run_ids(op: str, src: Tensor, indptr: Tensor, length: int | None) -> Tensor:
 
 def attempt_runs(op: str, src: Tensor, indptr: Tensor, is_mean: bool) -> Tensor | None:
     """The usual sum or mean of runs, whose kernels check it. Any other call gives None."""
-    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a whole statement)
+    if not torch.jit.is_scripting():
         if is_ordinary(src) and src.is_cpu and src.is_floating_point() and src.ndim > 0:
             ids = RunIds.attempt(indptr, src.shape[0], op)
             if ids is not None and ids.ndim == 1:
                 return AddAlong.attempt(src, ids, 0, indptr.numel() - 1, is_mean, True, op)
+        return _shortcuts.add_runs(op, src, indptr, is_mean)
     return None
 
 

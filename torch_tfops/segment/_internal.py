@@ -24,3 +24,4 @@ from torch_tfops.segment._ids._portable import checked_offsets, checked_values, 
 from torch_tfops.segment._ids._primitives import CheckedIndices, Group, OfIds
 from torch_tfops.segment._rows._primitives import LINEAR, Add, Reduce, Spread
 from torch_tfops.segment._rows._products import per_row
+from torch_tfops.segment._rows._softmax_primitives import SoftmaxVjp

@@ -24,6 +24,10 @@ struct SegmentIds {
   bool is_int64;
   int64_t rows;
   int64_t num_segments;
+#ifdef USE_CUDA
+  // Other rules for an id outside the segments. The CPU applies them before it calls a kernel.
+  bool refuses_negative, drops_too_large;
+#endif
 
   TFOPS_SHARED int64_t operator[](int64_t row) const {
     return is_int64 ? static_cast<const int64_t*>(data)[row * stride]

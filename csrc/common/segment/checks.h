@@ -78,6 +78,23 @@ inline void set_empty_value(SegmentCall& call, const std::optional<Tensor>& empt
   call.empty_value = empty_value->const_data_ptr();
 }
 
+// The edges whose distinct indices are wanted. Only the signs of their ids matter.
+inline SegmentCall describe_distinct(const char* op, const Tensor& indices, const Tensor& ids,
+                                     int64_t rows) {
+  SegmentCall call{.op = op,
+                   .device_index = ids.get_device_index(),
+                   .ids = describe_ids(op, "segment_ids", ids),
+                   .gather = {true, describe_ids(op, "indices", indices)}};
+  check_same_device(op, "segment_ids", ids, "indices", indices);
+  check_row_count(call, "indices", indices);
+  if (std::max(call.ids.rows, rows) > UINT32_MAX) {
+    fail(op, ": at most ", UINT32_MAX, " indices and rows of data are supported");
+  }
+  call.ids.num_segments = INT64_MAX;
+  call.gather.indices.num_segments = std::max<int64_t>(rows, 0);
+  return call;
+}
+
 inline ScalarType result_dtype(const SegmentCall& call) {
   ScalarType dtype = call.dtype;
   visit_dtype(call.dtype, call.op, [&]<class T>() {

@@ -1,28 +1,13 @@
-// Segments along any one dimension, where the index may differ in the other dimensions too.
+// The kernels of common/segment/along.h.
 //
-// Elements are [slabs, length, groups, width], the table of segments is [slabs, size, groups,
-// width], and the ids are [slabs, length, groups], or one slab that all share. All are contiguous.
 // Threads take slabs, and parts of their groups, so each segment is reduced in the order of its
 // elements. With one group a slab is rows and 1-D ids, and the walks of plan.h serve a large one.
 #pragma once
 
-#include "common/segment/call.h"
+#include "common/segment/along.h"
 #include "cpu/isa.h"
 
 namespace tfops::cpu {
-
-struct AlongCall {
-  const char* op;  // the public name, for errors
-  ScalarType dtype;
-  int64_t slabs, length, size, groups, width;
-  const int64_t* ids;  // unchecked
-  bool shares_ids;
-  bool is_mean;
-  const void* in;
-  void* out;
-
-  const int64_t* ids_of(int64_t slab) const { return ids + !shares_ids * slab * length * groups; }
-};
 
 struct IdBounds {
   bool has_negative;

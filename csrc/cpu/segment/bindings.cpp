@@ -1,8 +1,9 @@
 #include "common/segment/bindings.h"
+#include "common/segment/formula_bindings.h"
 #include "common/segment/gather_bindings.h"
 #include "common/segment/softmax_bindings.h"
 #include "common/text.h"
-#include "cpu/segment/formula_bindings.h"
+#include "cpu/segment/formula.h"
 #include "cpu/segment/grouping.h"
 #include "cpu/segment/ids.h"
 #include "cpu/segment/kernels.h"
@@ -18,6 +19,7 @@ Tensor sorted_ends(Tensor ids, std::optional<int64_t> given_count, Text op);
 struct Cpu {
   static constexpr auto sorted_ends = cpu::sorted_ends;
   static constexpr auto allocate = cpu::allocate;
+  static constexpr auto contiguous = cpu::contiguous;
   static constexpr auto check_ids = cpu::check_ids;
   static void reduce(SegmentCall call) { TFOPS_ACTIVE_KERNEL(segment_reduce)(call); }
   static void spread(SegmentCall call) { TFOPS_ACTIVE_KERNEL(segment_spread)(call); }
@@ -37,10 +39,15 @@ struct Cpu {
     TFOPS_ACTIVE_KERNEL(segment_weighted_reduce)(call);
   }
   static void dot(SegmentCall call, Matrix other) { TFOPS_ACTIVE_KERNEL(segment_dot)(call, other); }
+  static void formula(SegmentCall call, const Formula& formula) {
+    TFOPS_ACTIVE_KERNEL(segment_formula)(call, formula);
+  }
+  static void gather_winners(SegmentCall call) {
+    TFOPS_ACTIVE_KERNEL(segment_gather_winners)(call);
+  }
 };
 
-// The grouping ops are native on the CPU alone: on a GPU, torch's own sort and search do as well.
-// They take vmap's batch as leading dimensions.
+// The grouping ops take vmap's batch as leading dimensions.
 class Members {
  public:
   Members(const std::string& op, const Tensor& ids) : op_(op.c_str()), ids_(ids) {
@@ -123,7 +130,7 @@ STABLE_TORCH_LIBRARY_IMPL(tfops, CPU, library) {
   segment::UnsortedBindings<Cpu>::add_to(library);
   segment::GatherBindings<Cpu>::add_to(library);
   segment::SoftmaxBindings<Cpu>::add_to(library);
-  FormulaBindings<Cpu>::add_to(library);
+  segment::FormulaBindings<Cpu>::add_to(library);
   library.impl("_segment_sorted_ends", TORCH_BOX(&sorted_ends));
   library.impl("_segment_sorted_lookup", TORCH_BOX(&segment::GatherBindings<Cpu>::sorted_lookup));
   library.impl("_segment_sparse_lookup", TORCH_BOX(&segment::GatherBindings<Cpu>::sparse_lookup));

@@ -65,16 +65,7 @@ int64_t* positions_of(const Tensor& tensor) {
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> distinct(Tensor indices, Tensor segment_ids,
                                                             int64_t rows, Text op) {
-  SegmentCall call{.op = op.c_str(),
-                   .ids = segment::describe_ids(op.c_str(), "segment_ids", segment_ids),
-                   .gather = {true, segment::describe_ids(op.c_str(), "indices", indices)}};
-  check_same_device(call.op, "segment_ids", segment_ids, "indices", indices);
-  segment::check_row_count(call, "indices", indices);
-  if (std::max(call.ids.rows, rows) > UINT32_MAX) {
-    fail(op, ": at most ", UINT32_MAX, " indices and rows of data are supported");
-  }
-  call.ids.num_segments = INT64_MAX;
-  call.gather.indices.num_segments = std::max<int64_t>(rows, 0);
+  const SegmentCall call = segment::describe_distinct(op.c_str(), indices, segment_ids, rows);
   Scratch<Entry> sorted(call.ids.rows);
   const int64_t count = list_edges(call, sorted.get());
   sort_by_index(sorted, count, rows);

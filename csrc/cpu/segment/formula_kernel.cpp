@@ -32,10 +32,6 @@ struct Chunk {
 
 constexpr auto kReplace = [](auto, auto x) TFOPS_INLINE_LAMBDA { return x; };
 constexpr auto kAdd = [](auto value, auto x) TFOPS_INLINE_LAMBDA { return value + x; };
-// So that nothing gets through an edge that a mask or a rectifier has closed, not even NaN.
-constexpr auto kMultiplyUnlessZero = [](auto value, auto x) TFOPS_INLINE_LAMBDA {
-  return value == decltype(value){} ? value : value * x;
-};
 
 // Sets each element of the batch to combine(element, the operand's).
 template <class Shape, bool kRepeats, bool kOneHead, class T, class Combine>
@@ -79,18 +75,8 @@ void apply(T* batch, int64_t count, HeadShape shape, FormulaOperand operand, con
 
 template <class T>
 void apply_function(T* values, int64_t count, Function function, T slope) {
-  const auto map = [=](auto of) { transform(values, count, of, values); };
-  if (function == Function::kExp) {
-    map([]<class V>(V x) TFOPS_INLINE_LAMBDA { return exp_of_nonpositive<T>(x > 0 ? V{} : x); });
-  } else if (function == Function::kHalfSquare) {
-    map([](auto x) { return x * x * T(0.5); });
-  } else if (function == Function::kStep) {
-    map([=]<class V>(V x) { return x > 0 ? V{} + 1 : V{} + slope; });
-  } else if (slope == 0) {  // which must not multiply -inf
-    map([]<class V>(V x) { return x <= 0 ? V{} : x; });
-  } else if (slope != 1) {
-    map([=](auto x) { return x > 0 ? x : x * slope; });
-  }
+  const auto exp = [](auto x) TFOPS_INLINE_LAMBDA { return exp_of_nonpositive<T>(x); };
+  visit_function(function, slope, exp, [=](auto of) { transform(values, count, of, values); });
 }
 
 // Sums each row of the batch from `shape` down to `result`, in place.
@@ -183,8 +169,7 @@ class Evaluator {
       pass(terms.subspan(1), kAdd);
       apply_function<T>(batch, count * formula.whole.size(), formula.function, formula.slope);
     }
-    const bool closes = formula.function == Function::kExp || formula.function == Function::kStep;
-    closes ? pass(factors, kMultiplyUnlessZero) : pass(factors, Product{});
+    closes_edges(formula.function) ? pass(factors, MultiplyUnlessZero{}) : pass(factors, Product{});
     fold(batch, count, formula.whole, formula.result);
   }
 

@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kBlockSize)
   int64_t slot = -1;
   if (position < call.ids.rows) {
     const int64_t edge = row_in_order(call.grouping.order, position, call.ids.rows);
-    const int64_t segment = checked_segment(call.ids[edge], call.ids.num_segments);
+    const int64_t segment = checked_segment(call.ids[edge], call.ids);
     const int64_t table_rows = call.gather.indices.num_segments;
     slot = edge * heads + head;
     if (segment < call.ids.num_segments) {

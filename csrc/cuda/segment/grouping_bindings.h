@@ -81,4 +81,30 @@ inline std::tuple<Tensor, Tensor> group(Tensor ids, int64_t count, Text op) {
   return GroupingJob(op.c_str(), ids).group(count);
 }
 
+// Waits for the device, since the sizes of the results depend on the data.
+inline std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> distinct(Tensor indices, Tensor ids,
+                                                                   int64_t rows, Text op) {
+  const SegmentCall call = segment::describe_distinct(op.c_str(), indices, ids, rows);
+  const int64_t edges = call.ids.rows;
+  // Older releases of CUB's scan count in an int.
+  if (edges > INT32_MAX) fail(op, ": at most ", INT32_MAX, " indices are supported on a GPU");
+  const auto vector = [&](int64_t size) { return allocate(indices, {size}, ScalarType::Long); };
+  Tensor counts = vector(edges + 1), used, ends, places, sources, order;
+  const auto allocate_results = [&] {
+    const auto read = [&](int64_t at) -> int64_t {
+      if (edges == 0) return 0;
+      const Tensor element = torch::stable::narrow(counts, 0, at, 1);
+      return read_on_host(call.op, element, "indices", "a dense gradient");
+    };
+    const int64_t used_count = read(edges - 1), kept = read(edges);
+    used = allocate(indices, {1, used_count}, ScalarType::Long), ends = vector(used_count);
+    places = vector(kept), sources = vector(kept), order = vector(kept);
+    return DistinctResults{positions_of(used), positions_of(ends), positions_of(places),
+                           positions_of(sources), positions_of(order)};
+  };
+  edges > 0 ? find_distinct(call, positions_of(counts), allocate_results)
+            : void(allocate_results());
+  return {used, ends, places, sources, order};
+}
+
 }  // namespace tfops::cuda

@@ -29,7 +29,7 @@ __global__ void make_pairs_kernel(SegmentIds ids, Payload payload, Index* keys, 
   for (int byte = 0; byte < int{sizeof(Index)}; ++byte) {
     if (byte < payload.size) value |= Index{payload.data[row * payload.stride + byte]} << 8 * byte;
   }
-  keys[row] = checked_segment(id, ids.num_segments);
+  keys[row] = checked_segment(id, ids);
   values[row] = value;
 }
 
@@ -41,26 +41,24 @@ __global__ void find_ends_kernel(const Index* keys, int64_t rows, int64_t num_se
 }
 
 template <class Index>
-Groups sort_by_segment(Queue& queue, const SegmentIds& ids, Payload payload) {
+Groups sort_by_segment(Queue& queue, const SegmentIds& ids, Payload payload,
+                       Groups::Form form = Groups::kWhole) {
   const Index rows = ids.rows;
   cub::DoubleBuffer<Index> keys(queue.scratch<Index>(rows), queue.scratch<Index>(rows));
   cub::DoubleBuffer<Index> values(queue.scratch<Index>(rows), queue.scratch<Index>(rows));
   queue.launch(make_pairs_kernel<Index>, rows, ids, payload, keys.Current(), values.Current());
   if (rows > 1) {
     const int bits = std::bit_width(static_cast<uint64_t>(ids.num_segments));
-    size_t bytes = 0;
-    const auto sort = [&](void* workspace) {
-      queue.check(cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, values, rows, 0, bits,
-                                                  queue.stream()));
-    };
-    sort(nullptr);  // only sets `bytes`
-    sort(queue.scratch<uint8_t>(bytes));
+    queue.with_workspace([&](void* workspace, size_t& bytes) {
+      return cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, values, rows, 0, bits,
+                                             queue.stream());
+    });
   }
-  Index* ends = queue.scratch<Index>(ids.num_segments);
-  queue.launch(find_ends_kernel<Index>, ids.num_segments, keys.Current(), ids.rows,
-               ids.num_segments, ends);
+  const int64_t end_count = form == Groups::kWhole ? ids.num_segments : 0;
+  Index* ends = queue.scratch<Index>(end_count);
+  queue.launch(find_ends_kernel<Index>, end_count, keys.Current(), ids.rows, end_count, ends);
   constexpr bool kIs64Bit = sizeof(Index) == 8;
-  return {{keys.Current(), kIs64Bit}, {values.Current(), kIs64Bit}, {ends, kIs64Bit}};
+  return {{keys.Current(), kIs64Bit}, {values.Current(), kIs64Bit}, {ends, kIs64Bit}, form};
 }
 
 __global__ void widen_groups_kernel(Groups groups, SegmentIds ids, int64_t* order, int64_t* ends) {
@@ -75,7 +73,7 @@ __global__ void read_grouping_kernel(SegmentIds ids, const int64_t* order, Index
   const int64_t position = thread_index();
   if (position >= ids.rows) return;
   const int64_t row = row_in_order(order, position, ids.rows);
-  segments[position] = checked_segment(ids[row], ids.num_segments);
+  segments[position] = checked_segment(ids[row], ids);
   if (rows) rows[position] = row;
 }
 
@@ -112,6 +110,11 @@ Groups group_rows(Queue& queue, const SegmentIds& ids) {
   uint32_t* ends = queue.scratch<uint32_t>(ids.num_segments);
   sort_in_one_launch(queue, ids, 1, segments, rows, ends);
   return {{segments, false}, {rows, false}, {ends, false}};
+}
+
+Groups sort_rows(Queue& queue, const SegmentIds& ids) {
+  if (needs_64_bits(ids)) return sort_by_segment<uint64_t>(queue, ids, {}, Groups::kWithoutEnds);
+  return sort_by_segment<uint32_t>(queue, ids, {}, Groups::kWithoutEnds);
 }
 
 void group_ids(const SegmentCall& call, int64_t members, int64_t* order, int64_t* ends) {

@@ -37,6 +37,14 @@ struct Groups {
   Indices segments;  // by position
   Indices rows;      // by position; null if that is the position itself
   Indices ends;      // by segment: the position after its last
+  // Two other forms spare an array. They serve reduce_rows.h alone.
+  enum Form {
+    kWhole,
+    kWithoutEnds,  // empty segments are then skipped
+    kOffsets,      // there are no `segments`, and ends[-1] is where the first segment starts
+  } form;
+
+  bool exist() const { return ends.data || form == kWithoutEnds; }
 };
 
 // At least the scratch memory that group_values takes for a small input.
@@ -45,6 +53,9 @@ inline int64_t small_groups_bytes(const SegmentCall& call) {
 }
 
 Groups group_rows(Queue& queue, const SegmentIds& ids);
+
+// Takes no time or memory for each segment, and so gives the form kWithoutEnds.
+Groups sort_rows(Queue& queue, const SegmentIds& ids);
 
 // Takes call.grouping if there is one, and otherwise sorts. A gather from an empty table can only
 // drop its rows, so `call` is left with none.

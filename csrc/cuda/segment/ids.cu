@@ -10,7 +10,7 @@ namespace {
 __global__ void check_ids_kernel(SegmentIds ids, Gather gather) {
   const int64_t row = thread_index();
   if (row >= ids.rows) return;
-  const bool is_kept = checked_segment(ids[row], ids.num_segments) < ids.num_segments;
+  const bool is_kept = checked_segment(ids[row], ids) < ids.num_segments;
   if (gather.is_used && is_kept) checked_row(gather.indices[row], gather.indices.num_segments);
 }
 
@@ -22,7 +22,7 @@ __global__ void sorted_ends_kernel(SegmentIds ids, int64_t members, int64_t* end
     CUDA_KERNEL_ASSERT(id >= 0 && "segment_ids must not be negative");
     CUDA_KERNEL_ASSERT((id >= previous || index % ids.rows == 0) &&
                        "segment_ids must not decrease");
-    checked_segment(id, ids.num_segments);
+    checked_segment(id, ids);
   }
   if (index < members * ids.num_segments) {
     const int64_t member = index / ids.num_segments;
@@ -59,7 +59,7 @@ __global__ void count_rows_kernel(SegmentIds ids, Count* counts) {
   combiner.clear();
   int64_t row = int64_t{blockIdx.x} * kBlockSize * kRowsPerThread + threadIdx.x;
   for (int step = 0; step < kRowsPerThread && row < ids.rows; ++step, row += kBlockSize) {
-    const int64_t segment = checked_segment(ids[row], ids.num_segments);
+    const int64_t segment = checked_segment(ids[row], ids);
     if (segment < ids.num_segments) combiner.put(counts, segment, 1);
   }
   combiner.flush(counts);

@@ -14,9 +14,11 @@ __device__ __forceinline__ bool is_segment(int64_t id, int64_t num_segments) {
 
 // The segment of a row, or num_segments if it has none. Other threads outlive a failed assertion,
 // so an id that is too large must be harmless as well.
-__device__ __forceinline__ int64_t checked_segment(int64_t id, int64_t num_segments) {
-  CUDA_KERNEL_ASSERT(id < num_segments && "segment_ids must be less than num_segments");
-  return is_segment(id, num_segments) ? id : num_segments;
+__device__ __forceinline__ int64_t checked_segment(int64_t id, const SegmentIds& ids) {
+  const bool is_kept = is_segment(id, ids.num_segments);
+  CUDA_KERNEL_ASSERT((is_kept || (id < 0 ? !ids.refuses_negative : ids.drops_too_large)) &&
+                     "segment_ids must be less than num_segments, and an index within dim_size");
+  return is_kept ? id : ids.num_segments;
 }
 
 // The row of the table that an index names, or 0 if it is bad.

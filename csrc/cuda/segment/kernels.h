@@ -1,6 +1,9 @@
 #pragma once
 
-#include "common/segment/call.h"
+#include <functional>
+
+#include "common/segment/along.h"
+#include "common/segment/formula.h"
 
 namespace tfops::cuda {
 
@@ -41,5 +44,32 @@ void segment_logsumexp(SegmentCall call);
 void segment_softmax(SegmentCall call);
 void segment_softmax_vjp(SegmentCall call);
 void segment_weighted_reduce(SegmentCall call);
+void segment_formula(SegmentCall call, const Formula& formula);
+// Takes each segment's extremum as the call's `result`.
+void segment_gather_winners(SegmentCall call);
+// Has no ids. Its grouping's ends follow the first offset.
+void segment_add_runs(SegmentCall call);
+// As torch's softmax: a segment of only -inf is NaN, and so is one with +inf.
+void segment_index_softmax(SegmentCall call);
+
+// The ids of a call as they lie in memory, with its rules for a bad one.
+inline SegmentIds listed_ids(const AlongCall& call) {
+  return {call.ids, 1, true, call.id_count(), call.size, !call.may_drop, call.may_drop};
+}
+
+// These are given at least one element to write. `place_along` adds, if no two ids are equal.
+void add_along(const AlongCall& call);
+void take_along(const AlongCall& call);
+void place_along(const AlongCall& call);
+void extremum_along(const AlongCall& call, bool largest, int64_t* winners);
+
+struct DistinctResults {
+  int64_t *used, *ends, *places, *sources, *order;
+};
+
+// `counts` has an element for each edge, and one more. Its last two become the numbers of distinct
+// indices and of kept edges, which `allocate` is to read. There must be at least one edge.
+void find_distinct(const SegmentCall& call, int64_t* counts,
+                   const std::function<DistinctResults()>& allocate);
 
 }  // namespace tfops::cuda

@@ -29,8 +29,8 @@ __global__ void __launch_bounds__(kBlockSize, 2)
     segments = groups.segments.look_up(first, steps);
   } else {
     const auto unchecked = make_pack<int64_t, kBatch>([&](int step) { return ids[rows[step]]; });
-    segments = make_pack<int64_t, kBatch>(
-        [&](int step) { return checked_segment(unchecked[step], ids.num_segments); });
+    segments =
+        make_pack<int64_t, kBatch>([&](int step) { return checked_segment(unchecked[step], ids); });
   }
   typename RowTerms::template Fetched<kSize> fetched[kBatch];
 #pragma unroll

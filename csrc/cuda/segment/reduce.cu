@@ -34,4 +34,10 @@ void segment_reduce(SegmentCall call) {
   });
 }
 
+void segment_add_runs(SegmentCall call) {
+  Queue queue(call.op, call.device_index);
+  Groups groups{.ends = {call.grouping.ends, true}, .form = Groups::kOffsets};
+  segment_reduce_by(queue, groups, call);
+}
+
 }  // namespace tfops::cuda

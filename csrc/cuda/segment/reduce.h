@@ -51,7 +51,7 @@ struct IntoResult {
 template <class Reducer, class RowTerms, class Sink>
 void reduce_unsorted(Queue& queue, const SegmentCall& call, Groups& groups, const RowTerms& terms,
                      const Sink& sink) {
-  if (!groups.ends.data) {
+  if (!groups.exist()) {
     if constexpr (HasEncoding<Reducer>) {
       if (suits_atomics<Reducer>(call)) return scatter_rows<Reducer>(queue, call, terms, sink);
     }

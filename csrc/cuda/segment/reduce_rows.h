@@ -4,7 +4,8 @@
 // totals the nodes that lie wholly inside one segment. A last pass gives each segment to a team of
 // threads, which covers it with the fewest nodes: under 128 from each level. So the work of a team
 // is bounded however long its segment is, every row is read once, and long sums do not stall.
-// A small input has one level at most, to save launches, and that has under 1,024 nodes.
+// A small input has one level at most, to save launches, and that has under 1,024 nodes. Runs
+// between offsets have one level at most at any size.
 //
 // A team has a thread for each pack of columns. Narrow rows get several such threads, which take
 // turns at the rows and merge by shuffles.
@@ -91,6 +92,52 @@ __device__ __forceinline__ Range climb(Range range, bool is_top, const Visit& vi
   return has_inner ? inner : Range{};
 }
 
+// What a team totals. One with nothing to do has an empty range, as shuffles need the whole warp.
+struct Task {
+  Range range;
+  int64_t segment = 0, out_row = -1;
+};
+
+__device__ __forceinline__ Task find_node(const Pass& pass, int64_t team) {
+  const Groups& groups = pass.groups;
+  const int bits = (pass.finished_levels + 1) * kFanOutBits;
+  if (team >= pass.rows >> bits) return {};
+  const Range node{team << bits, (team + 1) << bits};
+  if (groups.form == Groups::kOffsets) {
+    const int64_t segment = end_of_segment(groups.ends, 0, pass.num_segments, node.begin);
+    const bool is_whole = segment < pass.num_segments && groups.ends[segment] >= node.end;
+    return is_whole ? Task{node, segment, team} : Task{};
+  }
+  const int64_t segment = groups.segments[node.begin];
+  const bool is_whole = segment == groups.segments[node.end - 1];
+  return is_whole && is_segment(segment, pass.num_segments) ? Task{node, segment, team} : Task{};
+}
+
+__device__ __forceinline__ Task find_task(const Pass& pass, int64_t team) {
+  const Groups& groups = pass.groups;
+  if (pass.new_nodes) return find_node(pass, team);
+  if (groups.form == Groups::kWithoutEnds) {  // a segment goes to the team of its first position
+    if (team >= pass.rows) return {};
+    const int64_t segment = groups.segments[team];
+    if (segment >= pass.num_segments || (team > 0 && groups.segments[team - 1] == segment))
+      return {};
+    const int64_t count = end_of_segment(groups.segments, team, pass.rows - team, segment);
+    return {{team, team + count}, segment, segment};
+  }
+  if (team >= pass.num_segments) return {};
+  const bool has_start = team > 0 || groups.form == Groups::kOffsets;
+  const Range given{has_start ? groups.ends[team - 1] : 0, groups.ends[team]};
+  const bool is_valid = 0 <= given.begin && given.begin <= given.end && given.end <= pass.rows;
+  CUDA_KERNEL_ASSERT(is_valid && "ends and offsets must rise within the rows");
+  return {is_valid ? given : Range{}, team, team};
+}
+
+// The rows that a thread loads before it uses one. A formula's fetch does its own arithmetic.
+template <class Value, int kSize, class RowTerms>
+constexpr int kRowsAtOnce = RowTerms::kOperands > 6                                        ? 1
+                            : kSize == 1 && RowTerms::kOperands == 1 && sizeof(Value) <= 4 ? 8
+                                                                                           : 4;
+
 // Left to itself, the compiler saves registers by waiting for one load before it starts the next.
 template <class Reducer, class RowTerms>
 constexpr int kBlocksPerProcessor =
@@ -103,33 +150,14 @@ __global__ void __launch_bounds__(kBlockSize, kBlocksPerProcessor<Reducer, RowTe
   const int lanes = 1 << pass.row_lane_bits;
   const Lane lane{static_cast<int>(threadIdx.x) & (lanes - 1), lanes};
   const uint64_t packs = pass.width / kSize, slot = thread_index() >> pass.row_lane_bits;
-  const int64_t team = slot / packs;
-  Place place{0, team, static_cast<int64_t>(slot % packs) * kSize};
-
-  // A thread with nothing to do keeps an empty range, because shuffles need the whole warp.
-  Range range{};
-  bool has_output = false;
-  if (pass.new_nodes) {
-    const int bits = (pass.finished_levels + 1) * kFanOutBits;
-    if (team < pass.rows >> bits) {
-      const Range node{team << bits, (team + 1) << bits};
-      place.segment = pass.groups.segments[node.begin];
-      const bool is_whole = place.segment == pass.groups.segments[node.end - 1];
-      has_output = is_whole && is_segment(place.segment, pass.num_segments);
-      if (has_output) range = node;
-    }
-  } else if (team < pass.num_segments) {
-    has_output = true;
-    const Range given{team > 0 ? pass.groups.ends[team - 1] : 0, pass.groups.ends[team]};
-    const bool is_valid = 0 <= given.begin && given.begin <= given.end && given.end <= pass.rows;
-    CUDA_KERNEL_ASSERT(is_valid && "ends must rise within segment_ids");
-    if (is_valid) range = given;
-  }
+  const Task task = find_task(pass, slot / packs);
+  const Place place{0, task.segment, static_cast<int64_t>(slot % packs) * kSize};
+  Range range = task.range;
   const int64_t row_count = range.end - range.begin;
 
   auto totals = make_pack<Value, kSize>([](int) { return Reducer::identity(); });
   range = climb(range, pass.finished_levels == 0, [&](Range part) {
-    constexpr int kBatch = kSize == 1 && RowTerms::kOperands == 1 && sizeof(Value) <= 4 ? 8 : 4;
+    constexpr int kBatch = kRowsAtOnce<Value, kSize, RowTerms>;
     accumulate<Reducer, kBatch>(totals, terms, pass.groups.rows, part, place, lane);
   });
   const Value* nodes = static_cast<const Value*>(pass.nodes);
@@ -151,8 +179,8 @@ __global__ void __launch_bounds__(kBlockSize, kBlocksPerProcessor<Reducer, RowTe
     }
   }
 
-  if (!has_output || lane.index != 0) return;
-  const int64_t offset = team * pass.width + place.column;
+  if (task.out_row < 0 || lane.index != 0) return;
+  const int64_t offset = task.out_row * pass.width + place.column;
   if (pass.new_nodes) {
     store(static_cast<Value*>(pass.new_nodes) + offset, totals);
   } else {
@@ -174,8 +202,9 @@ inline int row_lane_bits(int64_t row_bytes, int64_t teams, int64_t rows) {
 }
 
 // `lane_bits` are those of the last pass.
-inline int count_levels(int64_t rows, int lane_bits) {
-  if (rows <= TFOPS_MOST_SMALL_ROWS) return rows >> lane_bits >= 2 * kFanOut;
+inline int count_levels(int64_t rows, int lane_bits, Groups::Form form) {
+  if (rows <= TFOPS_MOST_SMALL_ROWS || form == Groups::kOffsets)
+    return rows >> lane_bits >= 2 * kFanOut;
   int levels = 0;
   for (int64_t count = rows / kFanOut; count > 1; count /= kFanOut) ++levels;
   return levels;
@@ -195,8 +224,9 @@ void reduce_rows(Queue& queue, const SegmentCall& call, const Groups& groups, co
   using T = typename RowTerms::Element;
   const int64_t rows = call.ids.rows, num_segments = call.ids.num_segments;
   const int64_t row_bytes = call.whole_width * sizeof(T);
-  const int last_lane_bits = row_lane_bits(row_bytes, num_segments, rows);
-  const int levels = count_levels(rows, last_lane_bits);
+  const int64_t last_teams = groups.form == Groups::kWithoutEnds ? rows : num_segments;
+  const int last_lane_bits = row_lane_bits(row_bytes, last_teams, rows);
+  const int levels = count_levels(rows, last_lane_bits, groups.form);
   Value* const nodes = queue.scratch<Value>(levels > 0 ? most_node_elements(call) : 0);
 
   visit_column_pack<T, Value>(call, [&]<int kSize>() {
@@ -213,7 +243,7 @@ void reduce_rows(Queue& queue, const SegmentCall& call, const Groups& groups, co
       level += count * call.width;
       ++pass.finished_levels;
     }
-    run(num_segments, last_lane_bits, nullptr);
+    run(last_teams, last_lane_bits, nullptr);
   });
 }
 

@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kBlockSize)
     }
 #pragma unroll
     for (int step = 0; step < kScatterBatch; ++step) {
-      const int segment = checked_segment(batch[step], ids.num_segments);
+      const int segment = checked_segment(batch[step], ids);
       if (segment == ids.num_segments || first + step * rows_at_once >= ids.rows) continue;
       const auto term = table.encoding.encode(RowTerms::template evaluate<1>(fetched[step], 0));
       const unsigned element = segment * table.width + column;

@@ -58,7 +58,7 @@ __device__ __forceinline__ int walk(const SegmentIds& ids, const Share& share, u
         [&](int step) { return ids[share.member_start + std::min(row(step), share.end - 1)]; });
 #pragma unroll
     for (int step = 0; step < kBatch; ++step) {
-      const int place = checked_segment(batch[step], ids.num_segments) - share.first_segment;
+      const int place = checked_segment(batch[step], ids) - share.first_segment;
       const bool exists = row(step) < share.end;
       lower_rows += exists && place < 0;
       const int slot = exists && place >= 0 && place < share.span ? place : kNoSlot;

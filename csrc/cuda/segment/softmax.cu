@@ -25,11 +25,13 @@ template <class T>
 struct IntoTotals {
   T* out;
   const T* largest;
+  const T* poison;  // if given, a total is NaN wherever this is +inf
 
   template <int kSize>
   __device__ __forceinline__ void operator()(const Pack<T, kSize>& totals, Place, int64_t offset,
                                              int64_t) const {
     store(out + offset, make_pack<T, kSize>([&](int index) {
+            if (poison && poison[offset + index] == INFINITY) return T(NAN);
             return largest ? largest[offset + index] + std::log(totals[index]) : totals[index];
           }));
   }
@@ -38,8 +40,9 @@ struct IntoTotals {
 template <class T>
 class Softmax {
  public:
-  explicit Softmax(const SegmentCall& call) : call_(call), queue_(call.op, call.device_index) {
-    call_.clamps = true;  // a fully masked segment then has terms of 0
+  explicit Softmax(const SegmentCall& call, bool is_torchs = false)
+      : call_(call), queue_(call.op, call.device_index) {
+    call_.clamps = !is_torchs;  // a fully masked segment then has terms of 0
     if (call.grouping.ends) groups_ = groups_of(queue_, call_);
   }
 
@@ -51,7 +54,7 @@ class Softmax {
   void softmax() {
     const T* largest = reduce_to_table<T>(queue_, groups_, call_);
     T* totals = new_table();
-    add_exponentials(largest, {totals, nullptr});
+    add_exponentials(largest, {totals, nullptr, call_.clamps ? nullptr : largest});
     map(make_terms(Probability{}, ByRow<T>{call_.values}, by_segment(largest), by_segment(totals)));
   }
 
@@ -91,6 +94,10 @@ void segment_logsumexp(SegmentCall call) {
 
 void segment_softmax(SegmentCall call) {
   visit_wide_float(call, [&]<class T>() { Softmax<T>(call).softmax(); });
+}
+
+void segment_index_softmax(SegmentCall call) {
+  visit_wide_float(call, [&]<class T>() { Softmax<T>(call, true).softmax(); });
 }
 
 void segment_softmax_vjp(SegmentCall call) {

@@ -6,7 +6,6 @@ import torch
 
 import torch_tfops as tfops
 from torch_tfops import image, scatter
-from torch_tfops.segment._along._primitives import add_by_rows
 
 ROWS, IDS, OFFSETS = torch.ones(6, 2, 4), torch.arange(6) // 2, torch.tensor([0, 2, 4, 6])
 IMAGES, FILTERS = torch.ones(2, 4, 6, 4), torch.ones(2, 2, 4, 4)
@@ -51,10 +50,6 @@ CALLS = {
     },
     "scatter by a full index": (along("scatter_sum", dim=1, dim_size=3), ROWS, ROWS.long()),
     "scatter into out": (lambda x, ids: scatter.scatter_max(x, ids, 0, x[:3] * 2), ROWS, IDS),
-    "the sum for GPUs": (
-        lambda x, ids: add_by_rows(x, ids, 0, 3, True, False, "test"),
-        *(ROWS, IDS),
-    ),
     "segment_mean_coo": (along("segment_mean_coo", dim_size=3), ROWS, IDS),
     "gather_coo": (scatter.gather_coo, ROWS, IDS),
     "segment_sum_csr": (scatter.segment_sum_csr, ROWS, OFFSETS),

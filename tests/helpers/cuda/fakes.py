@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch._subclasses import FakeTensorMode
@@ -28,6 +29,11 @@ def fake_cuda():
 
     with _device_guard(), FakeTensorMode():
         yield lambda nest: tree_map_only(torch.Tensor, move, nest)
+
+
+def disguised_as_cuda():
+    """Sends CPU tensors, which have real values, down Python's branches for CUDA."""
+    return mock.patch.multiple(torch.Tensor, is_cpu=False, is_cuda=True)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ Importing this skips a module when neither is possible.
 import contextlib
 import ctypes
 import dataclasses
+import gc
 import os
 
 import pytest
@@ -24,7 +25,13 @@ if not EMULATOR and not (torch.cuda.is_available() and "cuda" in native.DEVICES)
 emulator_only = pytest.mark.skipif(not EMULATOR, reason="needs the emulator's controls")
 
 SETTINGS = [
-    *("runs_backwards", "threads_to_fill_a_gpu", "calls_until_error", "allocations_until_error"),
+    *(
+        "runs_backwards",
+        "threads_to_fill_a_gpu",
+        "calls_until_error",
+        "error",
+        "allocations_until_error",
+    ),
     *("largest_32_bit_index", "most_small_rows", "fewest_atomic_rows"),
     "fewest_rows_for_narrow_bins",
 ]
@@ -69,6 +76,7 @@ class Work:
     launches: int = 0  # of our kernels, of CUB's, and memsets
     allocations: int = 0  # of our results and scratch
     bytes_moved: int = 0  # by those launches, as emulator/traffic.cpp models it
+    peak_bytes: int = 0  # the most memory held at once, beyond that at the start
     # Torch's ops beside those, but for views. Each is at least one launch more.
     torch_ops: list[str] = dataclasses.field(default_factory=list)
 
@@ -86,23 +94,35 @@ class _OnEmulator(TorchDispatchMode):
             control("allocations").value += 1
         elif not op.is_view:
             self.work.torch_ops.append(op.name().removeprefix("aten::"))
-        return op(*args, **kwargs or {})
+        out = op(*args, **kwargs or {})
+        control("peak_bytes").value = max(control("peak_bytes").value, _held_bytes())
+        return out
+
+
+def _held_bytes():
+    count = ctypes.CDLL(None)["__sanitizer_get_current_allocated_bytes"]
+    count.restype = ctypes.c_size_t
+    return count()
 
 
 @contextlib.contextmanager
-def counting():
+def counting(counts_bytes=True):
     """Sends our ops on CPU tensors to the emulator, backward too, and yields the Work they do."""
     work, names = Work(), ("launches", "allocations", "bytes_moved")
     for name in names:
         control(name).value = 0
-    control("counts_bytes").value = 1
+    control("counts_bytes").value = counts_bytes
+    gc.disable()  # which would free the memory of earlier calls
+    start = control("peak_bytes").value = _held_bytes()
     try:
         with _OnEmulator(work):
             yield work
     finally:
         control("counts_bytes").value = 0
+        gc.enable()
     for name in names:
         setattr(work, name, control(name).value)
+    work.peak_bytes = control("peak_bytes").value - start
 
 
 def to_gpu(tensor):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_tfops.scatter import _ops
+from torch_tfops.scatter import _ops, _shortcuts
 from torch_tfops.scatter._fx import fx_leaf
 from torch_tfops.scatter.composite._exponentials import shifted
 
@@ -23,6 +23,10 @@ def scatter_softmax(
         tensor([0.5000, 1.0000, 0.5000])
     """
     op = "scatter_softmax"
+    if not torch.jit.is_scripting():
+        found = _shortcuts.softmax(op, src, index, dim, dim_size)
+        if found is not None:
+            return found
     below, shift, _ = shifted(op, src, index, dim, dim_size, 0.0, torch.inf)
     terms = below.exp_()
     totals = _ops.add(op, terms, index, dim, shift.size(dim))

@@ -12,17 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tfops._core import dtypes, native
+from torch_tfops._core import dtypes
 from torch_tfops._core.checks import check_one_device
-from torch_tfops._core.composite import LIBRARY
 from torch_tfops._core.primitive import Grads, Linear, Needs, NoDerivative, Primitive, Transpose
 from torch_tfops._core.rules import batch_first
 from torch_tfops._dtensor.rules import Layout, replicated
-from torch_tfops._torch.autograd import reshaped_result
 from torch_tfops._torch.tracing import is_static
 from torch_tfops.segment._along import _portable
 from torch_tfops.segment._ids._primitives import size_from_data
-from torch_tfops.segment._rows._primitives import Add
 
 ALONG = "Tensor src, Tensor index, int dim, SymInt? dim_size"
 _SAME_CALL = (..., "index", "dim", "dim_size", "is_mean", "may_drop", "caller")
@@ -75,6 +72,15 @@ class AddAlong(_Along, Linear):
     portable = staticmethod(_portable.add)
 
 
+class PlaceAlong(_Along, Linear):
+    """`AddAlong`, where no two ids of a line are equal. A GPU then needs no sort."""
+
+    schema = f"_segment_place_along({ALONG}, bool is_mean, bool may_drop, str caller) -> Tensor"
+    transpose = AddAlong.transpose
+    portable = staticmethod(lambda *args: AddAlong.op(*args))
+    lowered = staticmethod(_portable.add)
+
+
 class TakeAlong(_Along, Linear):
     """Gives each id its segment's value in `src`, divided as a mean divides. Dropped ones get 0."""
 
@@ -112,7 +118,7 @@ class ExtremumAlong(_Along):
 
     def vjp(self, needs: Needs, grad: Tensor, _: Any) -> Grads:
         length = self.src_shape[self.dim]
-        return (AddAlong.op(grad, self.winners, self.dim, length, False, True, self.caller),)
+        return (PlaceAlong.op(grad, self.winners, self.dim, length, False, True, self.caller),)
 
     def jvp(self, tangent: Tensor) -> tuple[Tensor, None]:
         length = self.src_shape[self.dim]
@@ -155,15 +161,6 @@ def as_rows(
     return (src.flatten(0, rank - 1), ids.flatten(), count), shape
 
 
-def add_by_rows(
-    src: Tensor, index: Tensor, dim: int, size: int | None, is_mean: bool, may_drop: bool, op: str
-) -> Tensor:
-    """`AddAlong` for a GPU, where torch's own sums would differ from run to run."""
-    size = _portable.extent(index) if size is None else size
-    rows, shape = as_rows(src, without_repeats(index, src, dim), dim, size, may_drop, op)
-    return reshaped_result(Add.op(*rows, "mean" if is_mean else "sum"), shape)
-
-
 def without_repeats(index: Tensor, src: Tensor, dim: int) -> Tensor:
     """Undoes an `expand` in the other dimensions. A graph must not depend on that."""
     index = _portable.aligned(index, src.ndim, dim)
@@ -171,7 +168,3 @@ def without_repeats(index: Tensor, src: Tensor, dim: int) -> Tensor:
         if stride == 0 and size > 1 and each != dim % src.ndim:
             index = index.narrow(each, 0, 1)
     return index
-
-
-if "cuda" in native.DEVICES:
-    LIBRARY.impl(AddAlong.overload, add_by_rows, "CUDA")

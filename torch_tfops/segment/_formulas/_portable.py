@@ -40,7 +40,9 @@ def evaluate(*, formula: Formula, by_edge: bool, heads: int, width: int, gather:
     for dim, size in (2, width), (1, heads):
         values = values.sum(dim, keepdim=True) if size == 1 else values
     values = values.expand(-1, heads, width)
-    return zero_dropped(values, ids) if by_edge else _reduce(gather, values, ids, "sum")
+    if by_edge:
+        return zero_dropped(values, ids)
+    return reduce_rows(values, ids, gather.num_segments, "sum")
 
 
 def winners(data: Tensor, weights: Tensor | None, best: Tensor, *, gather: Gather) -> Tensor:
@@ -50,7 +52,8 @@ def winners(data: Tensor, weights: Tensor | None, best: Tensor, *, gather: Gathe
     rows = scaled(_rows(data, edges if gather.edges.indices is None else indices), weights)
     wins = rows == _rows(best, ids.clamp(min=0))
     wins = wins | rows.isnan() if rows.is_floating_point() else wins
-    firsts = _reduce(gather, torch.where(wins, per_row(edges, rows), ids.shape[0]), ids, "min")
+    candidates = torch.where(wins, per_row(edges, rows), ids.shape[0])
+    firsts = reduce_rows(candidates, ids, gather.num_segments, "min")
     return firsts.masked_fill(firsts >= ids.shape[0], -1)
 
 
@@ -71,9 +74,3 @@ def _apply(function: str, slope: float, x: Tensor) -> Tensor:
     if function == "step":
         return torch.where(x > 0, 1, torch.full_like(x, slope))
     return x.relu() if slope == 0 else torch.where(x > 0, x, x * slope)
-
-
-def _reduce(gather: Gather, rows: Tensor, ids: Tensor, reduction: str) -> Tensor:
-    if rows.is_cuda:  # whose kernel uses the grouping, and gives the same bits in every run
-        return gather.of_own_rows().reduce(rows, None, reduction)
-    return reduce_rows(rows, ids, gather.num_segments, reduction)

@@ -33,7 +33,7 @@ def reduce_weighted(
     empty_value: float | None = None,
 ) -> Tensor:
     """`reduce_edges`, for a user's weights."""
-    if weights is not None and reduction in LINEAR and data.is_cpu and not are_heads(data, weights):
+    if weights is not None and reduction in LINEAR and not are_heads(data, weights):
         weights = checked_weights(gather, data, weights)
         if len(runs := _runs(data, weights)) <= 2:
             return fill_empty(gather, _sum(gather, data, weights, runs, reduction), empty_value)

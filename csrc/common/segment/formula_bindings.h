@@ -1,15 +1,13 @@
-// The primitives of formula.h as torch sees them. Only the CPU has their kernels.
+// The primitives of formula.h as torch sees them, for any device.
 #pragma once
 
-#include <cstring>
-
+#include "common/segment/formula.h"
 #include "common/segment/gather_bindings.h"
-#include "cpu/segment/formula.h"
 
-namespace tfops::cpu {
+namespace tfops::segment {
 
 template <class Device>
-class FormulaBindings : segment::GatherBindings<Device> {
+class FormulaBindings : GatherBindings<Device> {
  public:
   template <class Library>
   static void add_to(Library& library) {
@@ -18,7 +16,7 @@ class FormulaBindings : segment::GatherBindings<Device> {
   }
 
  private:
-  using Base = segment::GatherBindings<Device>;
+  using Base = GatherBindings<Device>;
   using Optional = std::optional<Tensor>;
 
   static Tensor evaluate(Optional index_factor, Optional id_factor, Optional edge_factor,
@@ -32,11 +30,11 @@ class FormulaBindings : segment::GatherBindings<Device> {
     const auto first = std::ranges::find_if(operands, &Optional::has_value);
     if (first == operands.end()) fail(op, ": a formula needs an operand");
     const Tensor like = ***first;
-    SegmentCall call = segment::describe(op.c_str(), Reduction::kSum, "data", like, ids);
+    SegmentCall call = describe(op.c_str(), Reduction::kSum, "data", like, ids);
     if (call.dtype != ScalarType::Float && call.dtype != ScalarType::Double) {
       fail(op, ": a formula takes float32 or float64, got ", dtype_name(call.dtype));
     }
-    segment::set_num_segments(call, num_segments);
+    set_num_segments(call, num_segments);
     Base::set_grouping(call, order, ends, like);
     Base::check_limit(call, "ids", call.ids.rows);
     Base::check_limit(call, "segments", num_segments);
@@ -67,17 +65,17 @@ class FormulaBindings : segment::GatherBindings<Device> {
       fail(op, ": terms and a function need each other");
     }
 
-    return segment::within_memory(call, like, [&] {
+    return within_memory(call, like, [&] {
       if (double(formula.whole.heads) * formula.whole.width > 0x1p40) throw std::bad_alloc();
       Tensor out = Device::allocate(like, {by_edge ? call.ids.rows : num_segments, heads, width},
                                     call.dtype);
       call.out = out.mutable_data_ptr();
       call.width = call.whole_width = heads * width;
       if (num_segments > 0 && formula.whole.size() > 0) {
-        TFOPS_ACTIVE_KERNEL(segment_formula)(call, formula);
+        Device::formula(call, formula);
       } else {
         Device::check_ids(call);
-        if (out.numel() > 0) std::memset(call.out, 0, out.numel() * out.element_size());
+        if (out.numel() > 0) torch::stable::zero_(out);
       }
       return out;
     });
@@ -85,23 +83,22 @@ class FormulaBindings : segment::GatherBindings<Device> {
 
   static Tensor winners(Tensor data, Optional weights, Tensor best, Optional indices, Tensor ids,
                         Optional order, Optional ends, Text op) {
-    SegmentCall call = segment::describe(op.c_str(), Reduction::kMax, "data", data, ids);
-    segment::set_num_segments(call, best.dim() > 0 ? best.size(0) : 0);
+    SegmentCall call = describe(op.c_str(), Reduction::kMax, "data", data, ids);
+    set_num_segments(call, best.dim() > 0 ? best.size(0) : 0);
     check_like(call.op, "best", best, with_rows(data, call.ids.num_segments), "data", data);
     Base::set_grouping(call, order, ends, data);
-    indices ? Base::set_indices(call, *indices, data)
-            : segment::check_row_count(call, "data", data);
+    indices ? Base::set_indices(call, *indices, data) : check_row_count(call, "data", data);
     if (weights && Base::weight_dtype(call) != call.dtype) {
       fail(op, ": weights need float32 or float64 data, got ", dtype_name(call.dtype));
     }
-    return segment::within_memory(call, data, [&] {
+    return within_memory(call, data, [&] {
       Base::set_heads(call, weights && weights->dim() == 2 ? weights->size(1) : 1, data);
       if (weights) call.gather.weights = Base::dense_weights(call, weights, data);
       call.values = Base::dense_matrix(data);
       call.result = Base::dense_matrix(best);
       Tensor out = Device::allocate(data, best.sizes(), ScalarType::Long);
       call.out = out.mutable_data_ptr();
-      out.numel() > 0 ? TFOPS_ACTIVE_KERNEL(segment_gather_winners)(call) : Device::check_ids(call);
+      out.numel() > 0 ? Device::gather_winners(call) : Device::check_ids(call);
       return out;
     });
   }
@@ -128,7 +125,7 @@ class FormulaBindings : segment::GatherBindings<Device> {
     if (whole.width == 1) whole.width = width;
     check_like(call.op, "an operand", tensor,
                {rows, heads == 1 ? 1 : whole.heads, width == 1 ? 1 : whole.width}, "data", like);
-    if (width > 1 && tensor.stride(2) > 1) tensor = torch::stable::contiguous(tensor);
+    if (width > 1 && tensor.stride(2) > 1) tensor = Device::contiguous(tensor);
     return {tensor.const_data_ptr(),
             side,
             rows,
@@ -138,4 +135,4 @@ class FormulaBindings : segment::GatherBindings<Device> {
   }
 };
 
-}  // namespace tfops::cpu
+}  // namespace tfops::segment

@@ -60,7 +60,8 @@ class _OnCpu(TorchDispatchMode):
         if op.namespace != "tfops":
             return op(*args, **kwargs or {})
         found = op(*tree_map_only(Tensor, Tensor.cpu, args))
-        return tree_map_only(Tensor, lambda out: out.to(args[0].device), found)
+        device = next(arg.device for arg in args if isinstance(arg, Tensor))
+        return tree_map_only(Tensor, lambda out: out.to(device), found)
 
 
 def check_against_cpu(case: Case) -> None:

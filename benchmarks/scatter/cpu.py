@@ -22,6 +22,11 @@ class Call(NamedTuple):
     index: str = "uniform"  # or skewed, sorted, expanded, or full: another in each line
     passes: tuple[bool, ...] = (False, True)  # whether with backward
 
+    def title(self, backward: bool) -> str:
+        shape = "x".join(map(str, self.shape))
+        name = f"{self.name} {shape} into {self.size} on dim {self.dim}, {self.index}"
+        return name + ", backward" * backward
+
 
 def _of_workload(workload: workloads.Workload) -> Call:
     reduction, rows, width, segments, kind, _ = workload
@@ -68,7 +73,7 @@ OTHER_LAYOUTS = [
 ]
 
 
-def _arguments(call: Call) -> tuple[Tensor, Tensor, dict[str, Any]]:
+def arguments(call: Call) -> tuple[Tensor, Tensor, dict[str, Any]]:
     """The size is left for the function to find, as most callers do."""
     name, shape, size, dim, kind, _ = call
     _, index = workloads.make_inputs(workloads.Workload("", shape[dim], 1, size, kind))
@@ -84,7 +89,7 @@ def _arguments(call: Call) -> tuple[Tensor, Tensor, dict[str, Any]]:
     return src, index, {"dim": dim} if name.startswith("scatter") else {}
 
 
-def _values(function: Any, index: Tensor, options: dict[str, Any], src: Tensor) -> Tensor:
+def values(function: Any, index: Tensor, options: dict[str, Any], src: Tensor) -> Tensor:
     found = function(src, index, **options)
     return found[0] if type(found) is tuple else found
 
@@ -92,14 +97,11 @@ def _values(function: Any, index: Tensor, options: dict[str, Any], src: Tensor) 
 def cases(calls: list[Call], wanted: str) -> Iterator[harness.Case]:
     for call in calls if torch_scatter else ():
         for backward in call.passes:
-            shape = "x".join(map(str, call.shape))
-            name = f"{call.name} {shape} into {call.size} on dim {call.dim}, {call.index}"
-            name += ", backward" * backward
-            if wanted not in name:
+            if wanted not in (name := call.title(backward)):
                 continue
-            src, index, options = _arguments(call)
+            src, index, options = arguments(call)
             ours, theirs = (
-                functools.partial(_values, getattr(library, call.name), index, options)
+                functools.partial(values, getattr(library, call.name), index, options)
                 for library in (scatter, torch_scatter)
             )
             grad = torch.randn_like(ours(src)) if backward else None

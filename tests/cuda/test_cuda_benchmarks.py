@@ -43,6 +43,9 @@ def options(family, scale, wanted, table="16$|32$"):
         ("pooling", 0.01, "stride 2, backward", "| max 1x112x112x64 NHWC, window 3", 2, 6),
         ("batch_norm", 0.03, "14x14", "| NHWC 1x14x14x512, ", 4, 6),
         ("elementwise", 0.004, "softplus", "| softplus_grad |", 2, 6),
+        ("scatter", 0.001, "200x64", " 200x64 into 21 on dim 0", 20, 4),
+        ("embedding", 0.002, "gradient", "4 bags of 20 from 200x", 8, 4),
+        ("pyg", 0.1, "GATv2Conv,", "| GATv2Conv, sum, 1000 nodes", 1, 2),
     ],
 )
 def test_it_prints_its_tables(run, family, scale, wanted, row, rows, summaries):
@@ -51,7 +54,9 @@ def test_it_prints_its_tables(run, family, scale, wanted, row, rows, summaries):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("family", ["segment", "segment_gather", "everyday"])
+@pytest.mark.parametrize(
+    "family", ["segment", "segment_gather", "everyday", "scatter", "embedding"]
+)
 def test_every_case_runs_and_has_a_peer(run, family):
     assert "other shapes" in run(*options(family, 0.002, "", ""))
 

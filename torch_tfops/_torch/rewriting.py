@@ -7,12 +7,15 @@ between values that holds by itself, and what it leaves unused is never computed
 
 import functools
 import hashlib
+import logging
+import os
+import re
 import sys
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,7 +23,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from torch_tfops._torch import changed_inputs, lazy, patches
-from torch_tfops._torch.tracing import pytree
+from torch_tfops._torch.tracing import is_known, pytree
 
 
 class Replacement(NamedTuple):
@@ -28,26 +31,45 @@ class Replacement(NamedTuple):
 
     function: Callable[..., Any]
     args: Sequence[Any]
+    summary: str = "fused"  # for the log
+    unsaved: Sequence[Any] = ()  # nodes that backward never needs, so the graph may change them
 
 
-Rewrite = Callable[[Node], Replacement | None]
+# It may say, for the log, why it leaves a node as it is.
+Rewrite = Callable[[Node], Replacement | str | None]
+_Rewrite = TypeVar("_Rewrite", bound=Rewrite)
+Rules = Sequence[tuple[Any, Rewrite]]
+Finisher = Callable[[Graph, list[Node]], None]
 
 _aten = torch.ops.aten
+# What Inductor makes of an embedding's gradient, while torch has it.
+MASKED_PUTS = [
+    x.default for x in [getattr(_aten, "_unsafe_masked_index_put_accumulate", None)] if x
+]
+_PACKAGE = Path(__file__).parents[1]
+_LOG = logging.getLogger("torch_tfops")
 _REWRITES: list[tuple[Any, Rewrite]] = []
+_FINISHERS: list[Finisher] = []
 # Our convolutions leave only torch's ops, so the shape environments of their graphs are noted.
 WITH_CONVOLUTIONS: weakref.WeakSet[Any] = weakref.WeakSet()
 # Those of every graph that has called an op of ours, even one that is swapped for torch's.
 _WITH_OUR_CALLS: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def rewrites(*ops: Any) -> Callable[[Rewrite], Rewrite]:
+def rewrites(*ops: Any) -> Callable[[_Rewrite], _Rewrite]:
     """Offers each call of these ops to a function, in graphs that hold one of ours."""
 
-    def register(rewrite: Rewrite) -> Rewrite:
+    def register(rewrite: _Rewrite) -> _Rewrite:
         _REWRITES.extend((op, rewrite) for op in ops)
         return rewrite
 
     return register
+
+
+def finishes(finisher: Finisher) -> Finisher:
+    """Hands a function each rewritten graph, and the nodes that were added to it, in order."""
+    _FINISHERS.append(finisher)
+    return finisher
 
 
 def is_call(node: Any, *ops: Any) -> bool:
@@ -64,11 +86,36 @@ def value(node: Any) -> Any:
     return node.meta["val"] if isinstance(node, Node) else node
 
 
+def written_as(node: Node) -> str:
+    """The op that Inductor decomposed into this node, by name, since torch keeps only a copy."""
+    return str(node.meta.get("original_aten") or node.target)
+
+
 def are_equal(sizes: Sequence[Any], others: Sequence[Any]) -> bool:
     """Whether they are for every input that the graph takes. This adds no guard."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
     return statically_known_true(sym_eq(tuple(sizes), tuple(others)))
+
+
+def is_likely_larger(size: Any, other: Any) -> bool:
+    """Whether it is in the call being compiled. This adds no guard, so it may only decide speed."""
+    return is_known(_example(size) > _example(other))
+
+
+def explains() -> bool:
+    return os.environ.get("TFOPS_EXPLAIN", "0") not in ("", "0")
+
+
+def _explain(node: Node, outcome: str) -> None:
+    """Names the outermost and innermost lines of the user's code that made the node."""
+    if not (outcome and explains()):
+        return
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    lines = [":".join(x) for x in frames if not Path(x[0]).is_relative_to(_PACKAGE)]
+    side = "backward" if node.meta.get("partitioner_tag") == "is_backward" else "forward"
+    place = ", ".join(dict.fromkeys([side, *lines[:1], *lines[-1:]]))
+    _LOG.warning("%s (%s): %s", written_as(node), place, outcome)
 
 
 def _never_save_if_mask(node: Node) -> None:
@@ -106,8 +153,8 @@ def noticing_compilers(fake: Callable[..., Any]) -> Callable[..., Any]:
 def notice_compilers() -> None:
     """Marks the graph that is being traced as one with our ops, and installs what those need."""
     if "torch._dynamo" in sys.modules:  # inside a kernel, torch 2.11 does not say that it compiles
-        if _key_the_cache() and _rules_key() not in torch.compiler.config.cache_key_tag:
-            torch.compiler.config.cache_key_tag += _rules_key()
+        if _key_the_cache() and rules_key() not in torch.compiler.config.cache_key_tag:
+            torch.compiler.config.cache_key_tag += rules_key()
         _save_old_inputs()
         if (shape_env := _current_shape_env()) is not None:
             _WITH_OUR_CALLS.add(shape_env)
@@ -146,17 +193,17 @@ def _key_the_cache(describe: Any, details: Any, root: Any, *args: Any, **kwargs:
     describe(details, root, *args, **kwargs)
     graphs = [x.graph for x in root.modules() if isinstance(x, GraphModule)] if root else []
     if any(map(_has_called_us, graphs)):
-        details.torch_tfops = _rules_key()
+        details.torch_tfops = rules_key()
 
 
-def _rules_key() -> str:
+def rules_key() -> str:
     return f" torch_tfops {sys.modules['torch_tfops'].__version__} {digest_of_rules()}"
 
 
 @functools.cache
 def digest_of_rules() -> str:
     """For a checkout, whose version does not change with each edit."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    files = sorted(_PACKAGE.rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
@@ -177,32 +224,40 @@ def _add_pass(passes: list[Any]) -> list[Any]:
 
 
 def _rewrite(graph: Graph) -> int:
+    return apply(graph, _REWRITES)
+
+
+def apply(graph: Graph, rules: Rules, asked: bool = False) -> int:
+    """Unless it has `asked`, a graph without our ops is left alone. Returns how much changed."""
     if _has_called_us(graph):
         changed_inputs.prepare(graph, why_unsafe=_save_old_inputs())
-    if not _holds_our_ops(graph):
+    if not (asked or _holds_our_ops(graph)):
         return 0
     count, old = 0, set(graph.nodes)
-    for op, rewrite in _REWRITES:
+    for op, rewrite in rules:
         nodes = graph.find_nodes(op="call_function", target=op)
         if replaced := sum(_replace(node, rewrite(node)) for node in nodes):
             graph.eliminate_dead_code()
             count += replaced
-    for node in graph.nodes:
+    for finish in _FINISHERS if count else ():
+        finish(graph, [node for node in graph.nodes if node not in old])
+    for node in graph.nodes if count or not asked else ():
         if node not in old or _is_mask_of_relu(node):
             _never_save_if_mask(node)
     return count
 
 
-def _replace(node: Node, replacement: Replacement | None) -> bool:
-    if replacement is None:
+def _replace(node: Node, replacement: Replacement | str | None) -> bool:
+    if not isinstance(replacement, Replacement):
+        _explain(node, f"left to Inductor, since {replacement}" if replacement else "")
         return False
-    function, args = replacement
+    function, args, summary, unsaved = replacement
     # With the graph's symbols at hand, the tracer can compute any size that `function` closes over.
     inputs = node.graph.find_nodes(op="placeholder")
     symbols = [x for x in inputs if isinstance(x.meta.get("val"), torch.SymInt)]
     operands = list(dict.fromkeys(x for x in pytree.tree_leaves(args) if isinstance(x, Node)))
-    if any(map(changed_inputs.is_changed_input, operands)):  # backward would need a copy of it
-        return False
+    if any(changed_inputs.is_changed_input(x) for x in operands if x not in unsaved):
+        return _replace(node, "backward would need a copy of an input that the graph changes")
 
     def traced(*values: Any) -> Any:
         given = dict(zip(operands, values, strict=False))
@@ -210,7 +265,8 @@ def _replace(node: Node, replacement: Replacement | None) -> bool:
 
     with lazy.V.fake_mode:
         if not _is_alike(traced(*map(value, operands)), value(node)):
-            return False
+            return _replace(node, "its result has other strides than ours")
+    _explain(node, summary)
     match = lazy.CallFunctionVarArgs(node.target).match(node)
     match.replace_by_example(traced, operands + symbols)
     return True

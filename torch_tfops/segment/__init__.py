@@ -1,9 +1,10 @@
 """Reductions over the rows that share a segment id."""
 
-from torch_tfops.segment._edges import _rewrites, _sparse_rewrites  # noqa: F401
+from torch_tfops.segment._edges import _sparse_rewrites  # noqa: F401
 from torch_tfops.segment._edges._functions import *
 from torch_tfops.segment._edges._grouped_functions import *
 from torch_tfops.segment._formulas import _graph_ops  # noqa: F401
+from torch_tfops.segment._fusion import _rewrites  # noqa: F401
 from torch_tfops.segment._ids._functions import Segments
 from torch_tfops.segment._rows._functions import *
 

@@ -19,6 +19,7 @@ from torch_tfops.segment._edges._primitives import Gather
 from torch_tfops.segment._edges._sparse_primitives import Distinct, SparseLookup
 from torch_tfops.segment._edges._terms import Edges, Gate
 from torch_tfops.segment._formulas import _graph_ops as graph_ops
+from torch_tfops.segment._fusion._rewrites import ASKED
 from torch_tfops.segment._ids._ops import FROM_IDS
 from torch_tfops.segment._ids._portable import checked_offsets, checked_values, find_ends
 from torch_tfops.segment._ids._primitives import CheckedIndices, Group, OfIds

@@ -25,6 +25,10 @@ def checked_indices(
     table: str = "data",
 ) -> Tensor:
     indices = indices.long().contiguous()
+    if indices.is_cpu and not is_lowering() and ids is None and indices.numel() > 0:  # in one pass
+        lowest, highest = map(int, indices.aminmax())
+        if lowest >= 0 and highest < rows:
+            return indices.clone()
     indices = indices if ids is None else indices.masked_fill(ids < 0, 0)
     is_outside = (indices < 0) | (indices >= rows)
     is_bad = is_outside if ids is None else is_outside & (ids >= 0)

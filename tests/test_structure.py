@@ -31,7 +31,7 @@ FAMILIES = {
     "segment": [],
     "tensor_array": ["segment"],
 }
-ON_THE_FAMILIES = ["nn", "pyg", "scatter", "export", "convert", "distributed"]
+ON_THE_FAMILIES = ["nn", "pyg", "scatter", "export", "convert", "distributed", "_backend"]
 
 
 def nodes(module):

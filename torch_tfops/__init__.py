@@ -1,6 +1,7 @@
 """TensorFlow's ops as PyTorch custom ops. Use as ``import torch_tfops as tfops``."""
 
 from torch_tfops import (
+    _backend,  # noqa: F401
     batch_norm,
     convolution,
     elementwise,

@@ -1,22 +1,33 @@
 """Compiles as Inductor does, but keeps and runs the graphs that it would generate code for."""
 
+import functools
+from unittest import mock
+
 import torch
 from torch._inductor.compile_fx import compile_fx
 from torch.testing import assert_close
 
+from torch_tfops._backend import compile_graph
+
 
 class Compiled:
-    def __init__(self, function, **options):
-        self.function, self.graphs = function, []
+    """If `asked`, it goes through our backend."""
+
+    def __init__(self, function, asked=False, fullgraph=True, **options):
+        self.function, self.asked, self.graphs = function, asked, []
         torch.compiler.reset()
-        self._compiled = torch.compile(function, backend=self._backend, fullgraph=True, **options)
+        self._compiled = torch.compile(
+            function, backend=self._backend, fullgraph=fullgraph, **options
+        )
 
     def __call__(self, *args):
         with torch._functorch.config.patch(enable_autograd_cache=False):
             return self._compiled(*args)
 
-    def _backend(self, module, inputs):
-        return compile_fx(module, inputs, inner_compile=self._keep)
+    def _backend(self, module, inputs, **settings):
+        keeping = functools.partial(compile_fx, inner_compile=self._keep)
+        with mock.patch("torch._inductor.compile_fx.compile_fx", keeping):
+            return (compile_graph if self.asked else keeping)(module, inputs, **settings)
 
     def _keep(self, module, inputs, **_):
         self.graphs.append(module.graph)
@@ -50,9 +61,9 @@ def value_and_gradients(function, *args):
     return out, *torch.autograd.grad(out, leaves, grad, materialize_grads=True)
 
 
-def check(function, *args, dynamic=False, **tolerances):
+def check(function, *args, dynamic=False, asked=False, **tolerances):
     """Compares the value and the gradients with the eager ones."""
-    compiled = Compiled(function, dynamic=dynamic)
+    compiled = Compiled(function, asked, dynamic=dynamic)
     found, expected = (value_and_gradients(f, *args) for f in (compiled, function))
     assert_close(found, expected, equal_nan=True, **tolerances)
     return compiled

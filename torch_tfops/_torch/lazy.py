@@ -52,6 +52,12 @@ NAMES = FOR_LOOPS | {
     "TensorVariable": "torch._dynamo.variables:TensorVariable",
     "UserFunctionVariable": "torch._dynamo.variables:UserFunctionVariable",
     "size_config": "torch.fx.experimental._config:",
+    # For the backend
+    "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
+    "InductorBackend": "torch:_TorchCompileInductorWrapper",
+    "backends": "torch._dynamo.backends.registry:_BACKENDS",
+    "inductor_config": "torch._inductor.config:",
+    "register_backend": "torch._dynamo.backends.registry:register_backend",
     # Inductor's
     "CallFunctionVarArgs": "torch._inductor.pattern_matcher:CallFunctionVarArgs",
     "MutationOutput": "torch._inductor.ir:MutationOutput",

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import torch_tfops as tfops
 from tests.helpers import rewrite_programs
 from tests.helpers.inductor_graphs import Compiled
+from torch_tfops._backend import compile_graph
 
 T = torch.tensor
 slow = pytest.mark.exhaustive
@@ -16,6 +17,9 @@ WAYS = {
     "aot_eager": lambda function: torch.compile(function, backend="aot_eager", fullgraph=True),
     "inductor": lambda function: torch.compile(function, fullgraph=True),
     "dynamic": lambda function: Compiled(function, dynamic=True),
+    "our backend": lambda function: Compiled(function, asked=True),
+    "our backend, dynamic": lambda function: Compiled(function, asked=True, dynamic=True),
+    "our backend's code": lambda function: torch.compile(function, backend=compile_graph),
 }
 each_way = pytest.mark.parametrize(
     "way", ["graphs", "aot_eager", pytest.param("inductor", marks=slow)]
@@ -91,18 +95,20 @@ def test_torch_still_reads_the_new_value():
 
 
 SEEDS = {"graphs": 160, "aot_eager": 40, "dynamic": 24, "inductor": 16}
+SEEDS |= {"our backend": 160, "our backend, dynamic": 24, "our backend's code": 16}
+QUICK = {"graphs": 12, "our backend": 6}
 
 
 @pytest.mark.parametrize(
     ("way", "seed"),
     [
-        pytest.param(way, seed, marks=[] if way == "graphs" and seed < 12 else slow)
+        pytest.param(way, seed, marks=[] if seed < QUICK.get(way, 0) else slow)
         for way, count in SEEDS.items()
         for seed in range(count)
     ],
 )
 def test_a_generated_program(way, seed):
-    print(text := rewrite_programs.source(seed))
+    print(text := rewrite_programs.source(seed, in_torchs_ops="our" in way))
     names = {"torch": torch, "tfops": tfops, "__name__": __name__}
     exec(text, names)
 

@@ -26,10 +26,12 @@ def tables(
     target: str = "",
     dtypes: Iterable[str] = ("float32", "bfloat16"),
     shapes: Iterable[str] = ("", OTHER_SHAPES),
+    check: Callable[[Case], None] | None = None,
 ) -> list[Table]:
     def measure(dtype: str, is_other: bool, options: Options) -> Iterator[Figure]:
         found = cases(getattr(torch, dtype), is_other, options)
-        return compare(found, options.rounds, check=check_against_cpu, also_deterministic=True)
+        checked = check or check_against_cpu
+        return compare(found, options.rounds, check=checked, also_deterministic=True)
 
     return [
         Table(f"{title}, {dtype}{kind}", functools.partial(measure, dtype, bool(kind)), target)
@@ -68,11 +70,15 @@ def check_against_cpu(case: Case) -> None:
     """Also runs each peer once, and leaves out one that torch refuses."""
     with _OnCpu():
         reference = case.contenders[OURS]()
-    for position, pair in enumerate(zip(case.contenders[OURS](), reference, strict=True)):
+    assert_near(case.contenders[OURS](), reference, "the CPU's")
+    case.contenders = runnable(case.contenders)
+
+
+def assert_near(results: Iterable[Tensor], reference: Iterable[Tensor], whose: str) -> None:
+    for position, pair in enumerate(zip(results, reference, strict=True)):
         found, expected = (result.detach().to_dense() for result in pair)
         tolerance = 2e-2 if expected.itemsize < 4 else 1e-4
         sizes = expected.abs()
         largest = sizes.where(sizes < 1e30, 0).max().item()  # less the fill of empty segments
         if not torch.allclose(found, expected, tolerance, tolerance * largest, equal_nan=True):
-            raise AssertionError(f"result {position} differs from the CPU's")
-    case.contenders = runnable(case.contenders)
+            raise AssertionError(f"result {position} differs from {whose}")

@@ -61,6 +61,11 @@ def test_every_case_runs_and_has_a_peer(run, family):
     assert "other shapes" in run(*options(family, 0.002, "", ""))
 
 
+@pytest.mark.exhaustive
+def test_the_compiled_cases_run(run):
+    assert run(*options("compiled", 0.01, "")).count(", 1000 edges, backward |") == 2
+
+
 def test_the_summary_is_of_all_that_was_recorded(run, tmp_path):
     rows = [
         ("segment", figures.Figure("wide", 1, "add", 1, "ms", 1.25, 2)),

@@ -210,3 +210,31 @@ def test_a_broken_library_leaves_the_python_path(machine):
     out, error = machine.run()
     assert out == "tensor([2.]) False\n"
     assert "run `python -m torch_tfops build`" in error
+
+
+def test_a_broken_library_in_the_package_gives_way_to_the_cache(machine):
+    (machine.install() / "_torch/accelerator" / file_name()).write_bytes(b"")
+    assert "building the accelerator" in machine.run()[1]
+    machine.wait()
+    assert machine.run() == ("tensor([2.]) True\n", "")
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+def test_a_read_only_cache_serves_only_if_it_has_the_library(machine, start, monkeypatch, is_built):
+    if is_built:
+        start()
+        machine.wait()
+    access = os.access  # a mode would not stop root
+    monkeypatch.setattr(
+        os, "access", lambda path, how: path != machine.folder and access(path, how)
+    )
+    assert cache.folder().parent == machine.home / ("cache" if is_built else "temporary")
+
+
+def test_a_user_without_a_home_gets_no_folder_named_tilde(machine, monkeypatch):
+    for name in "HOME", "XDG_CACHE_HOME", "TORCH_EXTENSIONS_DIR":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.chdir(machine.home)
+    assert cache.folder().parent == machine.home / "temporary"
+    assert not (machine.home / "~").exists()

@@ -16,6 +16,7 @@ recycler, release_kept_memory()
     keeps. See `recycling.h`.
 """
 
+import contextlib
 import importlib.util
 import logging
 import os
@@ -38,10 +39,15 @@ def _load() -> tuple[Any, str]:
         raise ValueError(f"TFOPS_ACCELERATOR must be 0 or 1, got {switch!r}")
     if switch == "0":
         return None, _SWITCHED_OFF
+    # The package's may be for another system's libraries, and beyond this user's power to replace.
+    with contextlib.suppress(ImportError, OSError):
+        if (path := FOLDER / file_name()).exists():
+            return _import(path), ""
+    if sys.platform != "linux":
+        return None, _NOT_BUILT
     try:
-        if not (path := FOLDER / file_name()).exists() and sys.platform == "linux":
-            cache.check_private(path := cache.folder() / path.name)
-        return (_import(path), "") if path.exists() else (None, _NOT_BUILT)
+        cache.check_private(path := cache.folder() / file_name())
+        return _import(path), ""
     except FileNotFoundError:
         return None, _NOT_BUILT
     except (ImportError, OSError) as error:

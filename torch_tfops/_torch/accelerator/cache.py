@@ -25,13 +25,17 @@ def folder() -> Path:
 
 
 def _private_folder(root: str) -> Path:
+    if (root := os.path.expanduser(root)).startswith("~"):
+        raise OSError("this user has no home folder; set TORCH_EXTENSIONS_DIR")
     # Containers that share a home folder may have different system libraries.
     name = f"torch_tfops-{os.getuid()}-{''.join(platform.libc_ver())}"
-    path = Path(os.path.realpath(os.path.join(os.path.expanduser(root), name)))
+    path = Path(os.path.realpath(os.path.join(root, name)))
     for part in [*reversed(path.parents), path]:
         if not part.exists():
             part.mkdir(0o700, exist_ok=True)
         check_private(part, may_be_sticky=part != path)
+    if not os.access(path, os.W_OK) and not (path / file_name()).exists():
+        raise PermissionError(f"cannot write to {path}; set TORCH_EXTENSIONS_DIR")
     return path
 
 

@@ -66,6 +66,17 @@ def test_transforms_and_second_derivatives(kind):
     assert_near(module(x), model(x.numpy()))
 
 
+@pytest.mark.parametrize("kind", [layers.LSTM, layers.GRU])
+def test_a_result_may_change_in_place(kind):
+    model, module, x = converted(kind(4, return_sequences=True))
+    theirs = tf.constant(x.numpy())
+    with tf.GradientTape() as tape:
+        tape.watch(theirs)
+        out = 2 * model(theirs)
+    module(x.requires_grad_()).mul_(2).sum().backward()
+    assert_near(x.grad, tape.gradient(out, theirs))
+
+
 def test_a_cell_with_its_gates_in_another_order_keeps_its_loop():
     class Cell(layers.LSTMCell):
         def _compute_carry_and_output_fused(self, z, c):

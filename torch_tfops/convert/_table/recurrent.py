@@ -16,7 +16,8 @@ def lstm(x: Tensor, kernel: Tensor, bias: Tensor, recurrent: Tensor, h: Tensor, 
     if takes_torchs_rnn(x, [h, c], [kernel, bias, recurrent]):
         weights = [kernel.T.contiguous(), recurrent.T.contiguous(), bias, torch.zeros_like(bias)]
         rows, h, c = torch.lstm(x, (h[None], c[None]), weights, True, 1, 0.0, False, False, False)
-        return h[0], c[0], rows
+        # Its gradient reads `rows`, which the caller may change in place.
+        return h[0], c[0], rows.clone() if rows.requires_grad else rows
 
     def step(h: Tensor, c: Tensor, from_input: Tensor) -> Any:
         i, f, g, o = (from_input + h @ recurrent).chunk(4, 1)

@@ -29,6 +29,7 @@ CPU_FAMILIES = {
     "parallel_for": "parallel_for.cpu",
     "loops": "loops.cpu",
     "pyg": "pyg.cpu",
+    "backend": "backend.cpu",
     "convert": "convert.cpu",
     "scatter": "scatter.cpu",
 }

@@ -7,7 +7,7 @@ from benchmarks import figures
 from benchmarks.figures import OTHER_SHAPES, Figure
 
 DOCS = figures.PATH.parent
-PAGES = DOCS / "benchmarks.md", DOCS / "pyg.md"
+PAGES = DOCS / "benchmarks.md", DOCS / "compile.md", DOCS / "pyg.md"
 _GENERATED = re.compile(r"(<!-- generated: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 Tables = dict[str, list[Figure]]
@@ -58,9 +58,22 @@ def _pyg(tables: Tables, what: str) -> list[list[str]]:
     return lines
 
 
+def _stock_layers(tables: Tables) -> list[list[str]]:
+    whole = races(tables)
+    large = whole["Stock graph layers"]
+    columns = [large, tables["Peak memory of stock graph layers"]]
+    columns += [whole["Stock graph layers on 600 nodes"], tables["Compiling stock graph layers"]]
+    ratios = [{row.case: f"{row.ratio:.2f}" for row in rows} for rows in columns]
+    return [
+        ["Layer", "Step, ms", "Ratio", "Memory", "On 600 nodes", "Compiling"],
+        *([x.case, f"{x.ours:.0f}", *(each.get(x.case, "") for each in ratios)] for x in large),
+    ]
+
+
 def filled(page: str, tables: Tables) -> str:
     def fill(match: re.Match[str]) -> str:
-        head, *body = _summary(tables) if match[2] == "summary" else _pyg(tables, match[2])
+        make = {"summary": _summary, "stock layers": _stock_layers}.get(match[2])
+        head, *body = make(tables) if make else _pyg(tables, match[2])
         lines = [head, ["---", *["--:"] * (len(head) - 1)], *body]
         return match[1] + "".join(f"| {' | '.join(line)} |\n" for line in lines) + match[3]
 

@@ -71,7 +71,10 @@ LAYERS = {
     "NNConv": built(FEATURED, lambda layer: layer(WIDTH, 4, mlp(EDGE_WIDTH, 4 * WIDTH))),
     "PDNConv": sized(FEATURED, EDGE_WIDTH, 4),
     "PNAConv": sized(GRAPH, ["mean", "min", "max", "std"], ["amplification"], torch.ones(4)),
-    "PPFConv": built("x points normals edge_index", lambda layer: layer(mlp(WIDTH + 4))),
+    # A loop has no direction, and plain Inductor too gives it another angle than eager code does.
+    "PPFConv": built(
+        "x points normals without_loops", lambda layer: layer(mlp(WIDTH + 4), add_self_loops=False)
+    ),
     "PointGNNConv": built(
         "x points edge_index", lambda layer: layer(mlp(WIDTH, 3), mlp(WIDTH + 3), mlp(WIDTH))
     ),
@@ -125,6 +128,7 @@ def _inputs():
         "points": floats(NODES, 3),
         "normals": floats(NODES, 3).detach(),
         "edge_index": edge_index,
+        "without_loops": edge_index[:, edge_index[0] != edge_index[1]],
         "reversed_index": edge_index.flip(0),
         "edge_indices": dict(zip(METADATA[1], [edge_index, edge_index.flip(0)], strict=True)),
         "mesh": torch.stack(mesh),

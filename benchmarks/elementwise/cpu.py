@@ -81,7 +81,7 @@ def compiled_chains(wanted: str) -> Iterator[Case]:
 
 TABLES = [
     harness.table_of(
-        "Gradient ops", functools.partial(single_ops, ELEMENTS), "1, within 1.2 of the floor"
+        "Gradient ops", functools.partial(single_ops, ELEMENTS), "1.3, and no case slower"
     ),
     harness.table_of(
         f"Gradient ops on {ELEMENTS // 100:,} elements",

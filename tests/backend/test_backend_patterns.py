@@ -1,5 +1,7 @@
 """The backend fuses torch's own spellings of message passing, and keeps torch's results."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.functional import embedding
@@ -22,7 +24,7 @@ from tests.helpers.backend.messages import (
 from tests.helpers.inductor_graphs import Compiled, check, value_and_gradients
 from torch_tfops._backend import compile_graph
 from torch_tfops._core import native
-from torch_tfops.scatter import scatter_max
+from torch_tfops.scatter import scatter_max, scatter_sum
 
 pytestmark = pytest.mark.native
 
@@ -144,6 +146,33 @@ def test_other_floats(name, dtype):
     x, w, s, t = sample(edges=9)
     function = FUSED[name] if name != "two tables" else lambda x, w, s, t: summed(x[s] * x[t], t)
     check(lambda *args: function(*args).sum()[None], x.to(dtype), w.to(dtype), s, t, asked=True)
+
+
+@pytest.mark.parametrize("reduce", [summed, partial(scatter_sum, dim=0, dim_size=SEGMENTS)])
+def test_a_table_of_float8_is_widened_first(reduce):
+    x, w, s, t = sample()
+    table = x.to(torch.float8_e4m3fn)
+    compiled = check(lambda w: reduce(table[s].double() * w, t), w, asked=reduce is summed)
+    assert "_segment_gather_reduce" in compiled.our_ops
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bfloat16], ids=str)
+def test_messages_that_are_quantized_stay_so(dtype):
+    def function(x, w, s, t):
+        return summed((x[s] * w).to(dtype).to(x.dtype), t)
+
+    x, w, s, t = sample()
+    args = x.float(), w.float() / 3, s, t
+    assert_close(Compiled(function, asked=True)(*args), function(*args))
+
+
+@each(["index", "embedding"], [])
+def test_the_gradient_of_a_promoted_table_is_fused(name):
+    def function(x, w, s, t):
+        return summed((x[s] if name == "index" else embedding(s, x)) * w, t).sum()[None]
+
+    x, w, s, t = sample()
+    assert not builds_rows(check(function, x.bfloat16(), w.float(), s, t, asked=True))
 
 
 def used_again(x, w, s, t):

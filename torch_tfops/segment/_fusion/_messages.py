@@ -70,15 +70,16 @@ def has_shape(node: Any, shape: Sequence[int]) -> bool:
     return isinstance(value(node), Tensor) and are_equal(value(node).shape, shape)
 
 
-def unwrapped(node: Any, dim: int, also_narrowed: bool = False) -> Any:
-    """Looks through views within each row, and through casts to wider floats."""
+def unwrapped(node: Any, dim: int, narrowest: torch.dtype | None = None) -> Any:
+    """Looks through views within each row, and casts to wider floats or to at least `narrowest`."""
     while is_call(node, CAST, _aten.expand.default, *VIEWS):
         before, after = value(node.args[0]), value(node)
         end = None if is_call(node, _aten.expand.default) else dim + 1  # which must add nothing
         is_within_rows = are_equal(before.shape[:end], after.shape[:end])
-        if not (before.is_floating_point() and is_within_rows):
+        if not (before.dtype in dtypes.FLOATS and is_within_rows):
             break
-        if not also_narrowed and torch.promote_types(before.dtype, after.dtype) != after.dtype:
+        needed = before.dtype, narrowest or before.dtype
+        if all(torch.promote_types(each, after.dtype) != after.dtype for each in needed):
             break
         node = node.args[0]
     return node

@@ -106,8 +106,11 @@ def _is_mostly_untouched(node: Node, scatter: Scatter) -> bool:
 def _terms(scatter: Scatter) -> list[Term]:
     if scatter.reduction in ("min", "max"):
         return [term] if (term := as_exact_term(scatter.rows, scatter.dim)) else []
-    # The gradient of a table that was promoted is rounded once, and not for each edge.
-    messages = unwrapped(scatter.rows, scatter.dim, also_narrowed=not scatter.op)
+    # The gradient of a table that was promoted is rounded once, and not for each edge. Rows that
+    # are widened again were rounded on purpose, unless an embedding's gradient widens them.
+    is_embedding = scatter.ids.is_kept is not None
+    rounded = unwrapped(scatter.rows, scatter.dim) if is_embedding else scatter.rows
+    messages = unwrapped(rounded, scatter.dim, None if scatter.op else value(rounded).dtype)
     count = scatter.segments
     count = value(scatter.start).shape[scatter.dim] if count is None else value(count)
     like = value(scatter.rows)

@@ -22,6 +22,7 @@ from tests.helpers.backend.messages import (
     with_specials,
 )
 from tests.helpers.inductor_graphs import Compiled, check, value_and_gradients
+from torch_tfops import unsorted_segment_max
 from torch_tfops._backend import compile_graph
 from torch_tfops._core import native
 from torch_tfops.scatter import scatter_max, scatter_sum
@@ -290,6 +291,30 @@ def test_generated_code(name):
         args = with_specials(sample(), seed)
         found, expected = (value_and_gradients(f, *args) for f in (compiled, FUSED[name]))
         assert_close(found, expected, equal_nan=True)
+
+
+HALVES = {
+    "a table": lambda x, w, s, t: reduced((x * 1.1)[s], t, "amax"),
+    "a start": lambda x, w, s, t: from_start("amin", True)(x * 1.1, 1, s, t),
+    "weighted rows": lambda x, w, s, t: maximum(x, w * 1.1, s, t),
+    "a number to start from": lambda x, w, s, t: x.new_full((SEGMENTS, WIDTH), 2.7).scatter_reduce(
+        0, expanded(t, x[s]), x[s], "amax"
+    ),
+    "wider weights": lambda x, w, s, t: maximum(x * 1.1, w.float(), s, t),
+    "ours": lambda x, w, s, t: unsorted_segment_max((x * 1.1)[s], t, SEGMENTS, empty_value=0),
+}
+
+
+@each(HALVES, ["a table"])
+def test_the_max_of_computed_halves_has_its_winners(name):
+    """Only generated code skips the rounding of a half."""
+    torch.compiler.reset()
+    backend = "inductor" if name == "ours" else compile_graph
+    compiled = torch.compile(HALVES[name], backend=backend, fullgraph=True)
+    x, w, s, t = sample()
+    args = (x * 1.3).bfloat16(), w.bfloat16(), s, t
+    found, expected = (value_and_gradients(f, *args) for f in (compiled, HALVES[name]))
+    assert_close(found, expected, rtol=0.03, atol=0.2)
 
 
 @pytest.mark.exhaustive

@@ -1,4 +1,4 @@
-"""CPU ops that choose their way as they run. They are added after autograd, so have no rules."""
+"""Ops that are added after autograd, so have no rules. The CPU's choose their way as they run."""
 
 from collections.abc import Callable
 from typing import Any
@@ -93,3 +93,8 @@ MASKED_SUM = _define(
     _masked_sum,
 )
 EXTREMUM = _define("_segment_gather_extremum", "str reduction", _extremum, results=2)
+
+# A copy that no compiler sees through, on any device.
+STORED = define("_segment_stored(Tensor data) -> Tensor")
+LIBRARY.impl(STORED, torch.clone, "CompositeExplicitAutograd")
+torch.library.register_fake(STORED, lambda data: torch.empty_like(data), lib=LIBRARY)

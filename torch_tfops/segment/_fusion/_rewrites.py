@@ -33,6 +33,7 @@ from torch_tfops.segment._fusion._messages import (
     has_shape,
     unwrapped,
 )
+from torch_tfops.segment._fusion._rounding import store_halves
 from torch_tfops.segment._fusion._spellings import (
     OUR_SCATTERS,
     TORCHS_SCATTERS,
@@ -164,6 +165,7 @@ def _as_dot(node: Any, dim: int, summed: set[int], kept: list[int], *args: Any) 
 
 
 ASKED: Rules = [
+    (_aten.scatter_reduce.two, functools.partial(store_halves, is_asked=True)),
     *((op, functools.partial(_scatter, is_asked=True)) for op in TORCHS_SCATTERS),
     (_aten.sum.dim_IntList, functools.partial(_dot, is_asked=True)),
 ]

@@ -1,5 +1,7 @@
 """The backend fuses torch's own spellings of message passing, and keeps torch's results."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.functional import embedding
@@ -20,9 +22,10 @@ from tests.helpers.backend.messages import (
     with_specials,
 )
 from tests.helpers.inductor_graphs import Compiled, check, value_and_gradients
+from torch_tfops import unsorted_segment_max
 from torch_tfops._backend import compile_graph
 from torch_tfops._core import native
-from torch_tfops.scatter import scatter_max
+from torch_tfops.scatter import scatter_max, scatter_sum
 
 pytestmark = pytest.mark.native
 
@@ -146,6 +149,33 @@ def test_other_floats(name, dtype):
     check(lambda *args: function(*args).sum()[None], x.to(dtype), w.to(dtype), s, t, asked=True)
 
 
+@pytest.mark.parametrize("reduce", [summed, partial(scatter_sum, dim=0, dim_size=SEGMENTS)])
+def test_a_table_of_float8_is_widened_first(reduce):
+    x, w, s, t = sample()
+    table = x.to(torch.float8_e4m3fn)
+    compiled = check(lambda w: reduce(table[s].double() * w, t), w, asked=reduce is summed)
+    assert "_segment_gather_reduce" in compiled.our_ops
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bfloat16], ids=str)
+def test_messages_that_are_quantized_stay_so(dtype):
+    def function(x, w, s, t):
+        return summed((x[s] * w).to(dtype).to(x.dtype), t)
+
+    x, w, s, t = sample()
+    args = x.float(), w.float() / 3, s, t
+    assert_close(Compiled(function, asked=True)(*args), function(*args))
+
+
+@each(["index", "embedding"], [])
+def test_the_gradient_of_a_promoted_table_is_fused(name):
+    def function(x, w, s, t):
+        return summed((x[s] if name == "index" else embedding(s, x)) * w, t).sum()[None]
+
+    x, w, s, t = sample()
+    assert not builds_rows(check(function, x.bfloat16(), w.float(), s, t, asked=True))
+
+
 def used_again(x, w, s, t):
     messages = x[s] * w
     return summed(messages, t) + messages[:SEGMENTS]
@@ -261,6 +291,30 @@ def test_generated_code(name):
         args = with_specials(sample(), seed)
         found, expected = (value_and_gradients(f, *args) for f in (compiled, FUSED[name]))
         assert_close(found, expected, equal_nan=True)
+
+
+HALVES = {
+    "a table": lambda x, w, s, t: reduced((x * 1.1)[s], t, "amax"),
+    "a start": lambda x, w, s, t: from_start("amin", True)(x * 1.1, 1, s, t),
+    "weighted rows": lambda x, w, s, t: maximum(x, w * 1.1, s, t),
+    "a number to start from": lambda x, w, s, t: x.new_full((SEGMENTS, WIDTH), 2.7).scatter_reduce(
+        0, expanded(t, x[s]), x[s], "amax"
+    ),
+    "wider weights": lambda x, w, s, t: maximum(x * 1.1, w.float(), s, t),
+    "ours": lambda x, w, s, t: unsorted_segment_max((x * 1.1)[s], t, SEGMENTS, empty_value=0),
+}
+
+
+@each(HALVES, ["a table"])
+def test_the_max_of_computed_halves_has_its_winners(name):
+    """Only generated code skips the rounding of a half."""
+    torch.compiler.reset()
+    backend = "inductor" if name == "ours" else compile_graph
+    compiled = torch.compile(HALVES[name], backend=backend, fullgraph=True)
+    x, w, s, t = sample()
+    args = (x * 1.3).bfloat16(), w.bfloat16(), s, t
+    found, expected = (value_and_gradients(f, *args) for f in (compiled, HALVES[name]))
+    assert_close(found, expected, rtol=0.03, atol=0.2)
 
 
 @pytest.mark.exhaustive

@@ -33,6 +33,7 @@ from torch_tfops.segment._fusion._messages import (
     has_shape,
     unwrapped,
 )
+from torch_tfops.segment._fusion._rounding import store_halves
 from torch_tfops.segment._fusion._spellings import (
     OUR_SCATTERS,
     TORCHS_SCATTERS,
@@ -106,8 +107,11 @@ def _is_mostly_untouched(node: Node, scatter: Scatter) -> bool:
 def _terms(scatter: Scatter) -> list[Term]:
     if scatter.reduction in ("min", "max"):
         return [term] if (term := as_exact_term(scatter.rows, scatter.dim)) else []
-    # The gradient of a table that was promoted is rounded once, and not for each edge.
-    messages = unwrapped(scatter.rows, scatter.dim, also_narrowed=not scatter.op)
+    # The gradient of a table that was promoted is rounded once, and not for each edge. Rows that
+    # are widened again were rounded on purpose, unless an embedding's gradient widens them.
+    is_embedding = scatter.ids.is_kept is not None
+    rounded = unwrapped(scatter.rows, scatter.dim) if is_embedding else scatter.rows
+    messages = unwrapped(rounded, scatter.dim, None if scatter.op else value(rounded).dtype)
     count = scatter.segments
     count = value(scatter.start).shape[scatter.dim] if count is None else value(count)
     like = value(scatter.rows)
@@ -161,6 +165,7 @@ def _as_dot(node: Any, dim: int, summed: set[int], kept: list[int], *args: Any) 
 
 
 ASKED: Rules = [
+    (_aten.scatter_reduce.two, functools.partial(store_halves, is_asked=True)),
     *((op, functools.partial(_scatter, is_asked=True)) for op in TORCHS_SCATTERS),
     (_aten.sum.dim_IntList, functools.partial(_dot, is_asked=True)),
 ]

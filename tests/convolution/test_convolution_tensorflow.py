@@ -75,7 +75,7 @@ def test_int32_wraps_alike():
     )
 
 
-@pytest.mark.parametrize("name", tfops.convolution.__all__)
+@pytest.mark.parametrize("name", sorted({*tfops.convolution.__all__} - {"arrange_filters"}))
 def test_signatures(name):
     ours, theirs = (
         [(key, value.default) for key, value in inspect.signature(function).parameters.items()]

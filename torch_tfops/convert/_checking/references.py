@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torch_tfops.convert._checking import rounding
 from torch_tfops.convert._checking.samples import Sample, as_inputs
+from torch_tfops.convert._checking.shortcuts import safe_filter_gradients
 from torch_tfops.convert._graph import Node, Region, ancestors, walk
 from torch_tfops.convert._model import Model
 from torch_tfops.convert._passes.seeds import RANDOM
@@ -107,7 +108,8 @@ class Reference:
         is_original = self.is_original and not self.model.true_gradients
         for ask in [self._of_original] * is_original + [self._of_kernels]:
             try:
-                pairs = ask(sample, grads, is_wanted)
+                with safe_filter_gradients():
+                    pairs = ask(sample, grads, is_wanted)
             except Exception:  # TensorFlow's gradient functions raise errors of every type
                 continue
             yield [

@@ -39,14 +39,15 @@ def _load() -> tuple[Any, str]:
         raise ValueError(f"TFOPS_ACCELERATOR must be 0 or 1, got {switch!r}")
     if switch == "0":
         return None, _SWITCHED_OFF
+    name = file_name()
     # The package's may be for another system's libraries, and beyond this user's power to replace.
     with contextlib.suppress(ImportError, OSError):
-        if (path := FOLDER / file_name()).exists():
+        if (path := FOLDER / name).exists():
             return _import(path), ""
     if sys.platform != "linux":
         return None, _NOT_BUILT
     try:
-        cache.check_private(path := cache.folder() / file_name())
+        cache.check_private(path := cache.folder() / name)
         return _import(path), ""
     except FileNotFoundError:
         return None, _NOT_BUILT

@@ -81,7 +81,7 @@ def test_signatures(name):
         [(key, value.default) for key, value in inspect.signature(function).parameters.items()]
         for function in (getattr(tfops, name), getattr(tf.nn, name))
     )
-    assert [*ours, ("name", None)] == theirs
+    assert (ours[:-1], ours[-1], theirs[-1]) == (theirs[:-1], ("bias", None), ("name", None))
 
 
 @pytest.fixture

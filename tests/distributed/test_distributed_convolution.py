@@ -22,6 +22,15 @@ def test_by_batch_only_the_filters_gradient_is_sent(mesh):
 
 
 @on_ranks(2)
+def test_a_bias(mesh):
+    def convolve(x, filters, bias):
+        return tfops.conv2d(x, filters, 2, "SAME", bias=bias)
+
+    for placements in [Shard(0)], [None, None, Shard(0)]:
+        check(mesh, convolve, (*sample()[:2], torch.randn(2).double()), placements)
+
+
+@on_ranks(2)
 def test_any_placement_to_second_order(mesh):
     order = 2
     if torch.__version__ < "2.13":

@@ -91,3 +91,10 @@ def in_pairs(pads: list[int]) -> list[list[int]]:
 def same_pad_before(size: int, extent: int, stride: int) -> int:
     """The smaller half of the padding that gives `ceil(size / stride)` windows."""
     return larger(extent - 1 - (size + stride - 1) % stride, 0) // 2
+
+
+def exact_steps(steps: Any) -> tuple[int, ...]:
+    """Empty unless they are ints, since 2.0 and True would be equal keys."""
+    if type(steps) is int:
+        return (steps,)
+    return tuple(steps) if type(steps) in (list, tuple) and {*map(type, steps)} == {int} else ()

@@ -18,17 +18,24 @@ from torch_tfops._torch.tracing import is_compiling, is_in_func_transform
 _DIFFERENTIATES_TWICE = torch.__version__ >= "2.13"
 
 
-def by_batch(convolve: Callable[..., Tensor], op: str, input: Any, filters: Any, *args: Any) -> Any:
+def by_batch(
+    convolve: Callable[..., Tensor], op: str, input: Any, filters: Any, bias: Any, *args: Any
+) -> Any:
     if is_in_func_transform():
         raise NotImplementedError(f"{op}: DTensors are not supported under torch.func")
-    mesh = (input if isinstance(input, DTensor) else filters).device_mesh
-    input, filters = (
-        x if isinstance(x, DTensor) else DTensor.from_local(x, mesh) for x in (input, filters)
+    mesh = next(x.device_mesh for x in (input, filters, bias) if isinstance(x, DTensor))
+    input, filters, bias = (
+        x if x is None or isinstance(x, DTensor) else DTensor.from_local(x, mesh)
+        for x in (input, filters, bias)
     )
     batch = [Shard(0) if place == Shard(0) else Replicate() for place in input.placements]
     summed = [Partial() if place == Shard(0) else Replicate() for place in batch]
-    filters = filters.redistribute(mesh, [Replicate()] * mesh.ndim).to_local(grad_placements=summed)
-    out = convolve(op, input.redistribute(mesh, batch).to_local(), filters, *args).contiguous()
+    whole = [Replicate()] * mesh.ndim
+    weights = [
+        None if x is None else x.redistribute(mesh, whole).to_local(grad_placements=summed)
+        for x in (filters, bias)
+    ]
+    out = convolve(op, input.redistribute(mesh, batch).to_local(), *weights, *args).contiguous()
     if not _DIFFERENTIATES_TWICE and out.requires_grad and not is_compiling():
         out.register_hook(functools.partial(_refuse_a_graph, op))
     shape: Any = (input.shape[0], *out.shape[1:])

@@ -29,7 +29,7 @@ def dispatch() -> Any:
     return importlib.import_module("torch_tfops._dtensor.dispatch")
 
 
-def is_dtensor(tensor: Tensor) -> bool:
+def is_dtensor(tensor: Tensor | None) -> bool:
     return hasattr(tensor, "device_mesh")
 
 

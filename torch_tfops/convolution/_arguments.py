@@ -1,7 +1,7 @@
 """Checks the arguments of the convolution functions, and puts them in one form."""
 
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch_tfops._core.checks import check_beside, check_tensor
 from torch_tfops._torch.torchscript import refuse_tracing
 from torch_tfops._torch.tracing import holds
 
+DEPTHWISE = "depthwise_conv2d"
 _DTYPES = dtypes.FLOATS | {torch.int32, torch.int64}
 _AUTOCAST_DTYPES = dtypes.FLOATS - {torch.float64}
 _LARGEST = 2**31 - 1  # as in TensorFlow; the libraries behind torch count in 32 bits too
@@ -26,6 +27,26 @@ class Geometry(NamedTuple):
     strides: list[int]
     dilations: list[int]
     pads: list[list[int]] | None  # None for SAME
+
+
+def as_call(
+    op: str, rank: int, input: TensorLike, filters: TensorLike, bias: Any, *options: Any
+) -> tuple[Tensor, Tensor, Tensor | None, Geometry, int]:
+    """Of a convolution that is not transposed. The last result is its number of groups."""
+    input, filters = as_operands(
+        op, rank, input, "filter" if op == DEPTHWISE else "filters", filters
+    )
+    geometry = as_geometry(op, rank, *options)
+    channels = input.shape[geometry.channel_dim]
+    if op == DEPTHWISE:
+        _check_depthwise(channels, filters, geometry)
+        filters = as_grouped(filters)
+    groups = _count_groups(op, channels, filters)
+    return input, filters, as_bias(op, bias, filters, filters.shape[-1]), geometry, groups
+
+
+def as_grouped(depthwise_filter: Tensor) -> Tensor:
+    return depthwise_filter.flatten(2).unsqueeze(2)
 
 
 def as_operands(
@@ -77,7 +98,36 @@ def as_geometry(
     )
 
 
-def count_groups(op: str, channels: int, filters: Tensor) -> int:
+def as_bias(op: str, bias: TensorLike | None, filters: Tensor, channels: int) -> Tensor | None:
+    if bias is None:
+        return None
+    bias = as_tensor_like(op, "bias", bias, filters.dtype, filters.device)
+    check_tensor(op, "bias", bias, _DTYPES)
+    check_beside(op, "bias", bias, "the input", filters)
+    has_dtype = bias.dtype == filters.dtype or (is_autocast(bias) and is_autocast(filters))
+    if not has_dtype or bias.shape != (channels,):
+        raise ValueError(
+            f"{op}: bias must be {filters.dtype} of shape [{channels}], with a value for each "
+            f"channel of the result, got {bias.dtype} of shape {list(bias.shape)}"
+        )
+    return bias
+
+
+def _check_depthwise(channels: int, filter: Tensor, geometry: Geometry) -> None:
+    if filter.shape[2] != channels:
+        raise ValueError(
+            f"{DEPTHWISE}: filter must have the input's {channels} channels in dimension 2, "
+            f"got shape {list(filter.shape)}"
+        )
+    # TensorFlow forbids this, but only warns, and returns something that is no convolution.
+    if max(geometry.dilations) > 1 and max(geometry.strides) > 1:
+        raise ValueError(
+            f"{DEPTHWISE}: dilations above 1 need strides of 1, got dilations {geometry.dilations} "
+            f"and strides {geometry.strides}; a grouped conv2d takes both"
+        )
+
+
+def _count_groups(op: str, channels: int, filters: Tensor) -> int:
     inputs, outputs = filters.shape[-2:]
     groups = channels // inputs
     if groups == 0 or channels % inputs != 0:

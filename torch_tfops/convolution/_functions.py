@@ -1,15 +1,20 @@
 """The convolution functions. They check their arguments, and leave the arithmetic to torch."""
 
+from typing import Any
+
 from torch import Tensor
 
 from torch_tfops._core.arguments import Sizes, TensorLike
 from torch_tfops._core.windows import Padding
 from torch_tfops.convolution._arguments import (
+    DEPTHWISE,
+    as_bias,
+    as_call,
     as_geometry,
     as_operands,
     as_output_shape,
-    count_groups,
 )
+from torch_tfops.convolution._attempts import attempt
 from torch_tfops.convolution._convolve import convolve, convolve_transposed
 
 
@@ -34,6 +39,8 @@ def conv1d(
     padding: Padding,
     data_format: str | None = "NWC",
     dilations: Sizes | None = None,
+    *,
+    bias: TensorLike | None = None,
 ) -> Tensor:
     """`conv2d` over one spatial dimension, with `filters` of `[width, in_channels, out_channels]`.
 
@@ -44,7 +51,7 @@ def conv1d(
         >>> tfops.conv1d(input, torch.ones(3, 1, 1), stride=2, padding="SAME").flatten()
         tensor([6., 7.])
     """
-    return _conv("conv1d", 3, input, filters, stride, padding, data_format, dilations)
+    return _conv("conv1d", 3, input, filters, bias, stride, padding, data_format, dilations)
 
 
 def conv2d(
@@ -54,6 +61,8 @@ def conv2d(
     padding: Padding,
     data_format: str | None = "NHWC",
     dilations: Sizes | None = None,
+    *,
+    bias: TensorLike | None = None,
 ) -> Tensor:
     """Slides `filters` over the two spatial dimensions of `input`, without flipping them.
 
@@ -71,6 +80,7 @@ def conv2d(
             of padding at the end. Or four `[before, after]` pairs in the order of `data_format`.
         data_format: "NHWC" or "NCHW".
         dilations: The distance between a window's elements, in the same forms as `strides`.
+        bias: `[out_channels]`. The convolution adds it, which saves a pass over the result.
 
     Example:
         >>> input = torch.arange(16.0).reshape(1, 4, 4, 1)
@@ -78,7 +88,7 @@ def conv2d(
         tensor([[45., 39.],
                 [66., 50.]])
     """
-    return _conv("conv2d", 4, input, filters, strides, padding, data_format, dilations)
+    return _conv("conv2d", 4, input, filters, bias, strides, padding, data_format, dilations)
 
 
 def conv3d(
@@ -88,6 +98,8 @@ def conv3d(
     padding: Padding,
     data_format: str | None = "NDHWC",
     dilations: Sizes | None = None,
+    *,
+    bias: TensorLike | None = None,
 ) -> Tensor:
     """`conv2d` over three spatial dimensions, with `data_format` "NDHWC" or "NCDHW".
 
@@ -97,7 +109,7 @@ def conv3d(
         >>> tfops.conv3d(torch.zeros(8, 5, 6, 7, 3), torch.zeros(3, 3, 3, 3, 16), 2, "SAME").shape
         torch.Size([8, 3, 3, 4, 16])
     """
-    return _conv("conv3d", 5, input, filters, strides, padding, data_format, dilations)
+    return _conv("conv3d", 5, input, filters, bias, strides, padding, data_format, dilations)
 
 
 def depthwise_conv2d(
@@ -107,6 +119,8 @@ def depthwise_conv2d(
     padding: Padding,
     data_format: str | None = None,
     dilations: Sizes | None = None,
+    *,
+    bias: TensorLike | None = None,
 ) -> Tensor:
     """Convolves each channel with filters of its own. See `conv2d` for the other arguments.
 
@@ -119,22 +133,7 @@ def depthwise_conv2d(
         >>> tfops.depthwise_conv2d([[[[1.0, 10.0]]]], [[[[2.0, 3.0], [4.0, 5.0]]]], 1, "VALID")
         tensor([[[[ 2.,  3., 40., 50.]]]])
     """
-    op = "depthwise_conv2d"
-    input, filter = as_operands(op, 4, input, "filter", filter)
-    geometry = as_geometry(op, 4, strides, padding, data_format, dilations)
-    channels = input.shape[geometry.channel_dim]
-    if filter.shape[2] != channels:
-        raise ValueError(
-            f"{op}: filter must have the input's {channels} channels in dimension 2, "
-            f"got shape {list(filter.shape)}"
-        )
-    # TensorFlow forbids this, but only warns, and returns something that is no convolution.
-    if max(geometry.dilations) > 1 and max(geometry.strides) > 1:
-        raise ValueError(
-            f"{op}: dilations above 1 need strides of 1, got dilations {geometry.dilations} and "
-            f"strides {geometry.strides}; a grouped conv2d takes both"
-        )
-    return convolve(op, input, filter.flatten(2).unsqueeze(2), geometry, channels)
+    return _conv(DEPTHWISE, 4, input, filter, bias, strides, padding, data_format, dilations)
 
 
 def conv1d_transpose(
@@ -145,6 +144,8 @@ def conv1d_transpose(
     padding: Padding = "SAME",
     data_format: str | None = "NWC",
     dilations: Sizes | None = None,
+    *,
+    bias: TensorLike | None = None,
 ) -> Tensor:
     """`conv2d_transpose` over one spatial dimension, with `data_format` "NWC" or "NCW".
 
@@ -155,17 +156,8 @@ def conv1d_transpose(
         >>> tfops.conv1d_transpose(input, torch.ones(3, 1, 1), [1, 4, 1], 2).flatten()
         tensor([ 1.,  1., 11., 10.])
     """
-    return _conv_transpose(
-        "conv1d_transpose",
-        3,
-        input,
-        filters,
-        output_shape,
-        strides,
-        padding,
-        data_format,
-        dilations,
-    )
+    options = output_shape, strides, padding, data_format, dilations
+    return _conv_transpose("conv1d_transpose", 3, input, filters, bias, *options)
 
 
 def conv2d_transpose(
@@ -176,6 +168,8 @@ def conv2d_transpose(
     padding: Padding = "SAME",
     data_format: str | None = "NHWC",
     dilations: Sizes | None = None,
+    *,
+    bias: TensorLike | None = None,
 ) -> Tensor:
     """The gradient of `conv2d` in its input: each pixel adds a copy of `filters` to the result.
 
@@ -194,17 +188,8 @@ def conv2d_transpose(
                 [2., 2., 4., 2.],
                 [1., 1., 2., 1.]])
     """
-    return _conv_transpose(
-        "conv2d_transpose",
-        4,
-        input,
-        filters,
-        output_shape,
-        strides,
-        padding,
-        data_format,
-        dilations,
-    )
+    options = output_shape, strides, padding, data_format, dilations
+    return _conv_transpose("conv2d_transpose", 4, input, filters, bias, *options)
 
 
 def conv3d_transpose(
@@ -215,6 +200,8 @@ def conv3d_transpose(
     padding: Padding = "SAME",
     data_format: str | None = "NDHWC",
     dilations: Sizes | None = None,
+    *,
+    bias: TensorLike | None = None,
 ) -> Tensor:
     """`conv2d_transpose` over three spatial dimensions, with `data_format` "NDHWC" or "NCDHW".
 
@@ -225,33 +212,15 @@ def conv3d_transpose(
         >>> tfops.conv3d_transpose(input, filters, [8, 5, 6, 7, 2], 2).shape
         torch.Size([8, 5, 6, 7, 2])
     """
-    return _conv_transpose(
-        "conv3d_transpose",
-        5,
-        input,
-        filters,
-        output_shape,
-        strides,
-        padding,
-        data_format,
-        dilations,
-    )
+    options = output_shape, strides, padding, data_format, dilations
+    return _conv_transpose("conv3d_transpose", 5, input, filters, bias, *options)
 
 
 def _conv(
-    op: str,
-    rank: int,
-    input: TensorLike,
-    filters: TensorLike,
-    strides: Sizes | None,
-    padding: Padding,
-    data_format: str | None,
-    dilations: Sizes | None,
+    op: str, rank: int, input: TensorLike, filters: TensorLike, bias: Any, *options: Any
 ) -> Tensor:
-    input, filters = as_operands(op, rank, input, "filters", filters)
-    geometry = as_geometry(op, rank, strides, padding, data_format, dilations)
-    groups = count_groups(op, input.shape[geometry.channel_dim], filters)
-    return convolve(op, input, filters, geometry, groups)
+    out = attempt(op, input, filters, bias, *options) if rank == 4 else None
+    return convolve(op, *as_call(op, rank, input, filters, bias, *options)) if out is None else out
 
 
 def _conv_transpose(
@@ -259,13 +228,12 @@ def _conv_transpose(
     rank: int,
     input: TensorLike,
     filters: TensorLike,
-    output_shape: Sizes,
-    strides: Sizes | None,
-    padding: Padding,
-    data_format: str | None,
-    dilations: Sizes | None,
+    bias: Any,
+    shape: Sizes,
+    *options: Any,
 ) -> Tensor:
     input, filters = as_operands(op, rank, input, "filters", filters)
-    geometry = as_geometry(op, rank, strides, padding, data_format, dilations)
-    channels, sizes = as_output_shape(op, output_shape, input, filters, geometry)
-    return convolve_transposed(op, input, filters, geometry, channels // filters.shape[-2], sizes)
+    geometry = as_geometry(op, rank, *options)
+    channels, sizes = as_output_shape(op, shape, input, filters, geometry)
+    bias, groups = as_bias(op, bias, filters, channels), channels // filters.shape[-2]
+    return convolve_transposed(op, input, filters, bias, geometry, groups, sizes)

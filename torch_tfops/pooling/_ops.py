@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_tfops._core.arguments import as_sizes
 from torch_tfops._core.composite import composite
-from torch_tfops._core.windows import channel_dim, per_dimension
+from torch_tfops._core.windows import channel_dim, exact_steps, per_dimension
 from torch_tfops._dtensor.detection import alike
 from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops.pooling._axes import has_taps
@@ -95,19 +95,12 @@ def usual_windows(
     """Those of a plain call with built-in arguments. They are checked once for each shape."""
     if not is_ordinary(input) or type(padding) is not str or type(data_format) not in _TEXT:
         return None
-    ksize, strides = _exact(ksize), _exact(strides)
+    ksize, strides = exact_steps(ksize), exact_steps(strides)
     if not (ksize and strides):
         return None
     return _remembered(
         op, input.shape, input.stride(), input.dtype, ksize, strides, padding, data_format
     )
-
-
-def _exact(steps: Any) -> tuple[int, ...]:
-    """Empty unless they are ints, since 2.0 and True would be equal keys."""
-    if type(steps) is int:
-        return (steps,)
-    return tuple(steps) if type(steps) in (list, tuple) and {*map(type, steps)} == {int} else ()
 
 
 @functools.lru_cache(1024)

@@ -58,7 +58,7 @@ class Case(NamedTuple):
         out = convolve(image, filters, self.strides, self.pads(), self.dilations)
         return torch.autograd.grad(out, image, x, create_graph=True)[0]
 
-    def ours(self, x, filters):
+    def ours(self, x, filters, bias=None):
         padding, shape = self.padding, list(self.shapes()[2])
         place = 1 if self.is_channels_first else len(shape) - 1
         shape.insert(place, shape.pop())
@@ -68,13 +68,15 @@ class Case(NamedTuple):
         data_format = "channels_first" if self.is_channels_first else "channels_last"
         x, name = x.movedim(-1, place).contiguous(), f"conv{len(self.sizes)}d"
         options = self.strides, padding, data_format, self.dilations
+        if name == "conv2d" and max(self.dilations) == 1 and self.batch != 4:  # the usual form
+            options = self.strides, padding, "NCHW" if self.is_channels_first else "NHWC"
         if self.is_transposed:
-            out = getattr(tfops, f"{name}_transpose")(x, filters, shape, *options)
+            out = getattr(tfops, f"{name}_transpose")(x, filters, shape, *options, bias=bias)
         elif name == "conv2d" and self.inputs == 1 and max(self.dilations) == 1:
             filters = filters.view(*self.window, self.groups, self.outputs)
-            out = tfops.depthwise_conv2d(x, filters, *options)
+            out = tfops.depthwise_conv2d(x, filters, *options, bias=bias)
         else:
-            out = getattr(tfops, name)(x, filters, *options)
+            out = getattr(tfops, name)(x, filters, *options, bias=bias)
         return out.movedim(place, -1)
 
 
@@ -123,11 +125,11 @@ def drawn(seed):
             return case
 
 
-def derivatives(function, x, filters, upstream):
-    x, filters, upstream = (t.detach().requires_grad_() for t in (x, filters, upstream))
-    out = function(x, filters)
-    first = torch.autograd.grad(out, (x, filters), upstream, create_graph=True)
-    return out, *first, *torch.autograd.grad(first, (x, filters, upstream), (x, filters))
+def derivatives(function, x, filters, upstream, *bias):
+    upstream, *args = (t.detach().requires_grad_() for t in (upstream, x, filters, *bias))
+    out = function(*args)
+    first = torch.autograd.grad(out, args, upstream, create_graph=True)
+    return out, *first, *torch.autograd.grad(first, (*args[:2], upstream), args)
 
 
 def operands(case):
@@ -136,9 +138,13 @@ def operands(case):
     return [torch.randint(-1, 2, shape, generator=generator).double() for shape in case.shapes()]
 
 
-def check(case, dtypes):
+def check(case, dtypes, has_bias):
+    def defined(x, filters, bias=0):
+        return case.defined(x, filters) + bias
+
     args = operands(case)
-    expected = derivatives(case.defined, *args)
+    args += [torch.arange(args[2].shape[-1]).double() % 5] * has_bias
+    expected = derivatives(defined, *args)
     for dtype in dtypes:
         found = derivatives(case.ours, *(arg.to(dtype) for arg in args))
         for ours, right in zip(found, expected, strict=True):
@@ -160,6 +166,7 @@ def dtypes_of_onednn():
 
 if __name__ == "__main__":
     first_seed, count = map(int, sys.argv[1:])
-    for case in [*KNOWN_FAULTS, *map(drawn, range(first_seed, first_seed + count))]:
+    cases = [*KNOWN_FAULTS, *map(drawn, range(first_seed, first_seed + count))]
+    for place, case in enumerate(cases):
         print(case, flush=True)
-        check(case, dtypes_of_onednn())
+        check(case, dtypes_of_onednn(), has_bias=place % 2 == 1)

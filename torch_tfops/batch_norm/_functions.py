@@ -98,6 +98,10 @@ def batch_norm_with_global_normalization(
                 [12.]])
     """
     op = "batch_norm_with_global_normalization"
+    if scale_after_normalization is True and gamma is not None and beta is not None:
+        out = _ops.attempt_inference(input, mean, variance, gamma, beta, variance_epsilon, -1)
+        if out is not None:
+            return out
     x = as_tensor(op, "input", input)
     return _ops.GLOBAL(
         x,

@@ -92,6 +92,14 @@ def attempt_fused(x: Any, scale: Any, offset: Any, *args: Any) -> Triple | None:
     return attempt_training(x, scale, offset, mean, variance, factor, count, epsilon, axes)
 
 
+def attempt_inference(x: Any, *args: Any) -> Tensor | None:
+    """Takes the mean, variance, scale, offset, epsilon and axis."""
+    *operands, axis = args
+    if not is_ordinary(x) or not -x.ndim <= axis < x.ndim:
+        return None
+    return Normalize.attempt(x, *operands, [axis % x.ndim])
+
+
 def _channel_axis(x: Tensor, data_format: str) -> int:
     check_tensor(_FUSED, "x", x, dtypes.FLOATS)
     if x.ndim not in (4, 5):

@@ -30,6 +30,7 @@ from torch_tfops.batch_norm._internal import (
     LAYER_INFERENCE,
     LAYER_TRAINING,
     as_parameter,
+    attempt_inference,
     attempt_training_in_place,
     has_other_ranks,
     moments_of_all_ranks,
@@ -141,6 +142,11 @@ class BatchNormalization(LazyModuleMixin, Module):
             mask: False where an element is left out of the batch's statistics. It broadcasts to
                 `inputs` less the last axis, as in Keras, or else has the rank of `inputs`.
         """
+        is_inference = training is False or (training is None and not self.training)
+        if is_inference and mask is None and not torch.is_grad_enabled():
+            own = self.moving_mean, self.moving_variance, self.gamma, self.beta
+            if (out := attempt_inference(inputs, *own, self.epsilon, self.axis)) is not None:
+                return out
         x = as_tensor(_NAME, "inputs", inputs)
         axis = self._channel_axis(x)
         weights = {name: getattr(self, name) for name in _INITIAL_VALUES}

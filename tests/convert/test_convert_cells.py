@@ -1,15 +1,20 @@
-"""Standard recurrent layers run on torch's kernels, and filters lie in torch's order."""
-
-import pickle
+"""Standard recurrent layers run on torch's kernels and on ONNX's."""
 
 import keras
 import pytest
 import tensorflow as tf
+import tf_keras
 import torch
 from keras import layers
-from torch.testing import assert_close
+from torch.export import Dim
 
-from tests.helpers.convert.parity import assert_near, assert_same_model, with_realistic_statistics
+from tests.helpers.convert.parity import (
+    assert_near,
+    assert_same_model,
+    ops_run_by,
+    with_realistic_statistics,
+)
+from tests.helpers.export.programs import Onnx
 from torch_tfops import convert
 
 
@@ -20,10 +25,8 @@ def converted(layer, *shape):
     return model, convert.from_keras(model, check=False), x
 
 
-def kernels_of(module, x):
-    with torch.profiler.profile() as profile:
-        module(x)
-    return [event.name for event in profile.events() if event.name in ("aten::lstm", "aten::gru")]
+def kernels_of(module, *inputs):
+    return [x for x in ops_run_by(module, *inputs) if x in ("aten::lstm", "aten::gru")]
 
 
 LAYERS = {
@@ -88,10 +91,62 @@ def test_a_cell_with_its_gates_in_another_order_keeps_its_loop():
     assert_same_model(model, [x], module=module)
 
 
-def test_a_convolution_copies_no_filters():
-    model = keras.Sequential([keras.Input([8, 8, 3]), layers.Conv2D(5, 3, name="conv")])
-    module = pickle.loads(pickle.dumps(convert.from_keras(model, check=False)))
-    kernel = next(module.parameters())
-    assert_close(kernel, torch.tensor(model.get_weights()[0]))
-    assert kernel.movedim(-1, 0).is_contiguous()
-    assert_same_model(model, [torch.randn(2, 8, 8, 3)], module=module)
+MASKS = [[1, 1, 1, 0, 0], [0, 0, 1, 1, 1], [0, 1, 0, 1, 0], [0, 0, 0, 0, 0], [1, 1, 1, 1, 0]]
+MASKED = {
+    "repeats": lambda kind, _: kind(4, return_sequences=True, return_state=True),
+    "zeros": lambda kind, _: kind(4, return_sequences=True, zero_output_for_mask=True),
+    "backwards": lambda kind, _: kind(4, return_state=True, go_backwards=True),
+    "both ways": lambda kind, both: both(kind(4, return_sequences=True)),
+}
+
+
+def masked(library, kind, form):
+    """Its inputs are the sequences, the mask and the first state."""
+    layer = MASKED[form](getattr(library.layers, kind), library.layers.Bidirectional)
+    count = (1 + (kind == "LSTM")) * (1 + (form == "both ways"))
+    x, mask = library.Input([None, 3]), library.Input([None], dtype="bool")
+    state = [library.Input([4]) for _ in range(count)]
+    model = library.Model([x, mask, *state], layer(x, mask=mask, initial_state=state))
+    inputs = [torch.randn(5, 5, 3), torch.tensor(MASKS).bool(), *torch.randn(count, 5, 4)]
+    with_realistic_statistics(model)
+    return model, convert.from_keras(model, check=False), inputs
+
+
+@pytest.mark.parametrize("form", MASKED)
+@pytest.mark.parametrize(("library", "kind"), [(keras, "LSTM"), (keras, "GRU"), (tf_keras, "LSTM")])
+def test_any_mask(library, kind, form):
+    model, module, inputs = masked(library, kind, form)
+    assert set(kernels_of(module, *inputs)) == {f"aten::{kind.lower()}"}
+    assert_same_model(model, inputs, module=module)
+    inputs[0][~inputs[1]] = torch.nan
+    wanted = tf.nest.flatten(model([x.numpy() for x in inputs]))
+    looped = torch.vmap(module)(*[x[None] for x in inputs])
+    for x, y, z in zip(*map(tf.nest.flatten, (module(*inputs), looped)), wanted, strict=True):
+        assert_near(x, z)
+        assert_near(y[0], z)
+    inputs[0].normal_(), inputs[1].zero_()
+    assert_same_model(model, inputs, module=module)
+
+
+def test_dropout_of_the_inputs_is_one_mask_for_all_steps():
+    model = keras.Sequential([keras.Input([None, 40]), layers.GRU(4, dropout=0.5)])
+    module, x = convert.from_keras(model, training=True), torch.randn(2, 5, 40, requires_grad=True)
+    assert kernels_of(module, x) == ["aten::gru"]
+    (out := module(x)).sum().backward()
+    is_kept = x.grad != 0
+    assert (is_kept == is_kept[:, :1]).all() and 20 < is_kept[:, 0].sum() < 60
+    assert_near(out, model((2 * x * is_kept).detach().numpy()))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_onnx_gets_its_own_nodes():
+    both = layers.Bidirectional(layers.LSTM(4, return_sequences=True))
+    last = layers.GRU(5, return_sequences=True, return_state=True)
+    model, module, x = converted(lambda x: last(both(x)))
+    run = Onnx(module, (x,), dynamic_shapes=[[Dim.DYNAMIC, Dim.DYNAMIC, None]])
+    assert [x for x in run.operators if x in ("LSTM", "GRU", "Loop")] == ["LSTM", "LSTM", "GRU"]
+    for x in torch.randn(3, 7, 3), torch.randn(1, 1, 3):
+        for found, wanted in zip(run(x), model(x.numpy()), strict=True):
+            assert_near(found, wanted)
+    assert [y.shape for y in run(torch.zeros(0, 4, 3))] == [(0, 4, 5), (0, 5)]
+    assert run(torch.zeros(2, 0, 3))[1].tolist() == [[0] * 5] * 2

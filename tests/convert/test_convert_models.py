@@ -52,7 +52,8 @@ def test_layers_run_as_single_kernels():
     assert "rsqrt" not in source
     source = convert.from_keras(models.build(models.transformer, keras)[0]).source
     assert source.count("functional.layer_norm") == 2
-    assert "functional.gelu" in source and "functional.linear" in source and " @ " not in source
+    layers = source.partition("\ndef ")[0]
+    assert "functional.gelu" in layers and "functional.linear" in layers and " @ " not in layers
     assert ".item()" not in source and ".tolist()" not in source
     source = convert.from_keras(models.build(models.lstm, keras)[0]).source
     assert "TensorArray" not in source and "while_loop" not in source

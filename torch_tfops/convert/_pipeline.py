@@ -13,6 +13,8 @@ from torch_tfops.convert._model import Model
 from torch_tfops.convert._module import ConvertedModule
 from torch_tfops.convert._passes import (
     arrays,
+    attention,
+    biases,
     cells,
     checks,
     layers,
@@ -134,16 +136,18 @@ class _Translation:
         rewrite(root, loops.as_scan)
         arrays.skip_round_trips(root)
         prune(root)
-        rewrite(root, cells.as_recurrent_layer)
-        prune(root)
+        cells.fuse(root)
         layers.fuse(root, keeps_draws=self.observer is not None)
-        checks.tie_to_results(root)
         return root
 
     def _built(self, model: Model, root: Region) -> fx.Graph:
         if extra := needed_arguments(model, root).keys() - self.arguments.keys():
             raise NotImplementedError(f"it also needs the inputs {sorted(extra)}")
         self.state.filters.update(map(id, weights.filters(root)))
+        # These come after the weights are found, since that looks for the ops that they replace.
+        biases.fuse(root)
+        attention.fuse(root)
+        checks.tie_to_results(root)
         builder = Builder(self.state, self.origins[root], self.observer)
         graph = build(model, root, self.arguments, builder)
         self.state.start_next_graph()

@@ -94,6 +94,12 @@ def assert_same_model(model, inputs, training=False, tolerance=1e-4, module=None
     return module
 
 
+def ops_run_by(module, *inputs):
+    with torch.profiler.profile() as profile:
+        module(*inputs)
+    return [event.name for event in profile.events()]
+
+
 def with_realistic_statistics(model, *inputs):
     """Random scales and offsets, and moving statistics near those that `inputs` give."""
     random = np.random.default_rng(0)

@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from torch_tfops.convert._graph import Node, Output, Region, Type, has_effects
-from torch_tfops.convert._passes.matching import Found, match, numbers
+from torch_tfops.convert._graph import Node, Output, Region, Type, has_effects, rewrite, users
+from torch_tfops.convert._passes.matching import Found, is_filled, match, numbers
+from torch_tfops.convert._passes.products import Users
+from torch_tfops.convert._passes.pruning import prune
 
 _CELL = "AddV2", ("Mul", ("Sigmoid", "f"), "c"), ("Mul", ("Sigmoid", "i"), ("Tanh", "g"))
 _LSTM = "Mul", ("Sigmoid", "o"), ("Tanh", "new_c")
@@ -11,36 +13,78 @@ _CANDIDATE = "Tanh", ("AddV2", "xn", ("Mul", ("Sigmoid", ("AddV2", "xr", "hr")),
 _GRU = "AddV2", ("Mul", "z", "h"), ("Mul", ("Sub", 1.0, "z"), _CANDIDATE)
 
 
-def as_recurrent_layer(scan: Node, region: Region) -> list[Output] | None:
-    """The scan's one sequence must be the product of the inputs, as `loops.py` hoists it."""
-    if scan.op != "_Scan" or has_effects(scan) or len(scan.inputs) != scan.attrs["state"] + 2:
+def fuse(root: Region) -> None:
+    used_by = users(root)
+    rewrite(root, lambda node, region: _as_layer(node, region, used_by))
+    prune(root)
+
+
+def _as_layer(scan: Node, region: Region, used_by: Users) -> list[Output] | None:
+    """The scan's sequences must be any mask, then the inputs' product, as `loops.py` hoists it."""
+    if scan.op != "_Scan" or has_effects(scan):
         return None
-    [body], product = scan.regions, scan.inputs[-1].node
-    if product.op != "_Product" or product.attrs or len(product.inputs) != 3:
+    [body], count, product = scan.regions, scan.attrs["state"], scan.inputs[-1].node
+    state, slices = ([x[0] for x in part] for part in (body.params[:count], body.params[count:]))
+    if len(slices) not in (1, 2) or product.op != "_Product" or product.attrs:
         return None
-    if (
-        product.inputs[0].node.op != "_FirstRows"
-        or product.inputs[0].node.inputs[1] != scan.inputs[0]
-    ):
+    rows = product.inputs[0].node
+    if len(product.inputs) != 3 or rows.op != "_FirstRows" or rows.inputs[1] != scan.inputs[0]:
         return None
-    *state, gates = (param[0] for param in body.params)
+    firsts, emitted = dict(zip(state, scan.inputs[1:], strict=False)), body.results[count:]
     updates = dict(zip(state, body.results, strict=False))
+    options: dict[str, Any] = {}
+    if len(slices) == 2:
+        if (unmasked := _without_mask(slices[0], updates, emitted, firsts)) is None:
+            return None
+        updates, emitted, options = unmasked
+        if any(scan[port] in used_by for port, x in enumerate(state) if x not in updates):
+            return None
     for op, recognise in ("_LSTM", _lstm), ("_GRU", _gru):
         for h, new_h in updates.items():
-            found = recognise(h, new_h, gates)
-            if found is None or any(x != new_h for x in body.results[len(state) :]):
+            found = recognise(h, new_h, slices[-1])
+            if found is None or any(x != new_h for x in emitted):
                 continue
-            wanted, weights = found
-            if wanted != updates or any(x.node in (*body.nodes, *body.params) for x in weights):
+            wanted, own = found
+            if wanted != updates or any(x.node in (*body.nodes, *body.params) for x in own):
                 continue
-            ports = [state.index(x) for x in wanted]
-            inputs = [*product.inputs, *weights, *(scan.inputs[1 + port] for port in ports)]
+            x, kernel, bias = product.inputs
+            weights = kernel, own[0], bias, *own[1:]
+            inputs = [x, *weights, *map(firsts.__getitem__, wanted), *scan.inputs[1 + count : -1]]
             dtype, shape = new_h.type
-            types = [*(scan.types[port] for port in ports), Type(dtype, (None, *(shape or ())))]
-            region.nodes.append(layer := Node(scan.name, op, inputs, {}, types))
-            order = [ports.index(port) for port in range(len(state))]
-            return [layer[x] for x in order + [len(state)] * (len(scan.types) - len(state))]
+            types = [scan.types[state.index(x)] for x in wanted]
+            types.append(Type(dtype, (None, *(shape or ()))))
+            attrs = {"weights": len(weights), "state": len(wanted), **options}
+            region.nodes.append(layer := Node(scan.name, op, inputs, attrs, types))
+            ports = {x: port for port, x in enumerate(wanted)}
+            return [layer[ports.get(x, 0)] for x in state] + [layer[len(wanted)]] * len(emitted)
     return None
+
+
+def _without_mask(
+    mask: Output, updates: dict[Output, Output], emitted: list[Output], firsts: dict[Output, Output]
+) -> tuple[dict[Output, Output], list[Output], dict[str, Any]] | None:
+    """Where the mask is false, Keras keeps each state, and emits zeros or the output before."""
+
+    def choices(x: Output) -> list[Output]:
+        chosen = x.node.inputs[0] if x.node.op == "SelectV2" else None
+        if chosen and chosen.node.op == "Tile" and numbers(chosen.node.inputs[1]) == [1, 1]:
+            chosen = chosen.node.inputs[0]
+        return x.node.inputs[1:] if chosen == mask else [x, x]
+
+    pairs = {x: choices(new) for x, new in updates.items()}
+    if (mask.type.shape or ())[1:] != (1,):
+        return None
+    if any(old != x or new == x for x, (new, old) in pairs.items()) or len(set(emitted)) > 1:
+        return None
+    options = {}
+    for new, old in map(choices, emitted[:1]):
+        if old in pairs and pairs[old][0] == new and is_filled(firsts[old], 0):
+            options["repeats"] = True
+            if sum(x == new for x, _ in pairs.values()) > 1:  # so it is not `h` itself
+                del pairs[old]
+        elif not is_filled(old, 0):
+            return None
+    return {x: new for x, (new, _) in pairs.items()}, [choices(x)[0] for x in emitted], options
 
 
 # Each returns the next value of each state, with `h` first, and the recurrent weights.

@@ -4,7 +4,7 @@ Lists that are read or written at the counter become the scan's sequences. No co
 carried, so a step costs only its arithmetic, and vmap and the compiler know the number of steps.
 """
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 import torch
 
@@ -130,7 +130,8 @@ class _Scan:
         body.params = [params[i] for i in state]
         self._slice_lists()
         self._slice_counters()
-        self._hoist_products()
+        self._hoist_over_steps(_is_dropout_of_inputs)
+        self._hoist_over_steps(lambda node: node.op == "_Product")
         used_by = users(body)
         sequences = {param: x for param, x in self.sequences.items() if param[0] in used_by}
         body.params += sequences
@@ -194,19 +195,18 @@ class _Scan:
             slices[counter] = self._slice_of(values, counter.type)
         substitute(self.body, slices)
 
-    def _hoist_products(self) -> None:
-        """One product of the whole sequence is much faster than one for each step."""
+    def _hoist_over_steps(self, can_hoist: Callable[[Node], bool]) -> None:
+        """One op on the whole sequence is much faster than one for each step."""
         _drop_unused(self.body)
         inner, slices = {*self.body.params, *self.body.nodes, *self.sequences}, {}
-        for node in self.body.nodes:
-            if node.op == "_Product":
-                rows, *weights = node.inputs
-                if rows.node in self.sequences and not any(x.node in inner for x in weights):
-                    whole, type = self.sequences[rows.node], _stacked(node.types[0])
-                    # A NaN in a row that no step reads must not reach the weights' gradient.
-                    whole = self._add("_FirstRows", whole, self.steps, type=_stacked(rows.type))
-                    product = self._add("_Product", whole, *weights, type=type, **node.attrs)
-                    slices[node[0]] = self._slice_of(product, node.types[0])
+        for node in filter(can_hoist, self.body.nodes):
+            rows, *weights = node.inputs
+            if rows.node in self.sequences and not any(x.node in inner for x in weights):
+                whole, type = self.sequences[rows.node], _stacked(node.types[0])
+                # A NaN in a row that no step reads must not reach the weights' gradient.
+                whole = self._add("_FirstRows", whole, self.steps, type=_stacked(rows.type))
+                result = self._add(node.op, whole, *weights, type=type, **node.attrs)
+                slices[node[0]] = self._slice_of(result, node.types[0])
         substitute(self.body, slices)
         _drop_unused(self.body)
 
@@ -219,6 +219,12 @@ class _Scan:
         whole = self._add("TensorListFromTensor", rows, element_shape, type=LIST)
         whole.node.attrs["_grows"] = first.node.attrs.get("_grows", False)
         return whole
+
+
+def _is_dropout_of_inputs(node: Node) -> bool:
+    """A cell multiplies each step's `[batch, features]` by the same mask."""
+    shapes = {x.type.shape or () for x in (*node.inputs, *node.outputs)}
+    return node.op == "Mul" and [len(x) == 2 and x[1] is not None for x in shapes] == [True]
 
 
 def _are_same(first: Output, second: Output) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_tfops.convert._graph import Node, Output
+from torch_tfops.convert._graph import Node, Output, Shape
 
 # A pattern is an op and the patterns of its inputs, a constant, or a name that binds any value.
 Pattern = Any
@@ -56,6 +56,30 @@ def is_shape_of(shape: Output, x: Output) -> bool:
     if shape.node.op == "Shape":
         return shape.node.inputs == [x]
     return x.type.shape is not None and numbers(shape) == list(x.type.shape)
+
+
+def is_filled(output: Output, value: int) -> bool:
+    node = output.node
+    if node.op == "Fill":
+        return node.inputs[1].equals(value)
+    if output.constant is not None:
+        return bool((output.constant == value).all())
+    return {"ZerosLike": 0, "OnesLike": 1}.get(node.op) == value
+
+
+def is_along_last(output: Output, shape: Shape) -> bool:
+    """Whether it is a number, or varies only along the last axis of that shape."""
+    own = output.type.shape
+    return own is not None and own in ((), (*[1] * (len(own) - 1), shape[-1]))
+
+
+def as_vector(output: Output, shape: Shape) -> Output:
+    """Looks through the reshapes of a vector along the last axis of that shape."""
+    while output.node.op in ("Squeeze", "Reshape"):
+        if not all(is_along_last(x, shape) for x in (output, output.node.inputs[0])):
+            break
+        output = output.node.inputs[0]
+    return output
 
 
 def is_float(output: Output) -> bool:

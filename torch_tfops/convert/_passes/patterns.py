@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
-from torch_tfops.convert._graph import Node, Output, Region, Type, rewrite, users
+from torch_tfops.convert._graph import Node, Output, Region, rewrite, users
 from torch_tfops.convert._passes.matching import (
+    as_vector,
     become,
+    is_along_last,
     is_float,
     is_shape_of,
     match,
@@ -40,7 +42,9 @@ _VARIANCES = [
     ),
 ]
 _HALF, _ROOT = ("Mul", 0.5, "x"), math.sqrt(2)
+_RAMP = "Relu6", ("AddV2", "x", 3.0)
 _ACTIVATIONS = [
+    ("_HardSwish", ("Mul", "x", ("RealDiv", _RAMP, 6.0))),
     ("_Silu", ("Mul", "x", ("Sigmoid", ("Mul", 1.0, "x")))),
     ("_Silu", ("Mul", "x", ("Sigmoid", "x"))),
     ("_Gelu", ("Mul", _HALF, ("Erfc", ("Mul", ("Neg", "x"), 1 / _ROOT)))),
@@ -164,8 +168,9 @@ def _normalization(node: Node, region: Region) -> None:
             for name, value in ("scale", 1), ("offset", 0):
                 if name not in found:
                     found[name] = region.add_integers(f"{node.name}/{name}", value, dtype)
-            names = "x", "mean", "variance", "offset", "scale", "epsilon"
-            return become(node, "_Normalize", [found[name] for name in names])
+            shape: Any = node.types[0].shape or (None,)
+            vectors = [as_vector(found[x], shape) for x in ("mean", "variance", "offset", "scale")]
+            return become(node, "_Normalize", [found["x"], *vectors, found["epsilon"]])
 
 
 def _normalization_by_moments(
@@ -176,14 +181,13 @@ def _normalization_by_moments(
         return None
     x, mean, variance, offset, scale, epsilon = node.inputs
     shape: Any = x.type.shape
-    sources = [_unsqueezed(mean, shape), _unsqueezed(variance, shape)]
-    moments = sources[0].node
-    if moments.op != "_Moments" or sources != moments.outputs or moments.inputs != [x]:
+    moments = mean.node
+    if moments.op != "_Moments" or [mean, variance] != moments.outputs or moments.inputs != [x]:
         return None
     last, axes = len(shape) - 1, moments.attrs["axes"]
-    if shape[last] is None or not all(_is_along_last(y.type, shape) for y in (offset, scale)):
+    if shape[last] is None or not all(is_along_last(y, shape) for y in (offset, scale)):
         return None
-    if axes == [last] and sources == [mean, variance]:
+    if axes == [last]:
         become(node, "_LayerNorm", [x, offset, scale, epsilon])
     elif axes == list(range(last)) and _feed_only_updates(moments, node, used_by):
         # The updates come before this node, and its parameters may be read after the moments.
@@ -193,17 +197,6 @@ def _normalization_by_moments(
             moments.types.append(node.types[0])
             return [moments[2]]
     return None
-
-
-def _unsqueezed(statistic: Output, shape: tuple[int | None, ...]) -> Output:
-    """Looks through a reshape that leaves the channels last."""
-    while statistic.node.op in ("Squeeze", "Reshape") and _is_along_last(statistic.type, shape):
-        statistic = statistic.node.inputs[0]
-    return statistic
-
-
-def _is_along_last(type: Type, shape: tuple[int | None, ...]) -> bool:
-    return type.shape is not None and type.shape in ((), (*[1] * (len(type.shape) - 1), shape[-1]))
 
 
 def _feed_only_updates(moments: Node, node: Node, used_by: dict[Output, list[Node | None]]) -> bool:

@@ -85,20 +85,20 @@ def _takes_bias(x: Output, bias: Output, used_by: Users) -> bool:
     return is_fixed and bias.type.shape == (sizes or ())[product.attrs.get("axes", 1) :]
 
 
-def _is_addition(node: Node) -> bool:
+def is_addition(node: Node) -> bool:
     is_last = node.attrs.get("data_format", "NHWC") == "NHWC"
     return node.op in ("Add", "AddV2", "BiasAdd") and is_last
 
 
 def _dense(node: Node, used_by: Users) -> None:
-    if _is_addition(node) and _takes_bias(node.inputs[0], node.inputs[1], used_by):
+    if is_addition(node) and _takes_bias(node.inputs[0], node.inputs[1], used_by):
         (product, _), bias = node.inputs
         become(node, "_Product", [*product.inputs, bias], **product.attrs)
 
 
 def _gates(node: Node, region: Region, used_by: Users) -> None:
     """A recurrent cell's `x @ a + h @ b + bias`. A scan then takes the bias out of its loop."""
-    if not _is_addition(node) or not _is_addition(node.inputs[0].node):
+    if not is_addition(node) or not is_addition(node.inputs[0].node):
         return
     total, bias = node.inputs
     parts = total.node.inputs

@@ -3,8 +3,10 @@
 from torch_tfops.convert._table import (  # noqa: F401
     activations,
     arithmetic,
+    attention,
     audio,
     augmentation,
+    cells,
     checks,
     creation,
     ctc,

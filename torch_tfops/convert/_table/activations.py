@@ -8,10 +8,17 @@ from torch_tfops.convert._table.registry import binary, op, unary
 
 unary(Relu=tfops.relu, Relu6=tfops.relu6, Elu=functional.elu, Selu=tfops.selu)
 unary(Sigmoid=torch.sigmoid, Tanh=torch.tanh, Softplus=tfops.softplus, Softsign=tfops.softsign)
-unary(_Silu=functional.silu, _Gelu=functional.gelu)
+unary(_Silu=functional.silu, _Gelu=functional.gelu, _HardSwish=functional.hardswish)
 binary(Tensor, ReluGrad=tfops.relu_grad, Relu6Grad=tfops.relu6_grad, EluGrad=tfops.elu_grad)
 binary(Tensor, SeluGrad=tfops.selu_grad, SigmoidGrad=tfops.sigmoid_grad, TanhGrad=tfops.tanh_grad)
 binary(Tensor, SoftplusGrad=tfops.softplus_grad, SoftsignGrad=tfops.softsign_grad)
+
+
+@op("_ReluInPlace")
+@helper
+def relu_(x: Tensor) -> Tensor:
+    """May overwrite `x`."""
+    return tfops.relu(x) if torch.is_grad_enabled() else x.relu_()
 
 
 @op("LeakyRelu")

@@ -1,68 +1,12 @@
-"""The standard layers that `_passes/cells.py` finds, and the fused cells of `tf.contrib.rnn`."""
+"""The fused cells of `tf.contrib.rnn`."""
 
 from typing import Any
 
 from torch import Tensor
 
 from torch_tfops.convert._control import scan
-from torch_tfops.convert._recording import functional, helper, tfops, torch
+from torch_tfops.convert._recording import helper, tfops, torch
 from torch_tfops.convert._table.registry import Index, op
-
-
-@op("_LSTM")
-@helper
-def lstm(x: Tensor, kernel: Tensor, bias: Tensor, recurrent: Tensor, h: Tensor, c: Tensor) -> Any:
-    """`x` is `[time, batch, features]`. Returns the last `h` and `c`, and every `h`."""
-    if takes_torchs_rnn(x, [h, c], [kernel, bias, recurrent]):
-        weights = [kernel.T.contiguous(), recurrent.T.contiguous(), bias, torch.zeros_like(bias)]
-        rows, h, c = torch.lstm(x, (h[None], c[None]), weights, True, 1, 0.0, False, False, False)
-        # Its gradient reads `rows`, which the caller may change in place.
-        return h[0], c[0], rows.clone() if rows.requires_grad else rows
-
-    def step(h: Tensor, c: Tensor, from_input: Tensor) -> Any:
-        i, f, g, o = (from_input + h @ recurrent).chunk(4, 1)
-        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
-        h = o.sigmoid() * c.tanh()
-        return h, c, h
-
-    return scan(step, x.shape[0], [h, c], [functional.linear(x, kernel.T, bias)])
-
-
-@op("_GRU")
-@helper
-def gru(
-    x: Tensor, kernel: Tensor, bias: Tensor, recurrent: Tensor, recurrent_bias: Tensor, h: Tensor
-) -> Any:
-    """`x` is `[time, batch, features]`. Returns the last `h`, and every `h`."""
-    if takes_torchs_rnn(x, [h], weights := [kernel, recurrent, bias, recurrent_bias]):
-        in_torchs_order = [
-            torch.cat([r, z, n], -1).t() for z, r, n in (w.chunk(3, -1) for w in weights)
-        ]
-        rows, h = torch.gru(x, h[None], in_torchs_order, True, 1, 0.0, False, False, False)
-        return h[0], rows
-
-    def step(h: Tensor, from_input: Tensor) -> Any:
-        xz, xr, xn = from_input.chunk(3, 1)
-        hz, hr, hn = functional.linear(h, recurrent.T, recurrent_bias).chunk(3, 1)
-        z = (xz + hz).sigmoid()
-        h = z * h + (1 - z) * (xn + (xr + hr).sigmoid() * hn).tanh()
-        return h, h
-
-    return scan(step, x.shape[0], [h], [functional.linear(x, kernel.T, bias)])
-
-
-def takes_torchs_rnn(x: Tensor, state: list[Tensor], weights: list[Tensor]) -> bool:
-    """It has no vmap rule or forward mode, and a compiler would unroll it."""
-    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or not x.is_cpu:
-        return False
-    is_plain = all(
-        type(y) in (Tensor, torch.nn.Parameter)
-        and torch.func.debug_unwrap(y) is y
-        and torch.autograd.forward_ad.unpack_dual(y).tangent is None
-        for y in (x, *state, *weights)
-    )
-    fits = x.numel() > 0 and all(y.shape[0] == x.shape[1] for y in state)
-    return is_plain and fits and x.dtype in (torch.float32, torch.float64)
 
 
 def lstm_step(

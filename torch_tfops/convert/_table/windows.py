@@ -61,8 +61,11 @@ def input_gradient(
     )
 
 
-def _convolution(*names: str) -> Callable[[Callable[..., Tensor]], None]:
-    """Adds an op that has a convolution's attributes. They reach it as our functions take them."""
+def _convolution(name: str, takes_bias: bool = False) -> Callable[[Callable[..., Tensor]], None]:
+    """Adds an op that has a convolution's attributes. They reach it as our functions take them.
+
+    With `takes_bias`, it also adds the variant that `_passes/biases.py` gives one more input.
+    """
 
     def decorate(function: Callable[..., Tensor]) -> None:
         def entry(
@@ -73,36 +76,37 @@ def _convolution(*names: str) -> Callable[[Callable[..., Tensor]], None]:
             data_format: _Format = "NDHWC",
             explicit_paddings: list[int] | None = None,
         ) -> Tensor:
-            return function(
-                *inputs, **_options(strides, padding, data_format, explicit_paddings, dilations)
-            )
+            options = _options(strides, padding, data_format, explicit_paddings, dilations)
+            count = function.__code__.co_argcount
+            bias = {"bias": inputs[count]} if inputs[count:] else {}
+            return function(*inputs[:count], **options, **bias)
 
-        op(*names, inputs_as=function)(entry)
+        op(name, *[f"_Biased{name}"] * takes_bias, inputs_as=function)(entry)
 
     return decorate
 
 
-@_convolution("Conv2D")
+@_convolution("Conv2D", takes_bias=True)
 def conv2d(input: Tensor, filter: Tensor, **options: Any) -> Tensor:
     return tfops.conv2d(input, filter, **options)
 
 
-@_convolution("Conv3D")
+@_convolution("Conv3D", takes_bias=True)
 def conv3d(input: Tensor, filter: Tensor, **options: Any) -> Tensor:
     return tfops.conv3d(input, filter, **options)
 
 
-@_convolution("DepthwiseConv2dNative")
+@_convolution("DepthwiseConv2dNative", takes_bias=True)
 def depthwise_conv2d(input: Tensor, filter: Tensor, **options: Any) -> Tensor:
     return tfops.depthwise_conv2d(input, filter, **options)
 
 
-@_convolution("Conv2DBackpropInput")
+@_convolution("Conv2DBackpropInput", takes_bias=True)
 def conv2d_transpose(sizes: list[int], filter: Tensor, grad: Tensor, **options: Any) -> Tensor:
     return tfops.conv2d_transpose(grad, filter, sizes, **options)
 
 
-@_convolution("Conv3DBackpropInputV2")
+@_convolution("Conv3DBackpropInputV2", takes_bias=True)
 def conv3d_transpose(sizes: list[int], filter: Tensor, grad: Tensor, **options: Any) -> Tensor:
     return tfops.conv3d_transpose(grad, filter, sizes, **options)
 

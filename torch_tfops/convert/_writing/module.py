@@ -38,6 +38,9 @@ _TITLES = {
     "_LayerNorm": "LayerNormalization",
     "_Product": "Dense",
 }
+_ACTIVATION = re.compile(
+    r"return (?:[\w.]+\.|(?=relu_))(\w*(?:lu6?|swish|sigmoid|tanh|soft\w+))_?\("
+)
 _DOCSTRINGS = {
     LOSS_METHOD: "The sum of the loss terms that depend on the weights alone.",
     CONSTRAINTS_METHOD: "Constrains the weights in place. Call it after each optimiser step.",
@@ -175,8 +178,8 @@ class _File:
     def _title(self, layer: Layer) -> str:
         """Keras's class, or the one that its main op suggests, or else its name."""
         steps = [step for calls in layer.calls.values() for step in calls[0].steps]
-        ops = {x.meta["op"] for x in steps if isinstance(x, fx.Node)} & _TITLES.keys()
-        titles = {_TITLES[op] for op in ops}
+        ops = {str(x.meta["op"]).removeprefix("_Biased") for x in steps if isinstance(x, fx.Node)}
+        titles = {_TITLES[op] for op in ops & _TITLES.keys()}
         is_clear = len(titles) == 1 and layer.is_simple and self.weights[layer.path]
         guess = titles.pop() if is_clear else _as_title(layer.scope)
         return self.tree.kind(layer.scope) or guess
@@ -185,7 +188,7 @@ class _File:
         """A second `Dense` that ends in a ReLU is a `DenseRelu`."""
         title = identifier(title)
         title = title[0].upper() + title[1:]
-        ending = re.search(r"return [\w.]+\.(\w*(?:lu6?|sigmoid|tanh|soft\w+))\(", code[-1])
+        ending = _ACTIVATION.search(code[-1])
         if ending and ending[1].replace("_", "") not in title.lower():
             title += _as_title(ending[1]).removeprefix(title.capitalize()).removeprefix("X")
         return self.class_names.fresh(title)

@@ -13,6 +13,7 @@
 #include <deque>
 #include <mutex>
 #include <unordered_map>
+#include <utility>
 
 namespace tfops {
 
@@ -42,7 +43,7 @@ class Recycler {
   }
 
  private:
-  static constexpr size_t kGrain = 64 << 10, kHugePage = 2 << 20;
+  static constexpr size_t kGrain = 64 << 10, kHugePage = 2 << 20, kNewestBytes = 32 << 20;
 #ifdef __SANITIZE_ADDRESS__
   static constexpr size_t kMostKeptBytes = 0;  // a block of ours would hide overruns
 #else
@@ -52,6 +53,7 @@ class Recycler {
   struct Block {
     void* data;
     size_t bytes;
+    bool is_reclaimable = false;
   };
 
   Recycler() {
@@ -90,12 +92,18 @@ class Recycler {
   void keep(void* data) {
     const std::lock_guard lock(mutex_);
     const size_t bytes = lent_.extract(data).mapped();
-    // The system may take the pages back until they are written again. That costs time for each
-    // small page, so the tail stays as it is.
-    madvise(data, bytes & -kHugePage, MADV_FREE);
     kept_.push_back({data, bytes});
     kept_bytes_ += bytes;
     shrink_to(kMostKeptBytes);
+    // The system may take older blocks' pages back until they are written again. Telling it so
+    // interrupts every core, and costs time for each small page, so a tail stays as it is.
+    size_t newer_bytes = 0;
+    for (auto block = kept_.rbegin(); block != kept_.rend(); ++block) {
+      newer_bytes += block->bytes;
+      if (newer_bytes > kNewestBytes && !std::exchange(block->is_reclaimable, true)) {
+        madvise(block->data, block->bytes & -kHugePage, MADV_FREE);
+      }
+    }
   }
 
   void shrink_to(size_t limit) {

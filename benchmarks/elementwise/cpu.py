@@ -28,6 +28,14 @@ def single_ops(elements: int, wanted: str) -> Iterator[Case]:
         yield case
 
 
+def of_each_size(wanted: str) -> Iterator[Case]:
+    for megabytes in 1, 7, 50:
+        for case in single_ops(megabytes * 250_000, ""):
+            case.name += f", {megabytes} MB"
+            if wanted in case.name:
+                yield case
+
+
 def under_vmap(wanted: str) -> Iterator[Case]:
     for batch, dim in (100, 0), (ELEMENTS // 10, 0), (100, 1), (4, 1):
         name = f"tanh_grad, one y, {batch:,} of dy on dimension {dim}"
@@ -80,9 +88,7 @@ def compiled_chains(wanted: str) -> Iterator[Case]:
 
 
 TABLES = [
-    harness.table_of(
-        "Gradient ops", functools.partial(single_ops, ELEMENTS), "1.3, and no case slower"
-    ),
+    harness.table_of("Gradient ops", of_each_size, "1.3, and no case slower"),
     harness.table_of(
         f"Gradient ops on {ELEMENTS // 100:,} elements",
         functools.partial(single_ops, ELEMENTS // 100),

@@ -346,5 +346,7 @@ def bias_add_grad(out_backprop: TensorLike, data_format: str | None = "NHWC") ->
         tensor([11., 22.])
     """
     op = "bias_add_grad"
+    if data_format == "NHWC" and (out := _ops.attempt_bias_add_grad(out_backprop)) is not None:
+        return out
     data_format = "NHWC" if data_format is None else as_text(op, "data_format", data_format)
     return _ops.BIAS_ADD_GRAD(as_tensor(op, "out_backprop", out_backprop), data_format)

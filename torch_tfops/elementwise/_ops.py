@@ -10,6 +10,7 @@ from torch_tfops._core.checks import check_tensor
 from torch_tfops._core.composite import composite
 from torch_tfops._core.dtypes import FLOATS, INEXACT, INTEGERS, NUMBERS, REALS, SIGNED
 from torch_tfops._core.windows import channel_dim
+from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops.batch_norm._internal import Total, total
 from torch_tfops.elementwise._operands import Compute, binary, unary
 from torch_tfops.elementwise._primitives import Gradient, Power, SlopedAtInput, SlopedAtResult
@@ -87,6 +88,12 @@ def _bias_add_grad(x: Tensor, data_format: str = "NHWC") -> Tensor:
     if x.is_complex():
         return torch.view_as_complex(Total.op(torch.view_as_real(x.resolve_conj()), [axis, x.ndim]))
     return dtypes.cast(Total.op(x, [axis]), x.dtype)
+
+
+def attempt_bias_add_grad(x: Any) -> Tensor | None:
+    """With the channels last, in a dtype that the sums keep."""
+    is_usual = is_ordinary(x) and x.ndim > 1 and x.dtype in (torch.float32, torch.float64)
+    return Total.attempt(x, [x.ndim - 1]) if is_usual else None
 
 
 def _output_first(function_name: str) -> Compute:

@@ -147,6 +147,7 @@ class BatchNormBindings {
   static Tensor total(Tensor x, Axes axes) {
     Operands operands("_channel_total", x, axes);
     ChannelSumsCall call{operands.call(), operands.call().x};
+    call.is_total = true;
     Optional zeros;
     if (Device::kNeedsCenter || operands.is_empty()) {
       zeros = torch::stable::fill_(operands.new_vector(), 0);

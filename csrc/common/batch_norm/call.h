@@ -40,6 +40,7 @@ struct ChannelCall {
 struct ChannelSumsCall : ChannelCall {
   const void* grad;
   void *first, *second, *scaled;
+  bool is_total = false;  // `grad` is x, and nothing reads `second`
 };
 
 // out = (x - center) * r * scale + offset + other * weight, where scale, offset and the last term

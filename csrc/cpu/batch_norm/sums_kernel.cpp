@@ -134,6 +134,48 @@ class ColumnSums {
   const ColumnTile shape_;
 };
 
+// The first sum alone, as for the gradient of a bias. That is bound by the caches, and twice as
+// fast without the second. The tile is at least a step wide.
+template <class T, class Value = Accumulator<T>>
+void total_columns(const T* x, const ColumnTile& shape, int64_t inner, Totals* totals) {
+  constexpr int kLanes = kMaxLanes<Value>;
+  constexpr int64_t kRowsAtOnce = 8;
+  alignas(kCacheLine) Value block[kMaxColumns];
+  alignas(kCacheLine) double sums[kMaxColumns];
+  const int64_t width = shape.width, stride = shape.stride;
+  for (int64_t column = 0; column < width; ++column) {
+    sums[column] = column < shape.rest ? Value(x[shape.rows * stride + column]) : 0;
+  }
+  for (int64_t first = 0; first < shape.rows; first += kBlock) {
+    std::fill_n(block, width, 0);
+    const int64_t end = std::min(first + kBlock, shape.rows);
+    const auto add = [&]<int kRows>(const T* rows) TFOPS_INLINE_LAMBDA {
+      fill_row<RowShape<kLanes, 0>>(block, width, [&](int64_t column) TFOPS_INLINE_LAMBDA {
+        auto sum = load<Value, kLanes>(block + column);
+        TFOPS_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          __builtin_prefetch(rows + (row + kRowsAtOnce) * stride + column);
+          sum += load<Value, kLanes>(rows + row * stride + column);
+        }
+        return sum;
+      });
+    };
+    int64_t row = first;
+    for (; row + kRowsAtOnce <= end; row += kRowsAtOnce) {
+      add.template operator()<kRowsAtOnce>(x + row * stride);
+    }
+    for (; row < end; ++row) add.template operator()<1>(x + row * stride);
+    transform(sums, width, std::plus{}, sums, block);
+  }
+  for (int64_t start = 0; start < width; start += shape.period) {
+    for (int64_t nth = 0, column = start; column < start + shape.period; ++nth) {
+      for (const int64_t end = column + inner; column < end; ++column) {
+        totals[nth].first += sums[column];
+      }
+    }
+  }
+}
+
 // The mean of a step, since a single outlier would be too poor a pivot for so long a block.
 template <class T, class Value = Accumulator<T>>
 TFOPS_INLINE Value run_pivot(const T* x, int64_t count) {
@@ -197,6 +239,9 @@ void sum_tile(const ChannelSumsCall& call, const Tiles& tiles, const Tile& tile,
     sum_runs<T, kKind>(call, arrays, tile, totals);
   } else {
     const ColumnTile shape(call.layout, tile, tiles.joined_rows());
+    if (kKind == Kind::kSums && call.is_total && shape.width >= kStep) {
+      return total_columns(arrays.x + tile.start, shape, tile.inner.size(), totals);
+    }
     ColumnSums<T, kKind>(call, arrays, tile, shape).add_to(totals);
   }
   arrays.out.finish();

@@ -131,7 +131,16 @@ def _tanh(x: Tensor) -> Tensor:
     return torch.where(square < 0.25, x * (1 + series), torch.where(x < 0, -far, far))
 
 
-SUBSTITUTES.update({aten.index_put_.default: _put, aten.tanh.default: _tanh})
+def _addmm(addend: Tensor, x: Tensor, y: Tensor, **factors: Any) -> Tensor:
+    """On the CPU, `addmm` first copies the addend. A separate addition fuses with what follows."""
+    if factors or x.dtype != torch.float32 or not x.is_cpu:
+        return torch.addmm(addend, x, y, **factors)
+    return x @ y + addend
+
+
+SUBSTITUTES.update(
+    {aten.index_put_.default: _put, aten.tanh.default: _tanh, aten.addmm.default: _addmm}
+)
 
 
 def _as_while(

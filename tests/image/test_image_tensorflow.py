@@ -56,6 +56,18 @@ def test_resize_with_the_corners_of_tensorflow_1(method, aligned):
         )
 
 
+@pytest.mark.parametrize("aligned", [False, True])
+@pytest.mark.parametrize("method", ["bilinear", "nearest"])
+@pytest.mark.parametrize("size", [[14, 123], [7, 41], [9, 30]], ids=str)
+def test_resize_of_feature_maps(size, method, aligned):
+    corners = {"align_corners": aligned, "half_pixel_centers": not aligned}
+    assert_matches_tensorflow(
+        lambda x: tfops.image.resize(x, size, method, **corners),
+        lambda x: RAW_OPS[method](images=x, size=size, **corners),
+        [torch.randn(2, 7, 41 if method == "nearest" else 5, 32) / 4],
+    )
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.float16, torch.float64], ids=str)
 @pytest.mark.parametrize("method", RAW_OPS)
 def test_resize_takes_one_image_of_any_dtype(method, dtype):

@@ -151,6 +151,12 @@ def _elementwise(make: Inputs) -> Calls:
         )
 
 
+def _resizes(make: Inputs) -> Calls:
+    for shape in [(2, 161, 159, 3)] if make.is_large else [(2, 7, 9, 1), (1, 6, 5, 19)]:
+        for size in (3, 14), (16, 4):
+            yield partial(tfops.image.resize, size=size, method="bicubic"), make.numbers(*shape)
+
+
 class Program(NamedTuple):
     family: str
     calls: Callable[[Inputs], Calls]
@@ -164,6 +170,7 @@ PROGRAMS = [
     Program("pooling", _pooling),
     Program("batch_norm", _batch_norm),
     Program("elementwise", _elementwise),
+    Program("image", _resizes),
 ]
 
 

@@ -1,17 +1,21 @@
-"""`resize`: checks its arguments, and chooses between torch's kernels and weighted sums."""
+"""`resize`: checks its arguments, and chooses between torch's kernels and ours."""
 
 import operator
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from torch_tfops._core import dtypes
 from torch_tfops._core.arguments import Sizes, TensorLike, as_flag, as_sizes, as_text
-from torch_tfops._torch.tracing import holds, run_while_tracing
-from torch_tfops.image import _taps
+from torch_tfops._torch.autograd import is_ordinary
+from torch_tfops._torch.tracing import holds, is_compiling, is_exporting, run_while_tracing
+from torch_tfops.image import _portable, _taps
 from torch_tfops.image._arguments import as_images
-from torch_tfops.image._pixels import grows_thin, mix, pick_grid
+from torch_tfops.image._pixels import pick_grid
+from torch_tfops.image._primitives import Resample
 
 
 class ResizeMethod:
@@ -35,7 +39,9 @@ class ResizeMethod:
 
 
 _METHODS = ("nearest", "area", *_taps.FILTERS)
-_UNFILTERED = {"bilinear": _taps.bilinear, "bicubic": _taps.bicubic, "area": _taps.area}
+_NEAREST = {"mode": "nearest-exact"}
+_VECTOR_CHANNELS = 16
+_LARGEST_REUSED_BYTES = 32 << 20  # by glibc
 _LARGEST = 2**24  # positions are float32
 
 
@@ -74,26 +80,48 @@ def resize(
         raise ValueError(f"{op}: method must be one of {', '.join(_METHODS)}, got {method!r}")
     allowed = dtypes.NUMBERS if name == "nearest" else dtypes.REALS
     images = as_images(op, "images", images, allowed, ranks=(3, 4))
-    is_filtered = name in _taps.FILTERS and (
-        as_flag(op, "antialias", antialias) or name not in _UNFILTERED
-    )
+    antialias = name in _taps.FILTERS and as_flag(op, "antialias", antialias)
+    is_filtered = _taps.is_filtered(name, antialias)
     corners = _as_corners(align_corners, half_pixel_centers, is_filtered)
     sizes = _as_size(images, size, as_flag(op, "preserve_aspect_ratio", preserve_aspect_ratio))
 
     out = images if images.ndim == 4 else images.unsqueeze(0)
-    down, across = (_taps.Axis(out.shape[1 + i], sizes[i], *corners, out.device) for i in (0, 1))
-    if name == "nearest":
-        out = pick_grid(out, _taps.nearest(down), _taps.nearest(across))
-    elif name == "bilinear" and not is_filtered and any(corners) and not grows_thin(out, sizes[0]):
-        out = out.float().movedim(3, 1)
-        out = functional.interpolate(out, sizes, mode=name, align_corners=corners[0]).movedim(1, 3)
+    axes = [_taps.Axis(out.shape[1 + i], sizes[i], *corners, out.device) for i in (0, 1)]
+    is_eager_cpu = is_ordinary(out) and out.is_cpu
+    if not is_filtered and any(corners) and _suits_torch(out, name, axes, is_eager_cpu):
+        mode: Any = {"mode": name, "align_corners": corners[0]} if name == "bilinear" else _NEAREST
+        out = functional.interpolate(out.float().movedim(3, 1), sizes, **mode).movedim(1, 3)
+    elif name == "nearest" and not (is_eager_cpu and out.dtype == torch.float32):
+        out = pick_grid(out, *map(_taps.nearest, axes))
     else:
-        taps = (
-            _taps.filtered(axis, name, antialias) if is_filtered else _UNFILTERED[name](axis)
-            for axis in (down, across)
-        )
-        out = mix(out.float(), *taps)
+        taps_of = _taps.remembered_taps if is_eager_cpu else _taps.flat_taps
+        out = _resample(out, *[taps_of(axis, name, antialias) for axis in axes])
     return out if images.ndim == 4 else out.squeeze(0)
+
+
+def _suits_torch(images: Tensor, method: str, axes: list[_taps.Axis], is_eager_cpu: bool) -> bool:
+    """Whether torch's kernel gives TensorFlow's numbers, and as quickly as ours.
+
+    A compiler fuses it. On the CPU it is quick for pixels of whole vectors, until malloc takes
+    fresh pages for each result.
+    """
+    if not is_eager_cpu:
+        return method == "bilinear"
+    (batch, *_, channels), (down, across) = images.shape, axes
+    out_bytes = 4 * batch * down.outputs * across.outputs * channels
+    if channels % _VECTOR_CHANNELS or out_bytes >= _LARGEST_REUSED_BYTES:
+        return False
+    if method == "nearest":  # with any other factor, the two may round a position differently
+        is_whole = all(axis.outputs % axis.inputs == 0 for axis in axes)
+        return is_whole and down.half_pixel_centers and images.dtype == torch.float32
+    return method == "bilinear"
+
+
+def _resample(images: Tensor, down: _taps.FlatTaps, across: _taps.FlatTaps) -> Tensor:
+    if is_exporting():  # a stored program names only public ops
+        return _portable.resample(images, down, across)
+    call = Resample.overload if is_compiling() else Resample.op
+    return call(images if images.dtype == torch.uint8 else images.float(), *down, *across)
 
 
 def _as_corners(

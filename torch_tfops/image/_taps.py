@@ -4,6 +4,7 @@ Positions are worked out in float32 and in TensorFlow's order, since one that ro
 reads another pixel.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -28,20 +29,56 @@ class Axis(NamedTuple):
     device: torch.device
 
 
+class FlatTaps(NamedTuple):
+    """Tap `i` adds `weights[i]` times the input `sources[i]` to the output `targets[i]`."""
+
+    sources: Tensor
+    targets: Tensor  # which rise
+    weights: Tensor
+    outputs: int
+
+    def transposed(self, inputs: int) -> "FlatTaps":
+        targets, order = self.sources.sort(stable=True)
+        return FlatTaps(self.targets[order], targets, self.weights[order], inputs)
+
+
+def flat_taps(axis: Axis, method: str, antialias: bool) -> FlatTaps:
+    if method == "nearest":
+        sources = nearest(axis).unsqueeze(1)
+        weights = torch.ones_like(sources, dtype=torch.float32)
+    elif is_filtered(method, antialias):
+        sources, weights = _filtered(axis, method, antialias)
+    else:
+        sources, weights = _UNFILTERED[method](axis)
+    targets = torch.arange(axis.outputs, device=axis.device).unsqueeze(1).expand_as(sources)
+    return FlatTaps(sources.flatten(), targets.flatten(), weights.flatten(), axis.outputs)
+
+
+@functools.lru_cache(64)
+def remembered_taps(axis: Axis, method: str, antialias: bool) -> FlatTaps:
+    """Working them out takes as long as resizing a small batch."""
+    with torch.inference_mode(False):  # a later call may save them for backward
+        return flat_taps(axis, method, antialias)
+
+
+def is_filtered(method: str, antialias: bool) -> bool:
+    return method in FILTERS and (antialias or method not in _UNFILTERED)
+
+
 def nearest(axis: Axis) -> Tensor:
     places = _places(axis, 0.5 if axis.half_pixel_centers else 0.0)
     below = places.floor()
     return _clamped(below + (places - below >= 0.5) if axis.align_corners else below, axis)
 
 
-def bilinear(axis: Axis) -> Taps:
+def _bilinear(axis: Axis) -> Taps:
     centers = _centers(axis)
     fraction = centers - centers.floor()
     sources = torch.stack([centers.floor(), centers.ceil()], 1)
     return _clamped(sources, axis), torch.stack([1 - fraction, fraction], 1)
 
 
-def bicubic(axis: Axis) -> Taps:
+def _bicubic(axis: Axis) -> Taps:
     centers = _centers(axis).unsqueeze(1)
     fraction = ((centers - centers.floor()) * _CUBIC_STEPS).round() / _CUBIC_STEPS
     steps = _count(4, axis) - 1
@@ -52,7 +89,7 @@ def bicubic(axis: Axis) -> Taps:
     return _clamped(sources, axis), _normalized(_cubic(distances) * inside)
 
 
-def area(axis: Axis) -> Taps:
+def _area(axis: Axis) -> Taps:
     starts, ends = _places(axis, 0.0).unsqueeze(1), _places(axis, 1.0).unsqueeze(1)
     scale = _scale(axis)
     first, last = starts.floor(), torch.maximum(ends.ceil() - 1, starts.floor())
@@ -62,7 +99,7 @@ def area(axis: Axis) -> Taps:
     return _clamped(sources, axis), shares * (overlaps / scale).nan_to_num(1.0)
 
 
-def filtered(axis: Axis, method: str, antialias: bool) -> Taps:
+def _filtered(axis: Axis, method: str, antialias: bool) -> Taps:
     """With `antialias`, a filter is widened to cover all the inputs that an output replaces."""
     radius, function = FILTERS[method]
     scale = 1 / (
@@ -131,6 +168,7 @@ def _mitchell(x: Tensor) -> Tensor:
     return torch.where(x < 1, near, ((-7 / 18 * x + 2) * x - 10 / 3) * x + 16 / 9)
 
 
+_UNFILTERED = {"bilinear": _bilinear, "bicubic": _bicubic, "area": _area}
 # The radius, and the weight at a distance within it.
 FILTERS: dict[str, tuple[float, Filter]] = {
     "bilinear": (1, lambda x: 1 - x),

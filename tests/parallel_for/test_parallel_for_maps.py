@@ -207,6 +207,21 @@ def test_a_loop_never_starts_from_changed_elements():
     assert tfops.pfor(function, 3).tolist() == [1, 2, 3]
 
 
+@pytest.mark.parametrize("loops", [False, True])
+def test_a_row_that_the_index_picks_is_a_copy(loops):
+    def function(i):
+        row = x[i, :1]
+        row += 10
+        return row * (i.item() if loops else i)
+
+    x, rows = torch.ones(3, 2), torch.arange(3)
+    for found in (
+        tfops.pfor(function, 3),
+        tfops.vectorized_map(function, rows, warn=False),
+    ):
+        assert found.tolist() == [[0], [11], [22]] and x.eq(1).all()
+
+
 def test_a_list_of_batched_numbers_as_our_argument_loops():
     found = tfops.pfor(lambda i: tfops.unsorted_segment_sum([1, 2], [i, i], 2), 2)
     assert found.tolist() == [[3, 0], [0, 3]]

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_tfops._core.arguments import Size, as_flag, as_size, as_tensor
 from torch_tfops._torch.tracing import pytree
 from torch_tfops.parallel_for._config import with_config
+from torch_tfops.parallel_for._indexing import copying_rows
 from torch_tfops.parallel_for._iterations import Iterations, as_chunk_size
 
 
@@ -62,7 +63,7 @@ def vectorized_map(
         copies = [found.get(i) if x is None else x.clone() for i, x in enumerate(shared)]
         return fn(pytree.tree_unflatten(copies, structure))
 
-    return Iterations(op, body, list(stacks.values())).run(*options)
+    return Iterations(op, copying_rows(body), list(stacks.values())).run(*options)
 
 
 def pfor(
@@ -95,7 +96,7 @@ def pfor(
     count: Any = as_size("pfor", "iters", iters)
     if count < 0:
         raise ValueError(f"pfor: iters must not be negative, got {count}")
-    body = with_config(loop_fn, count)
+    body = copying_rows(with_config(loop_fn, count))
     return Iterations("pfor", body, [torch.arange(count, device=device)]).run(*options)
 
 

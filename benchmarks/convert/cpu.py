@@ -1,18 +1,20 @@
 """Times converted models beside `tf.function`, and times the conversion."""
 
-import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
+from itertools import product
+from timeit import timeit
 from typing import Any
 
 import keras
 import tensorflow as tf
 import torch
 from torch import Tensor
+from torch._inductor.utils import fresh_cache
 
-from benchmarks.convert.workloads import COMPILED, EAGER
+from benchmarks.convert.workloads import WORKLOADS, Workload
 from benchmarks.figures import Figure
-from benchmarks.harness import OURS, Case, Contender, Options, Table, table_of
+from benchmarks.harness import OURS, Case, Contender, Options, Table, compare, table_of
 from torch_tfops import convert
 
 CONVERSION_LIMIT = 30
@@ -46,19 +48,32 @@ def _in_tensorflow(model: Any, x: Tensor, training: bool) -> Contender:
     return partial(run, tf.constant(x.numpy()))
 
 
+def _case(name: str, workload: Workload, training: bool, compiles: bool) -> Case:
+    keras.utils.set_random_seed(0)
+    torch.compiler.reset()
+    model, x = (make() for make in workload)
+    module = convert.from_keras(model, training=training, check=False)
+    call = torch.compile(module, fullgraph=True) if compiles else module
+    ours = _step(partial(call, x), list(module.parameters()), training)
+    return Case(name, 0, {OURS: ours, "tf.function": _in_tensorflow(model, x, training)})
+
+
 def cases(compiles: bool, wanted: str) -> Iterator[Case]:
-    for title, (build, sample) in (COMPILED if compiles else EAGER).items():
-        for training in False, True:
-            if wanted not in (name := f"{title}, {'training' if training else 'inference'}"):
-                continue
-            keras.utils.set_random_seed(0)
-            torch.compiler.reset()
-            model, x = build(), sample()
-            module = convert.from_keras(model, training=training, check=False)
-            call = torch.compile(module, fullgraph=True) if compiles else module
-            contenders = {OURS: _step(partial(call, x), list(module.parameters()), training)}
-            contenders["tf.function"] = _in_tensorflow(model, x, training)
-            yield Case(name, 0, contenders)
+    for (title, workload), training in product(WORKLOADS.items(), (False, True)):
+        if wanted in (name := f"{title}, {'training' if training else 'inference'}"):
+            yield _case(name, workload, training, compiles)
+
+
+@cache
+def _compiled(options: Options) -> tuple[list[Figure], list[Figure]]:
+    """The time of a call, and that of the first one, with an empty cache."""
+    calls, first_calls = [], []
+    for case in cases(True, options.wanted):
+        with fresh_cache():
+            ours, theirs = (timeit(run, number=1) for run in case.contenders.values())
+            calls += compare([case], options.rounds)
+        first_calls.append(Figure(case.name, ours, "tf.function", theirs, "s"))
+    return calls, first_calls
 
 
 def conversions(options: Options) -> Iterator[Figure]:
@@ -66,13 +81,13 @@ def conversions(options: Options) -> Iterator[Figure]:
     for name, scale in ("ResNet50", 1), ("ResNet152", 3):
         if options.wanted in name:
             model = getattr(keras.applications, name)(weights=None)
-            start = time.perf_counter()
-            convert.from_keras(model, check=False)
-            yield Figure(name, time.perf_counter() - start, "limit", CONVERSION_LIMIT * scale, "s")
+            seconds = timeit(partial(convert.from_keras, model, check=False), number=1)
+            yield Figure(name, seconds, "limit", CONVERSION_LIMIT * scale, "s")
 
 
 TABLES = [
     table_of("Converted models, eager", partial(cases, False), "1, and no case under 0.75"),
-    table_of("Converted models, compiled", partial(cases, True), "1.3"),
+    Table("Converted models, compiled", lambda options: _compiled(options)[0], "1.3"),
+    Table("First call of a compiled model", lambda options: _compiled(options)[1]),
     Table("Time to convert", conversions, "under the limit"),
 ]

@@ -1,6 +1,6 @@
 """Models in Keras, each with a function that gives its input."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,36 +9,12 @@ import torch
 from keras import layers
 from torch import Tensor
 
-STAGES = 32, 64, 128
 WIDTH, HEADS, BLOCKS, VOCABULARY = 128, 4, 2, 1000
 
 Workload = tuple[Callable[[], Any], Callable[[], Tensor]]
 
 
-def _blocks() -> Iterator[tuple[str, int]]:
-    return ((f"stage{width}", width) for width in STAGES)
-
-
-def residual() -> Any:
-    def unit(x: Any, name: str, width: int, stride: int = 1) -> Any:
-        x = layers.Conv2D(width, 3, stride, "same", use_bias=False, name=name)(x)
-        return layers.BatchNormalization(name=f"{name}_norm")(x)
-
-    x = inputs = keras.Input([64, 64, 3])
-    for name, width in _blocks():
-        x = layers.ReLU()(unit(x, f"{name}_a", width, 1 if x is inputs else 2))
-        y = unit(layers.ReLU()(unit(x, f"{name}_b", width)), f"{name}_c", width)
-        x = layers.ReLU()(x + y)
-    return keras.Model(inputs, layers.Dense(10, name="head")(layers.GlobalAveragePooling2D()(x)))
-
-
-def lstm() -> Any:
-    inputs = keras.Input([None, 64])
-    x = layers.LSTM(WIDTH, return_sequences=True, name="lstm")(inputs)
-    return keras.Model(inputs, layers.Dense(10, name="head")(x))
-
-
-def transformer(width: int) -> Any:
+def transformer(width: int = 256) -> Any:
     inputs = keras.Input([None], dtype="int32")
     x = layers.Embedding(VOCABULARY, width, name="table")(inputs)
     for block in range(BLOCKS):
@@ -95,18 +71,12 @@ def _padded_tokens() -> Tensor:
     return _tokens(16, 100) * (torch.arange(100) < torch.randint(50, 101, (16, 1)))
 
 
-EAGER: dict[str, Workload] = {
+WORKLOADS: dict[str, Workload] = {
     "ResNet50, 2x224x224": _application("ResNet50", 2, 224),
     "MobileNetV3Small, 16x224x224": _application("MobileNetV3Small", 16, 224),
     "InceptionV3, 2x299x299": _application("InceptionV3", 2, 299),
     "U-Net, 4x96x96": (u_net, partial(torch.randn, 4, 96, 96, 3)),
     "bidirectional LSTM, 16x100x128": (bidirectional_lstm, partial(torch.randn, 16, 100, 64)),
     "masked GRU, 16x100x128": (masked_gru, _padded_tokens),
-    "transformer, 8x128x256": (partial(transformer, 256), partial(_tokens, 8, 128)),
-}
-# Those above would take minutes each to compile.
-COMPILED: dict[str, Workload] = {
-    "residual net, 16x64x64": (residual, partial(torch.randn, 16, 64, 64, 3)),
-    "LSTM, 32x100x128": (lstm, partial(torch.randn, 32, 100, 64)),
-    "transformer, 16x128x128": (partial(transformer, WIDTH), partial(_tokens, 16, 128)),
+    "transformer, 8x128x256": (transformer, partial(_tokens, 8, 128)),
 }

@@ -1,5 +1,8 @@
 """Standard recurrent layers run on torch's kernels and on ONNX's."""
 
+from itertools import pairwise
+from unittest import mock
+
 import keras
 import pytest
 import tensorflow as tf
@@ -14,6 +17,7 @@ from tests.helpers.convert.parity import (
     ops_run_by,
     with_realistic_statistics,
 )
+from tests.helpers.cuda.fakes import disguised_as_cuda
 from tests.helpers.export.programs import Onnx
 from torch_tfops import convert
 
@@ -126,6 +130,17 @@ def test_any_mask(library, kind, form):
         assert_near(y[0], z)
     inputs[0].normal_(), inputs[1].zero_()
     assert_same_model(model, inputs, module=module)
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_for_cudnn_the_weights_lie_side_by_side(kind):
+    model, module, inputs = masked(keras, kind, "zeros")
+    kernel = getattr(torch, name := kind.lower())
+    with disguised_as_cuda(), mock.patch.object(torch, name, wraps=kernel) as call:
+        out = module(*inputs)
+    assert_near(out, model([x.numpy() for x in inputs]))
+    weights = call.call_args.args[2]
+    assert all(x.data_ptr() + x.nbytes == y.data_ptr() for x, y in pairwise(weights))
 
 
 def test_dropout_of_the_inputs_is_one_mask_for_all_steps():

@@ -1,5 +1,7 @@
 """Attention runs on torch's fused kernel, in the spellings of both Keras versions and of BERT."""
 
+from functools import partial
+
 import keras
 import pytest
 import tensorflow as tf
@@ -83,7 +85,7 @@ def test_transforms_and_second_derivatives():
 
 
 def by_matmul(query, key, value, bias):
-    return tf.nn.softmax(tf.matmul(query, key, transpose_b=True) / 3.0 + bias) @ value
+    return tf.nn.softmax(tf.matmul(query, key, transpose_b=True) / 3.0 + bias + 1e-9) @ value
 
 
 def by_einsum(query, key, value, bias):
@@ -121,6 +123,33 @@ def test_a_masked_key_may_hold_nan():
 
     inputs = [*torch.randn(3, 2, 5, 4), torch.arange(5).expand(2, 1, 5) < 4]
     inputs[1][:, 4] = torch.nan
-    module = converted(attend, inputs)
-    assert is_fused(module, *inputs)
-    assert_same_function(module, attend, inputs, gradients=False)
+    assert_same_function(converted(attend, inputs), attend, inputs, gradients=False)
+
+
+def test_a_nan_in_a_query_shows():
+    inputs = [*torch.randn(3, 2, 2, 5, 4), torch.zeros(5, 5)]
+    inputs[0][0, 0, 0, 0] = torch.nan
+    assert_same_function(converted(by_matmul, inputs), by_matmul, inputs, gradients=False)
+
+
+def test_large_scores_keep_their_gradient():
+    def attend(x):
+        return tf.nn.softmax(tf.matmul(x, x, transpose_b=True)) @ x
+
+    inputs = [torch.rand(2, 20, 64) * 255]
+    assert_same_function(converted(attend, inputs), attend, inputs)
+
+
+@pytest.mark.parametrize(
+    "context", [torch.autograd.graph.save_on_cpu, partial(torch.autocast, "cpu")]
+)
+def test_a_graph_of_the_gradient_in_a_context(context):
+    x, bias = torch.randn(2, 5, 4, requires_grad=True), torch.randn(5, 5)
+    module = converted(by_matmul, [x, x, x, bias])
+    with tf.GradientTape() as tape:
+        tape.watch(theirs := tf.constant(x.detach().numpy()))
+        out = by_matmul(theirs, theirs, theirs, bias.numpy())
+    with context():
+        (found,) = torch.autograd.grad(module(x, x, x, bias).sum(), x, create_graph=True)
+        is_half = torch.is_autocast_enabled("cpu")
+    assert_near(found, tape.gradient(out, theirs), 2e-2 if is_half else 1e-5)

@@ -143,6 +143,12 @@ def test_for_cudnn_the_weights_lie_side_by_side(kind):
     assert all(x.data_ptr() + x.nbytes == y.data_ptr() for x, y in pairwise(weights))
 
 
+def test_one_step_of_a_large_cell_copies_no_weights():
+    model, module, x = converted(layers.LSTM(128), 1, 1)
+    assert kernels_of(module, x) == [] and kernels_of(module, x.repeat(1, 9, 1)) == ["aten::lstm"]
+    assert_same_model(model, [x], module=module)
+
+
 def test_dropout_of_the_inputs_is_one_mask_for_all_steps():
     model = keras.Sequential([keras.Input([None, 40]), layers.GRU(4, dropout=0.5)])
     module, x = convert.from_keras(model, training=True), torch.randn(2, 5, 40, requires_grad=True)

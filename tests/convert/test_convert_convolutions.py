@@ -43,7 +43,7 @@ def test_no_filters_are_copied():
 def test_the_convolution_adds_the_bias(library, name, rank):
     layer = getattr(library.layers, name)(4, 3, 2, "same", activation="relu")
     model, module, x = model_of(library, [6] * rank + [3], layer)
-    assert "aten::add" not in ops_run_by(module, x)
+    assert "aten::add" not in ops_run_by(module, x) and "return relu_(" in module.source
     assert_same_model(model, [x], module=module)
     with torch.no_grad():
         assert_near(module(x), model(x.numpy()))

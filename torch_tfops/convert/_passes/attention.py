@@ -115,7 +115,10 @@ def _steps(weights: Output) -> tuple[list[Output], list[Output], dict[str, Any]]
     steps += [zeroed["weights"]] if zeroed else []
     if steps[-1].node.op != "Softmax":
         return [], [], {}
-    steps.append(masked := steps[-1].node.inputs[0])
+    steps.append(steps[-1].node.inputs[0])
+    if shifted := match(("AddV2", "scores", 1e-9), steps[-1], {}):  # as in Hugging Face's models
+        steps.append(shifted["scores"])
+    masked = steps[-1]
     found = match(("SelectV2", "mask", "scores", "fill"), masked, {})
     if found and (fill := number(found["fill"])) is not None and -torch.inf < fill <= _HIGHEST_FILL:
         steps.append(found["scores"])

@@ -49,7 +49,9 @@ def _overwriting(node: Node, region: Region, used_by: Users) -> None:
     if node.op != "Relu" or len(used_by.get(x := node.inputs[0], ())) != 1:
         return
     is_own = _scope(x.node) == _scope(node) and x.node in reversed(region.nodes)
-    if is_own and x.node.op.startswith("_Biased"):
+    # Of a 1-D convolution, only the squeeze that `_biased` made knows the result.
+    source = x.node.inputs[0] if x.node.op == "Squeeze" and x.node.inputs[0] not in used_by else x
+    if is_own and source.node.op.startswith("_Biased"):
         node.op = "_ReluInPlace"
 
 

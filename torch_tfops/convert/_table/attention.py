@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_tfops.convert._recording import functional, helper
+from torch_tfops.convert._recording import functional, helper, torch
 from torch_tfops.convert._table.kernels import are_plain, run_fused
 from torch_tfops.convert._table.registry import op
 
@@ -54,8 +54,7 @@ def attention(
         added = bias[0] if bias else None
         if keeps is not None:  # a query that keeps no key weighs them all alike
             has_keys = keeps.any(-1, keepdim=True)
-            query, key = query.where(has_keys, 0), key.where(keeps.any(-2)[..., None], 0)
-            added = keeps | ~has_keys
+            query, added = query.where(has_keys, 0), keeps | ~has_keys
         q, k, v = (x[(None,) * (4 - x.ndim)] for x in (query, key, value))
         added = None if added is None else added[(None,) * (4 - added.ndim)]
         out = functional.scaled_dot_product_attention(q, k, v, added, scale=scale)
@@ -69,6 +68,8 @@ def attention(
     if mask is not None:
         sizes = zip(mask.shape[::-1], (key.shape[-2], *query.shape[-2::-1]), strict=False)
         fits = fits and 2 <= mask.ndim <= query.ndim and all(n in (1, m) for n, m in sizes)
-    # The kernel's gradient is wrong for a query whose scores all drown in a large bias.
-    fits = fits and all(x.amax(-1).abs().max() < 100 for x in biases)
+    # The kernel's gradient loses digits as the scores grow, and its result may hide a NaN.
+    longest = [torch.linalg.vector_norm(x.detach(), dim=-1).max().float() for x in (query, key)]
+    offsets = [x.detach().amax(-1).abs().max() for x in biases]
+    fits = fits and bool(sum(offsets, scale * longest[0] * longest[1]) < 256)
     return (run_fused(fused, unfused, *tensors) if fits else unfused(*tensors))[0]

@@ -44,6 +44,8 @@ def rnn(x: Tensor, weights: Any, state: Any, mask: Any = None, repeats: bool = F
         and all(y.shape[0] == x.shape[1] for y in state)
         and (x.is_cuda or x.dtype in (torch.float32, torch.float64))
         and not torch.is_autocast_enabled(x.device.type)
+        # The CPU's kernel copies the weights first. A step of the loop costs as much as 2**15 do.
+        and (x.is_cuda or x.shape[0] * 2**15 > weights[0].numel() + weights[1].numel())
     )
     *last, rows = run_fused(fused, looped, *tensors) if is_fusable else looped(*tensors)
     if mask is not None:

@@ -9,8 +9,12 @@ from torch_tfops.convert._recording import torch
 
 
 def are_plain(tensors: Sequence[Tensor]) -> bool:
-    """Whether no compiler, transform or forward AD sees them, and none is empty."""
-    return not torch.compiler.is_compiling() and all(
+    """Whether no tracer, transform or forward AD sees them, and none is empty."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return False
+    return all(
         type(x) in (Tensor, torch.nn.Parameter)
         and torch.func.debug_unwrap(x) is x
         and torch.autograd.forward_ad.unpack_dual(x).tangent is None
@@ -31,7 +35,8 @@ def run_fused(fused: Callable[..., Any], unfused: Callable[..., Any], *inputs: T
 class DifferentiableTwice(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, unfused: Any, count: int, *tensors: Tensor) -> Any:
-        ctx.unfused = unfused
+        ctx.unfused, device = unfused, tensors[0].device.type
+        ctx.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         ctx.save_for_backward(*tensors[count:])
         # A kernel's gradient reads its results, which the caller may change in place.
         return tuple(x.clone() for x in tensors[:count])
@@ -41,5 +46,10 @@ class DifferentiableTwice(torch.autograd.Function):
         inputs = ctx.saved_tensors
         if not torch.is_grad_enabled():
             return None, None, *grads, *[None] * len(inputs)
-        by_input = torch.func.vjp(ctx.unfused, *inputs)[1](grads)
+        inputs = [x.view_as(x) for x in inputs]  # since one tensor may be two of them
+        with torch.autocast(*ctx.autocast):
+            results = ctx.unfused(*inputs)
+        wanted = [x for x in inputs if x.requires_grad]
+        found = list(torch.autograd.grad(results, wanted, grads, create_graph=True))
+        by_input = [found.pop(0) if x.requires_grad else None for x in inputs]
         return None, None, *[None] * len(grads), *by_input

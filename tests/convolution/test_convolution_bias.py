@@ -31,6 +31,11 @@ def test_arranged_filters(size, window, channels):
     assert_close(*(torch.autograd.grad(out, args, expected.detach()) for out in (found, expected)))
 
 
+def test_filters_may_be_an_array():
+    filters = torch.randn(2, 2, 3, 4)
+    assert_close(tfops.arrange_filters(filters.numpy()), filters)
+
+
 def test_the_bias_alone_may_be_transformed():
     def function(bias):
         return tfops.conv2d(torch.ones(1, 3, 3, 1), torch.ones(2, 2, 1, 2), 1, "VALID", bias=bias)

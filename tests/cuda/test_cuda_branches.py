@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from tests.helpers.cuda.calls import CALLS
 from tests.helpers.cuda.fakes import disguised_as_cuda
 from tests.helpers.op_table import outputs
-from torch_tfops import scatter
+from torch_tfops import image, scatter
 from torch_tfops.embedding._entries import _check_same_places
 from torch_tfops.scatter._shortcuts import AddRuns, IndexSoftmax
 from torch_tfops.segment._along import _portable as along
@@ -33,6 +33,16 @@ def test_they_give_the_cpus_results(name):
     expected = with_gradients(function, args)
     with disguised_as_cuda():
         assert_close(with_gradients(function, args), expected)
+
+
+def test_torchs_bilinear_resize_stands_in_for_ours():
+    def resize(x):
+        return image.resize(x, [3, 9])
+
+    args = [torch.rand(2, 4, 6, 3)]
+    expected = with_gradients(resize, args)
+    with disguised_as_cuda():
+        assert_close(with_gradients(resize, args), expected)
 
 
 @pytest.mark.parametrize(

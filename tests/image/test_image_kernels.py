@@ -8,13 +8,15 @@ import torch_tfops as tfops
 from tests.helpers.image.resampling import CHANNELS, RESAMPLE, SIZES, arguments, by_products
 from tests.helpers.instruction_sets import using_isa
 from tests.helpers.kernel_errors import KernelValueError
+from tests.helpers.op_info import FLOATS, INTEGERS
 from torch_tfops._core import native
+from torch_tfops.image import _taps
 from torch_tfops.image._primitives import Resample
 
 pytestmark = pytest.mark.kernel
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8], ids=str)
+@pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS], ids=str)
 @pytest.mark.parametrize("channels", CHANNELS)
 def test_every_instruction_set_and_the_portable_form(channels, dtype):
     for sizes in SIZES:
@@ -34,6 +36,35 @@ def test_results_larger_than_the_cache(threads, set_threads):
         assert torch.equal(RESAMPLE(*args), by_products(*args))
 
 
+VIEWS = {
+    "crop": lambda x: x[:, 3:90, 5:-7],
+    "every other line": lambda x: x[::2, ::2],
+    "colours of RGBA": lambda x: x[..., 1:],
+    "alpha": lambda x: x[..., 3:],
+    "channels first": lambda x: x.movedim(3, 1).contiguous().movedim(1, 3)[:, 2:],
+    "repeated": lambda x: x[:1, :, :1].expand(3, -1, 99, -1),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8, torch.float16], ids=str)
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_view_is_read_in_place(view, dtype):
+    images = VIEWS[view](torch.randint(256, (3, 200, 200, 4)).to(dtype))
+    for size in [9, 8], [9, 40], [40, 2]:
+        expected = tfops.image.resize(images.float().contiguous(), size)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            out = tfops.image.resize(images, size)
+        assert_close(out, expected)
+        assert out.is_contiguous()
+        assert sum(max(x.self_cpu_memory_usage, 0) for x in profile.events()) < 3 * out.nbytes
+
+
+def test_large_taps_are_not_kept():
+    before = _taps._remembered.cache_info().misses
+    tfops.image.resize(torch.ones(5000, 5000, 1, dtype=torch.uint8), [2, 2])
+    assert _taps._remembered.cache_info().misses == before
+
+
 def test_it_is_its_own_transpose():
     images, *taps = arguments(SIZES[0], 3)
     upstream = torch.randint_like(RESAMPLE(images, *taps), 4)
@@ -45,7 +76,7 @@ def test_it_is_its_own_transpose():
 @pytest.mark.parametrize(
     ("place", "value", "message"),
     [
-        (0, torch.ones(1, 2, 2, 1).double(), "images must be float32 or uint8"),
+        (0, torch.ones(1, 2, 2, 1).cfloat(), "images must be real"),
         (0, torch.ones(1, 0, 2, 1), "cannot resample 0 pixels"),
         (1, torch.tensor([0, 2]), "tap 1 from 2 to 1"),
         (5, torch.tensor([-1, 0]), "tap 0 from -1"),

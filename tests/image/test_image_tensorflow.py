@@ -94,6 +94,13 @@ def test_a_nan_spreads_no_further_in_a_resize(method):
     assert found[0, 3, 6:8].isnan().all()
 
 
+def test_a_nan_spoils_only_the_outputs_that_read_it():
+    images = torch.ones(1, 5, 5, 16)
+    images[0, 2, 2] = torch.nan
+    expected = to_torch(tf.image.resize(images.numpy(), [15, 15]))
+    assert_close(tfops.image.resize(images, [15, 15]), expected, equal_nan=True)
+
+
 @pytest.mark.parametrize("padding", ["SAME", "VALID"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint8, torch.uint16], ids=str)
 def test_extract_patches(dtype, padding):

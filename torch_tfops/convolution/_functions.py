@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_tfops._core.arguments import Sizes, TensorLike
+from torch_tfops._core.arguments import Sizes, TensorLike, as_tensor
 from torch_tfops._core.windows import Padding
 from torch_tfops.convolution._arguments import (
     DEPTHWISE,
@@ -18,7 +18,7 @@ from torch_tfops.convolution._attempts import attempt
 from torch_tfops.convolution._convolve import convolve, convolve_transposed
 
 
-def arrange_filters(filters: Tensor) -> Tensor:
+def arrange_filters(filters: TensorLike) -> Tensor:
     """`filters`, in the memory order from which a channels-last convolution needs no copy.
 
     The shape and values stay TensorFlow's. Use it once, on a parameter. Like a parameter in torch's
@@ -29,6 +29,7 @@ def arrange_filters(filters: Tensor) -> Tensor:
         >>> kernel.shape, kernel.stride()
         (torch.Size([3, 3, 8, 16]), (24, 8, 1, 72))
     """
+    filters = as_tensor("arrange_filters", "filters", filters)
     return filters.movedim(-1, 0).contiguous().movedim(0, -1)
 
 

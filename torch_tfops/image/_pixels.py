@@ -18,15 +18,27 @@ def pick(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
 
 
 def pick_grid(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """`images[:, rows][:, :, columns]`. Growing masks take their columns first, then whole rows."""
-    batch, height, _, channels = images.shape
+    """`images[:, rows][:, :, columns]`. Thin pixels are picked while the images are lowest."""
     is_eager = is_ordinary(images) and images.is_cpu and images.dtype not in WIDE_UNSIGNED
-    if not (is_eager and channels <= _FEW_CHANNELS and height < rows.shape[0]):
+    if not is_eager or images.shape[3] > _FEW_CHANNELS:
         return pick(images, rows.unsqueeze(1), columns)
+    if images.shape[1] < len(rows):
+        return _pick_lines(_pick_columns(images, columns), rows)
+    return _pick_columns(_pick_lines(images, rows), columns)
+
+
+def _pick_lines(images: Tensor, rows: Tensor) -> Tensor:
+    if not images.is_contiguous():
+        return images.index_select(1, rows)
+    places = in_each(images.shape[0], images.shape[1], rows)
+    return _take_rows(images.flatten(0, 1).flatten(1), places).unflatten(2, images.shape[2:])
+
+
+def _pick_columns(images: Tensor, columns: Tensor) -> Tensor:
+    batch, height, _, channels = images.shape
     places = columns.unsqueeze(1) * channels + torch.arange(channels, device=columns.device)
-    lines = images.flatten(0, 1).flatten(1).gather(1, places.flatten().expand(batch * height, -1))
-    out = _take_rows(lines, in_each(batch, height, rows))
-    return out.unflatten(2, (len(columns), channels))
+    lines = images.flatten(2).gather(2, places.flatten().expand(batch, height, -1))
+    return lines.unflatten(2, (len(columns), channels))
 
 
 def in_each(count: int, length: int, places: Tensor) -> Tensor:

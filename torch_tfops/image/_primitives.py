@@ -12,7 +12,7 @@ from torch_tfops.image._taps import FlatTaps
 
 
 class Resample(Primitive):
-    """Mixes the rows and the columns of float32 or uint8 images, by a `FlatTaps` for each."""
+    """Mixes the rows and the columns of real images in float32, by a `FlatTaps` for each."""
 
     schema = (
         "_resample(Tensor images, Tensor down_sources, Tensor down_targets, Tensor down_weights, "
@@ -20,6 +20,7 @@ class Resample(Primitive):
         "SymInt width) -> Tensor"
     )
     images_shape: torch.Size
+    images_dtype: torch.dtype
     down_sources: Tensor
     down_targets: Tensor
     down_weights: Tensor
@@ -45,7 +46,7 @@ class Resample(Primitive):
 
     def vjp(self, needs: Needs, grad: Tensor) -> Grads:
         down, across = map(FlatTaps.transposed, self._taps(), self.images_shape[1:3])
-        return (Resample.op(grad, *down, *across),)
+        return (Resample.op(grad, *down, *across).to(self.images_dtype),)
 
     def jvp(self, d_images: Tensor) -> Tensor:
         down, across = self._taps()

@@ -1,7 +1,6 @@
 """`resize`: checks its arguments, and chooses between torch's kernels and ours."""
 
 import operator
-from typing import Any
 
 import numpy as np
 import torch
@@ -39,9 +38,6 @@ class ResizeMethod:
 
 
 _METHODS = ("nearest", "area", *_taps.FILTERS)
-_NEAREST = {"mode": "nearest-exact"}
-_VECTOR_CHANNELS = 16
-_LARGEST_REUSED_BYTES = 32 << 20  # by glibc
 _LARGEST = 2**24  # positions are float32
 
 
@@ -88,40 +84,37 @@ def resize(
     out = images if images.ndim == 4 else images.unsqueeze(0)
     axes = [_taps.Axis(out.shape[1 + i], sizes[i], *corners, out.device) for i in (0, 1)]
     is_eager_cpu = is_ordinary(out) and out.is_cpu
-    if not is_filtered and any(corners) and _suits_torch(out, name, axes, is_eager_cpu):
-        mode: Any = {"mode": name, "align_corners": corners[0]} if name == "bilinear" else _NEAREST
-        out = functional.interpolate(out.float().movedim(3, 1), sizes, **mode).movedim(1, 3)
-    elif name == "nearest" and not (is_eager_cpu and out.dtype == torch.float32):
+    if name == "nearest" and not (is_eager_cpu and out.dtype == torch.float32):
         out = pick_grid(out, *map(_taps.nearest, axes))
+    elif (
+        name == "bilinear"
+        and not is_filtered
+        and any(corners)
+        and (is_exporting() or not out.is_cpu)
+    ):
+        out = out.float().movedim(3, 1)
+        out = functional.interpolate(out, sizes, mode=name, align_corners=corners[0]).movedim(1, 3)
     else:
         taps_of = _taps.remembered_taps if is_eager_cpu else _taps.flat_taps
         out = _resample(out, *[taps_of(axis, name, antialias) for axis in axes])
     return out if images.ndim == 4 else out.squeeze(0)
 
 
-def _suits_torch(images: Tensor, method: str, axes: list[_taps.Axis], is_eager_cpu: bool) -> bool:
-    """Whether torch's kernel gives TensorFlow's numbers, and as quickly as ours.
-
-    A compiler fuses it. On the CPU it is quick for pixels of whole vectors, until malloc takes
-    fresh pages for each result.
-    """
-    if not is_eager_cpu:
-        return method == "bilinear"
-    (batch, *_, channels), (down, across) = images.shape, axes
-    out_bytes = 4 * batch * down.outputs * across.outputs * channels
-    if channels % _VECTOR_CHANNELS or out_bytes >= _LARGEST_REUSED_BYTES:
-        return False
-    if method == "nearest":  # with any other factor, the two may round a position differently
-        is_whole = all(axis.outputs % axis.inputs == 0 for axis in axes)
-        return is_whole and down.half_pixel_centers and images.dtype == torch.float32
-    return method == "bilinear"
-
-
 def _resample(images: Tensor, down: _taps.FlatTaps, across: _taps.FlatTaps) -> Tensor:
     if is_exporting():  # a stored program names only public ops
         return _portable.resample(images, down, across)
-    call = Resample.overload if is_compiling() else Resample.op
-    return call(images if images.dtype == torch.uint8 else images.float(), *down, *across)
+    if is_compiling():
+        return Resample.overload(images, *down, *across)
+    batch, height, width, channels = images.shape
+    if (
+        not is_ordinary(images)
+        or images.stride(3) <= 1
+        or height * width <= down.outputs * across.outputs
+    ):
+        return Resample.op(images, *down, *across)
+    # The channels lie first in memory. Reordering the result costs less than reordering these.
+    planes = Resample.op(images.movedim(3, 1).flatten(0, 1).unsqueeze(3), *down, *across)
+    return planes.view(batch, channels, *planes.shape[1:3]).movedim(1, 3).contiguous()
 
 
 def _as_corners(

@@ -18,6 +18,7 @@ from torch_tfops._torch.tracing import larger
 Taps = tuple[Tensor, Tensor]
 Filter = Callable[[Tensor], Tensor]
 
+_LONGEST_REMEMBERED = 4096
 _CUBIC_STEPS = 1024  # TensorFlow looks its bicubic weights up in a table of this length
 
 
@@ -54,9 +55,14 @@ def flat_taps(axis: Axis, method: str, antialias: bool) -> FlatTaps:
     return FlatTaps(sources.flatten(), targets.flatten(), weights.flatten(), axis.outputs)
 
 
-@functools.lru_cache(64)
 def remembered_taps(axis: Axis, method: str, antialias: bool) -> FlatTaps:
-    """Working them out takes as long as resizing a small batch."""
+    """Working them out takes as long as resizing a small batch. What is kept is under 2 MB each."""
+    is_small = max(axis.inputs, axis.outputs) <= _LONGEST_REMEMBERED
+    return (_remembered if is_small else flat_taps)(axis, method, antialias)
+
+
+@functools.lru_cache(32)
+def _remembered(axis: Axis, method: str, antialias: bool) -> FlatTaps:
     with torch.inference_mode(False):  # a later call may save them for backward
         return flat_taps(axis, method, antialias)
 

@@ -1,6 +1,7 @@
 // The resampling primitive as torch sees it: checks and the output, for any device.
 //
-// A Device supplies `will_fill`, and the kernel `resample`, which checks the values of the taps.
+// A Device supplies `kReadsStrides`, `will_fill`, and the kernel `resample`, which checks the
+// values of the taps.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
@@ -25,10 +26,10 @@ class ImageBindings {
                          Tensor down_weights, int64_t height, Tensor across_sources,
                          Tensor across_targets, Tensor across_weights, int64_t width) {
     ResampleCall call;
-    call.has_bytes = images.scalar_type() == ScalarType::Byte;
-    if (images.dim() != 4 || !(call.has_bytes || images.scalar_type() == ScalarType::Float)) {
-      fail(op, ": images must be float32 or uint8 with 4 dimensions, got ",
-           dtype_name(images.scalar_type()), " of shape ", shape_text(images.sizes()));
+    call.dtype = images.scalar_type();
+    visit_real_dtype(call.dtype, []<class T>() {});
+    if (images.dim() != 4) {
+      fail(op, ": images must have 4 dimensions, got shape ", shape_text(images.sizes()));
     }
     call.down = describe(images, 1, down_sources, down_targets, down_weights, height);
     call.across = describe(images, 2, across_sources, across_targets, across_weights, width);
@@ -39,7 +40,15 @@ class ImageBindings {
         allocate(images, {call.batch, height, width, call.channels}, ScalarType::Float);
     if (out.numel() == 0) return out;
 
-    images = tfops::contiguous(images);
+    // A crop, or the colours of an RGBA image, is read in place.
+    const bool has_close_pixels = images.stride(2) <= std::max<int64_t>(4, 2 * call.channels);
+    const bool has_dense_pixels = call.channels == 1 || images.stride(3) == 1;
+    if (!(Device::kReadsStrides && has_close_pixels && has_dense_pixels)) {
+      images = tfops::contiguous(images);
+    }
+    call.image_stride = images.stride(0);
+    call.line_stride = images.stride(1);
+    call.pixel_stride = images.size(2) == 1 ? 0 : images.stride(2);
     Device::will_fill(out);
     call.images = images.const_data_ptr();
     call.out = static_cast<float*>(out.mutable_data_ptr());

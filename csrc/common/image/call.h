@@ -17,19 +17,32 @@ struct Taps {
 struct ResampleCall {
   static constexpr const char* op = "_resample";
   int32_t device_index;
-  bool has_bytes;  // the images are uint8, and otherwise float32
+  ScalarType dtype;  // of the images
   int64_t batch, channels;
   const void* images;
+  int64_t image_stride, line_stride, pixel_stride;  // the channels are adjacent
   float* out;
   Taps down, across;
 
   // Whichever order reads less. A narrow pixel costs as much as a short vector.
   bool mixes_rows_first() const {
     const double line = double(across.count) * std::max<int64_t>(channels, 8);
+    const double widening = dtype == ScalarType::Float ? 0 : double(across.inputs) * channels;
     const double taps = double(down.count) * channels;
     return taps * across.inputs + line * down.outputs <=
-           taps * across.outputs + line * std::min(down.inputs, down.count);
+           taps * across.outputs + (line + widening) * std::min(down.inputs, down.count);
   }
 };
+
+template <class Visit>
+void visit_real_dtype(ScalarType dtype, const Visit& visit) {
+  visit_dtype(dtype, ResampleCall::op, [&]<class T>() {
+    if constexpr (kIsComplex<T>) {
+      fail(ResampleCall::op, ": images must be real, got ", dtype_name(dtype));
+    } else {
+      visit.template operator()<T>();
+    }
+  });
+}
 
 }  // namespace tfops

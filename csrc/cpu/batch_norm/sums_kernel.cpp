@@ -143,8 +143,9 @@ void total_columns(const T* x, const ColumnTile& shape, int64_t inner, Totals* t
   alignas(kCacheLine) Value block[kMaxColumns];
   alignas(kCacheLine) double sums[kMaxColumns];
   const int64_t width = shape.width, stride = shape.stride;
-  for (int64_t column = 0; column < width; ++column) {
-    sums[column] = column < shape.rest ? Value(x[shape.rows * stride + column]) : 0;
+  std::fill_n(sums, width, 0);
+  for (int64_t column = 0; column < shape.rest; ++column) {
+    sums[column] = Value(x[shape.rows * stride + column]);
   }
   for (int64_t first = 0; first < shape.rows; first += kBlock) {
     std::fill_n(block, width, 0);
@@ -168,6 +169,10 @@ void total_columns(const T* x, const ColumnTile& shape, int64_t inner, Totals* t
     transform(sums, width, std::plus{}, sums, block);
   }
   for (int64_t start = 0; start < width; start += shape.period) {
+    if (inner == 1) {
+      for (int64_t nth = 0; nth < shape.period; ++nth) totals[nth].first += sums[start + nth];
+      continue;
+    }
     for (int64_t nth = 0, column = start; column < start + shape.period; ++nth) {
       for (const int64_t end = column + inner; column < end; ++column) {
         totals[nth].first += sums[column];
@@ -219,6 +224,8 @@ void sum_runs(const ChannelSumsCall call, const ArraysFor<T, kKind> arrays, cons
           const Value pivot = run_pivot(run.x, count);
           totals[nth] += shifted(sum_block<T, kKind>(run, count, pivot, Value{}), count,
                                  pivot - channel_pivot<T>(call, tile.group, channel));
+        } else if (kKind == Kind::kSums && call.is_total) {  // so the compiler drops the second
+          totals[nth].first += sum_block<T, kKind>(run, count, Value{}, Value{}).first;
         } else {
           const int64_t index = tile.group * layout.channels + channel;
           totals[nth] +=
@@ -270,7 +277,11 @@ void sums(const ChannelSumsCall& call) {
       }
     }
     for (int64_t index = range.begin; index < range.end; ++index) {
-      write_totals<T>(call, index / layout.channels, index % layout.channels, parts[index]);
+      if (call.is_total) {
+        static_cast<Accumulator<T>*>(call.first)[index] = parts[index].first;
+      } else {
+        write_totals<T>(call, index / layout.channels, index % layout.channels, parts[index]);
+      }
     }
   });
 }

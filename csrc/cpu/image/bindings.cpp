@@ -6,6 +6,7 @@ namespace tfops::cpu {
 namespace {
 
 struct Cpu {
+  static constexpr bool kReadsStrides = true;
   static constexpr auto will_fill = cpu::will_fill;
   static constexpr auto resample = cpu::resample;
 };

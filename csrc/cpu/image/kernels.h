@@ -13,10 +13,11 @@ struct Sums {
   bool streams = false;  // whether the stores go past the caches
 };
 
-// Each input and output is `width` adjacent elements: a pixel, or a whole line.
-using Mix = void (*)(const void* in, float* out, int64_t width, const Sums& sums);
+// Each input and output is `width` adjacent elements: a pixel, or a whole line. Inputs
+// start `stride` apart.
+using Mix = void (*)(const void* in, int64_t stride, float* out, int64_t width, const Sums& sums);
 
-TFOPS_DECLARE_KERNELS(Mix mix_loop(bool has_bytes, int64_t width);)
+TFOPS_DECLARE_KERNELS(Mix mix_loop(ScalarType dtype, int64_t width);)
 
 void resample(const ResampleCall& call);
 

@@ -78,52 +78,84 @@ class PerWorker {
   Scratch<T> all_;
 };
 
-const std::byte* input_line(const ResampleCall& call, int64_t line) {
-  const int64_t bytes = call.across.inputs * call.channels * (call.has_bytes ? 1 : sizeof(float));
-  return static_cast<const std::byte*>(call.images) + line * bytes;
-}
+// The input, as lines of `width` elements, which include any gaps between the pixels.
+class Input {
+ public:
+  explicit Input(const ResampleCall& call)
+      : width((call.across.inputs - 1) * call.pixel_stride + call.channels),
+        call_(call),
+        mix_(TFOPS_ACTIVE_KERNEL(mix_loop)(call.dtype, width)) {
+    visit_real_dtype(call.dtype, [&]<class T>() { itemsize_ = sizeof(T); });
+  }
+
+  void mix_lines(int64_t image, const Sums& sums, float* out) const {
+    mix_(line(image, 0), call_.line_stride, out, width, sums);
+  }
+
+  // Another dtype is converted into `room`.
+  const void* as_floats(int64_t image, int64_t row, float* room) const {
+    static constexpr int64_t kOneTap[] = {0, 1};
+    static constexpr float kOne = 1;
+    if (call_.dtype == ScalarType::Float) return line(image, row);
+    mix_lines(image, {1, kOneTap, &row, &kOne}, room);
+    return room;
+  }
+
+  const int64_t width;
+
+ private:
+  const void* line(int64_t image, int64_t row) const {
+    const int64_t start = image * call_.image_stride + row * call_.line_stride;
+    return static_cast<const std::byte*>(call_.images) + start * itemsize_;
+  }
+
+  const ResampleCall& call_;
+  const Mix mix_;
+  int64_t itemsize_;
+};
 
 void mix_rows_first(const ResampleCall& call, const Sums& rows, const Sums& pixels) {
-  const int64_t in_width = call.across.inputs * call.channels;
-  const Mix mix_rows = TFOPS_ACTIVE_KERNEL(mix_loop)(call.has_bytes, in_width);
-  const Mix mix_pixels = TFOPS_ACTIVE_KERNEL(mix_loop)(false, call.channels);
+  const Mix mix_pixels = TFOPS_ACTIVE_KERNEL(mix_loop)(ScalarType::Float, call.channels);
+  const Input input(call);
   const Lines lines(call);
-  const PerWorker<float> between(lines, in_width);
+  const PerWorker<float> between(lines, input.width);
   lines.run([&](Range own, int64_t worker) {
     for (int64_t line = own.begin; line < own.end; ++line) {
       const Sums row{1, rows.starts + line % rows.outputs, rows.sources, rows.weights};
-      mix_rows(input_line(call, line / rows.outputs * call.down.inputs), between[worker], in_width,
-               row);
-      mix_pixels(between[worker], call.out + line * pixels.outputs * call.channels, call.channels,
-                 pixels);
+      float* out = call.out + line * pixels.outputs * call.channels;
+      input.mix_lines(line / rows.outputs, row, between[worker]);
+      mix_pixels(between[worker], call.pixel_stride, out, call.channels, pixels);
     }
   });
 }
 
 void mix_pixels_first(const ResampleCall& call, const Sums& rows, const Sums& pixels) {
   const int64_t width = pixels.outputs * call.channels;
-  const Mix mix_pixels = TFOPS_ACTIVE_KERNEL(mix_loop)(call.has_bytes, call.channels);
-  const Mix mix_rows = TFOPS_ACTIVE_KERNEL(mix_loop)(false, width);
+  const Mix mix_pixels = TFOPS_ACTIVE_KERNEL(mix_loop)(ScalarType::Float, call.channels);
+  const Mix mix_rows = TFOPS_ACTIVE_KERNEL(mix_loop)(ScalarType::Float, width);
   const int64_t out_bytes = call.batch * rows.outputs * width * sizeof(float);
   const bool streams = out_bytes > kUsableCache && width >= kLeastStreamedWidth;
   // Between the passes, input line `i` has the slot `i % slots`.
   const int64_t slots = widest_span(rows);
   std::vector<int64_t> slot_of_tap(rows.sources, rows.sources + call.down.count);
   for (int64_t& slot : slot_of_tap) slot %= slots;
+  const Input input(call);
   const Lines lines(call);
+  const PerWorker<float> widened(lines, call.dtype == ScalarType::Float ? 0 : input.width);
   const PerWorker<float> between(lines, slots * width);
   const PerWorker<int64_t> held(lines, slots);
   lines.run([&](Range own, int64_t worker) {
     std::fill_n(held[worker], slots, -1);
     for (int64_t line = own.begin; line < own.end; ++line) {
-      const int64_t* taps = rows.starts + line % rows.outputs;
+      const int64_t image = line / rows.outputs, *taps = rows.starts + line % rows.outputs;
       for (int64_t tap = taps[0]; tap < taps[1]; ++tap) {
-        const int64_t source = line / rows.outputs * call.down.inputs + rows.sources[tap];
+        const int64_t source = image * call.down.inputs + rows.sources[tap];
         const int64_t slot = slot_of_tap[tap];
         if (std::exchange(held[worker][slot], source) == source) continue;
-        mix_pixels(input_line(call, source), between[worker] + slot * width, call.channels, pixels);
+        mix_pixels(input.as_floats(image, rows.sources[tap], widened[worker]), call.pixel_stride,
+                   between[worker] + slot * width, call.channels, pixels);
       }
-      mix_rows(between[worker], call.out + line * width, width,
+      mix_rows(between[worker], width, call.out + line * width, width,
                {1, taps, slot_of_tap.data(), rows.weights, streams});
     }
   });

@@ -5,6 +5,7 @@ namespace tfops::cuda {
 namespace {
 
 struct Cuda {
+  static constexpr bool kReadsStrides = false;
   static void will_fill(const Tensor&) {}
   static constexpr auto resample = cuda::resample;
 };

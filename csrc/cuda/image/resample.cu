@@ -68,11 +68,9 @@ void resample(const ResampleCall& call) {
   const int64_t height = is_rows_first ? down.outputs : down.inputs;
   const int64_t width = is_rows_first ? across.inputs : across.outputs;
   float* between = queue.scratch<float>(call.batch * height * width * call.channels);
-  if (call.has_bytes) {
-    pass(is_rows_first, static_cast<const uint8_t*>(call.images), between, height, width);
-  } else {
-    pass(is_rows_first, static_cast<const float*>(call.images), between, height, width);
-  }
+  visit_real_dtype(call.dtype, [&]<class T>() {
+    pass(is_rows_first, static_cast<const T*>(call.images), between, height, width);
+  });
   pass(!is_rows_first, static_cast<const float*>(between), call.out, down.outputs, across.outputs);
 }
 

@@ -72,7 +72,7 @@ CALLS = {
         f"resize {name}": (partial(image.resize, size=[3, 9], method=name), IMAGES)
         for name in ("nearest", "area", "lanczos3")
     },
-    "resize bilinear": (partial(image.resize, size=[3, 9]), IMAGES.repeat(1, 1, 1, 4)),
+    "resize bilinear": (partial(image.resize, size=[3, 9], half_pixel_centers=False), IMAGES),
     "extract_patches": (lambda x: image.extract_patches(x, 3, 2, 1, "SAME"), IMAGES),
     "depth_to_space": (lambda x: tfops.depth_to_space(x, 2), IMAGES),
     "local_response_normalization": (tfops.local_response_normalization, IMAGES),

@@ -18,7 +18,7 @@ from torch.fx import Graph, Node
 from torch_tfops._torch import lazy, patches
 from torch_tfops._torch.rewriting import value
 from torch_tfops._torch.tracing import is_known, pytree
-from torch_tfops.loops._compiler import in_place, inductor_patches
+from torch_tfops.loops._compiler import in_place, inductor_patches, products
 from torch_tfops.loops._compiler.call import NAME, Loop, loop_at, operator
 from torch_tfops.loops._compiler.graphs import add_call
 from torch_tfops.loops._compiler.stacks import Stacks
@@ -131,16 +131,8 @@ def _tanh(x: Tensor) -> Tensor:
     return torch.where(square < 0.25, x * (1 + series), torch.where(x < 0, -far, far))
 
 
-def _addmm(addend: Tensor, x: Tensor, y: Tensor, **factors: Any) -> Tensor:
-    """On the CPU, `addmm` first copies the addend. A separate addition fuses with what follows."""
-    if factors or x.dtype != torch.float32 or not x.is_cpu:
-        return torch.addmm(addend, x, y, **factors)
-    return x @ y + addend
-
-
-SUBSTITUTES.update(
-    {aten.index_put_.default: _put, aten.tanh.default: _tanh, aten.addmm.default: _addmm}
-)
+SUBSTITUTES.update({aten.index_put_.default: _put, aten.tanh.default: _tanh})
+SUBSTITUTES.update({aten.mm.default: products.mm, aten.addmm.default: products.addmm})
 
 
 def _as_while(

@@ -1,4 +1,4 @@
-"""Under Inductor, a training step neither transposes its images nor stores masks of bools."""
+"""Under Inductor, a network neither transposes its images nor stores masks of bools."""
 
 import re
 
@@ -31,14 +31,21 @@ def by_torch(x, filters, bias):
     return x * 2
 
 
-def images_made_by(network):
+def residual(x, filters, bias):
+    for vectors in filters[0, :, :4].abs():
+        y = tfops.conv2d(x, filters / 27, 1, "SAME", bias=bias)
+        x = tfops.relu(x + tfops.batch_normalization(y, *vectors, 0.1))
+    return x * 2
+
+
+def images_made_by(network, run=value_and_gradients):
     """The dtype of each, and whether its channels are dense."""
     shapes = (BATCH, SIDE, SIDE, CHANNELS), (3, 3, CHANNELS, CHANNELS), (CHANNELS,)
     args = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
     torch.compiler.reset()
     with torch._functorch.config.patch(enable_autograd_cache=False):
-        found, code = run_and_get_code(value_and_gradients, torch.compile(network), *args)
-    assert_close(found, value_and_gradients(network, *args))
+        found, code = run_and_get_code(run, torch.compile(network), *args)
+    assert_close(found, run(network, *args))
     pattern = rf"empty_strided_cpu\(\(({BATCH}(?:, \d+){{3}})\), \((.*?)\), torch\.(\w+)"
     return {
         (dtype, strides.split(", ")[shape.split(", ").index(str(CHANNELS))] == "1")
@@ -49,6 +56,10 @@ def images_made_by(network):
 @pytest.mark.parametrize("network", [plain, depthwise])
 def test_images_stay_channels_last_and_no_mask_is_saved(network):
     assert images_made_by(network) == {("float64", True)}
+
+
+def test_images_stay_channels_last_in_inference():
+    assert ("float64", False) not in images_made_by(residual, lambda f, *args: f(*args))
 
 
 @pytest.mark.exhaustive

@@ -28,7 +28,7 @@ class Patch(NamedTuple):
 
 
 _EAGER = "loops run eagerly"
-_SLOWER = "compiled convolutions may train more slowly"
+_SLOWER = "compiled convolutions may be slower"
 PATCHES = {
     "cache key": Patch(
         "torch._inductor.codecache:FxGraphHashDetails.__init__",

@@ -9,21 +9,21 @@ from torch_tfops._torch import lazy, patches, rewriting
 from torch_tfops._torch.tracing import dynamo_output, run_while_tracing
 
 # A compilation has one shape environment, from Dynamo to the backward graph.
-_TRAINED_CHANNELS_LAST: weakref.WeakSet[Any] = weakref.WeakSet()
+_CHANNELS_LAST: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @run_while_tracing
-def prepare_backward(is_channels_last: bool) -> None:
+def keep_layouts(is_channels_last: bool) -> None:
     if (output := dynamo_output()) is not None:
         rewriting.notice_convolution(output.shape_env)
-        if is_channels_last and not (_keep_layouts() or _lower_as_traced()):
-            _TRAINED_CHANNELS_LAST.add(output.shape_env)
+        if is_channels_last and not (_prefer_no_layout() or _lower_as_traced()):
+            _CHANNELS_LAST.add(output.shape_env)
 
 
 @patches.wraps("image layouts")
-def _keep_layouts(guess: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-    """Inductor takes dimension 1 for the channels, and transposes each saved NHWC tensor."""
-    is_ours = graph.sizevars.shape_env in _TRAINED_CHANNELS_LAST
+def _prefer_no_layout(guess: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+    """Inductor takes dimension 1 for the channels, and transposes each NHWC tensor that it stores."""
+    is_ours = graph.sizevars.shape_env in _CHANNELS_LAST
     return () if is_ours else guess(graph, *args, **kwargs)
 
 
@@ -31,7 +31,7 @@ def _keep_layouts(guess: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
 def _lower_as_traced(lower: Any, *args: Any, **kwargs: Any) -> Any:
     """Without its layout pass, torch 2.13 would give the images the order of the filters."""
     graph, op = lazy.V.graph, torch.ops.aten.convolution_backward.default
-    if graph.sizevars.shape_env in _TRAINED_CHANNELS_LAST and not graph.layout_opt:
+    if graph.sizevars.shape_env in _CHANNELS_LAST and not graph.layout_opt:
         lower = lazy.fallback_handler(op, add_to_fallback_set=False)
     return lower(*args, **kwargs)
 

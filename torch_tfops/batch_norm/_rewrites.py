@@ -46,5 +46,7 @@ def _affine(
     """The kernel's own steps, for its own bits."""
     slope = 1 / (variance + epsilon).sqrt()
     slope = slope if scale is None else scale * slope
+    if x.is_cpu:  # Inductor stores this view's base, and then takes no root for each element of x
+        slope = slope.as_strided(slope.shape, slope.stride())
     out = (widened(x) - spread(mean, x, axes)) * spread(slope, x, axes)
     return (out + (0 if offset is None else spread(offset, x, axes))).to(x.dtype)

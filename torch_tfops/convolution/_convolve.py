@@ -173,9 +173,9 @@ def _prepare_for_inductor(input: Tensor, filters: Tensor, geometry: Geometry) ->
     if torch.is_grad_enabled() and (input.requires_grad or filters.requires_grad):
         for size in sizes:
             operator.index(size)  # adds a guard
-        strides.prepare_backward(geometry.channel_dim == -1)
     elif not all(is_static(size) for size in sizes):
         strides.mend_traced_graph()
+    strides.keep_layouts(geometry.channel_dim == -1)
 
 
 def as_weight(filters: Tensor, channel_dim: int, groups: int) -> Tensor:

@@ -84,6 +84,20 @@ def test_a_result_may_change_in_place(kind):
     assert_near(x.grad, tape.gradient(out, theirs))
 
 
+def test_a_grus_backward_runs_twice_batched_and_under_autocast():
+    model, module, x = converted(layers.GRU(4))
+    theirs = tf.constant(x.numpy())
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(theirs)
+        out = model(theirs)
+    wanted = tape.jacobian(out, theirs, experimental_use_pfor=False).numpy()
+    out, seeds = module(x.requires_grad_()), torch.eye(8).view(8, 2, 4)
+    (batched,) = torch.autograd.grad(out, x, seeds, retain_graph=True, is_grads_batched=True)
+    assert_near(batched.view(wanted.shape), wanted)
+    with torch.autocast("cpu"):
+        assert_near(torch.autograd.grad(out, x, seeds[0])[0], wanted[0, 0])
+
+
 def test_a_cell_with_its_gates_in_another_order_keeps_its_loop():
     class Cell(layers.LSTMCell):
         def _compute_carry_and_output_fused(self, z, c):

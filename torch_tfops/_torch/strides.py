@@ -22,7 +22,7 @@ def keep_layouts(is_channels_last: bool) -> None:
 
 @patches.wraps("image layouts")
 def _prefer_no_layout(guess: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-    """Inductor takes dimension 1 for the channels, and transposes each NHWC tensor that it stores."""
+    """Inductor takes dimension 1 for the channels, and transposes each stored NHWC tensor."""
     is_ours = graph.sizevars.shape_env in _CHANNELS_LAST
     return () if is_ours else guess(graph, *args, **kwargs)
 

@@ -98,7 +98,6 @@ class GruOnCpu(torch.autograd.Function):
     """Torch's backward runs a dozen ops for each step. This one does most for all steps at once."""
 
     @staticmethod
-    @torch.amp.custom_fwd(device_type="cpu")
     def forward(ctx: Any, x: Tensor, first: Tensor, *weights: Tensor) -> Tensor:
         rows = torch.gru(x, first, weights, True, 1, 0.0, False, False, False)[0]
         ctx.save_for_backward(x, first, rows, *weights)
@@ -106,32 +105,36 @@ class GruOnCpu(torch.autograd.Function):
         return rows
 
     @staticmethod
-    @torch.amp.custom_bwd(device_type="cpu")
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         if grad is None:
             return (None,) * 6
-        x, first, rows, kernel, recurrent, bias, recurrent_bias = ctx.saved_tensors
-        h = torch.cat([first, rows[:-1]])
-        xr, xz, xn = functional.linear(x, kernel, bias).chunk(3, 2)
-        hr, hz, hn = functional.linear(h, recurrent, recurrent_bias).chunk(3, 2)
-        r, z = xr.add_(hr).sigmoid_(), xz.add_(hz).sigmoid_()
-        n = xn.addcmul_(r, hn).tanh_()
-        # The slopes of a step's output by xn, and by hr, hz and hn.
-        by_xn = tfops.tanh_grad(n, 1 - z)
-        slopes = [tfops.sigmoid_grad(r, by_xn * hn), tfops.sigmoid_grad(z, h - n), by_xn * r]
-        by_h_gates = torch.stack(slopes, 2)
-        d_h, steps = torch.zeros_like(first[0]), []
-        for own, slope, kept in reversed(list(zip(grad, by_h_gates, z, strict=True))):
-            steps.append(d_out := own + d_h)
-            d_gates = (slope * d_out[:, None]).reshape(len(own), -1)
-            d_h = torch.addmm(d_out * kept, d_gates, recurrent)
-        d_rows = torch.stack(steps[::-1])[:, :, None]
-        d_h_gates = (by_h_gates * d_rows).reshape(-1, len(bias))
-        by_h_gates[:, :, 2] = by_xn
-        d_x_gates = (by_h_gates * d_rows).reshape(-1, len(bias))
-        d_x = (d_x_gates @ kernel).view(x.shape) if ctx.needs_input_grad[0] else None
-        d_matrices = d_x_gates.T @ x.flatten(0, 1), d_h_gates.T @ h.flatten(0, 1)
-        return d_x, d_h[None], *d_matrices, d_x_gates.sum(0), d_h_gates.sum(0)
+        with torch.autocast("cpu", enabled=False):
+            return gru_gradients(grad, *ctx.saved_tensors)
+
+
+def gru_gradients(grad: Tensor, x: Tensor, first: Tensor, rows: Tensor, *weights: Tensor) -> Any:
+    kernel, recurrent, bias, recurrent_bias = weights
+    h = torch.cat([first, rows[:-1]])
+    xr, xz, xn = functional.linear(x, kernel, bias).chunk(3, 2)
+    hr, hz, hn = functional.linear(h, recurrent, recurrent_bias).chunk(3, 2)
+    r, z = xr.add_(hr).sigmoid_(), xz.add_(hz).sigmoid_()
+    n = xn.addcmul_(r, hn).tanh_()
+    # The slopes of a step's output by xn, and by hr, hz and hn.
+    by_xn = tfops.tanh_grad(n, 1 - z)
+    slopes = [tfops.sigmoid_grad(r, by_xn * hn), tfops.sigmoid_grad(z, h - n), by_xn * r]
+    by_h_gates = torch.stack(slopes, 2)
+    d_h, steps = torch.zeros_like(first[0]), []
+    for own, slope, kept in reversed(list(zip(grad, by_h_gates, z, strict=True))):
+        steps.append(d_out := own + d_h)
+        d_gates = (slope * d_out[:, None]).reshape(len(own), -1)
+        d_h = torch.addmm(d_out * kept, d_gates, recurrent)
+    d_rows = torch.stack(steps[::-1])[:, :, None]
+    d_h_gates = (by_h_gates * d_rows).reshape(-1, len(bias))
+    by_h_gates[:, :, 2] = by_xn
+    d_x_gates = (by_h_gates * d_rows).reshape(-1, len(bias))
+    d_x = (d_x_gates @ kernel).view(x.shape) if x.requires_grad else None
+    d_matrices = d_x_gates.T @ x.flatten(0, 1), d_h_gates.T @ h.flatten(0, 1)
+    return d_x, d_h[None], *d_matrices, d_x_gates.sum(0), d_h_gates.sum(0)
 
 
 def compacted_rnn(x: Tensor, weights: Any, state: Any, mask: Tensor) -> Any:

@@ -111,6 +111,17 @@ def test_one_graph_serves_a_strided_network_at_twelve_sizes(backend):
     assert counter.frame_count == 1
 
 
+def test_a_static_graph_compiles_after_a_dynamic_one():
+    def network(x):
+        features = tfops.conv2d(x, filters, 1, "SAME").relu()
+        return tfops.conv2d(features, pointwise, 1, "SAME"), features
+
+    torch.compiler.reset()
+    x, filters, pointwise = map(torch.randn, [(2, 10, 14, 3), (3, 3, 3, 16), (1, 1, 16, 16)])
+    torch.compile(lambda x: network(x), backend="eager", dynamic=True)(x)
+    assert_close(torch.compile(network)(x), network(x), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.skipif(not patches.is_needed("stride products"), reason="this torch is not patched")
 def test_inductor_still_fails_on_the_strides_of_torchs_own_convolutions():

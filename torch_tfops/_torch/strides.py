@@ -49,10 +49,11 @@ def _compare_directly(compare: Any, left: Any, right: Any) -> bool:
 
     If they multiply sizes that an earlier strided op derived, that raises ValueRangeError.
     """
-    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols  # slow to import
+    import sympy  # slow to import
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
     sizes = lazy.V.graph.sizevars
     # Only a size that depends on data can leave the direct comparison open.
     if sizes.shape_env not in rewriting.WITH_CONVOLUTIONS or free_unbacked_symbols((left, right)):
         return compare(left, right)
-    return sizes.guard_or_false(left >= right)
+    return sizes.guard_or_false(sympy.Ge(left, right))

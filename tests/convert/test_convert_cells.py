@@ -1,5 +1,6 @@
 """Standard recurrent layers run on torch's kernels and on ONNX's."""
 
+from functools import partial
 from itertools import pairwise
 from unittest import mock
 
@@ -10,6 +11,7 @@ import tf_keras
 import torch
 from keras import layers
 from torch.export import Dim
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tests.helpers.convert.parity import (
     assert_near,
@@ -29,14 +31,17 @@ def converted(layer, *shape):
     return model, convert.from_keras(model, check=False), x
 
 
+KERNELS = {"aten::lstm": "lstm", "GruOnCpu": "gru"}
+
+
 def kernels_of(module, *inputs):
-    return [x for x in ops_run_by(module, *inputs) if x in ("aten::lstm", "aten::gru")]
+    return [KERNELS[x] for x in ops_run_by(module, *inputs) if x in KERNELS]
 
 
 LAYERS = {
-    "lstm": (lambda: layers.LSTM(4, return_sequences=True, return_state=True), ["aten::lstm"]),
-    "both ways": (lambda: layers.Bidirectional(layers.LSTM(4)), ["aten::lstm"] * 2),
-    "gru": (lambda: layers.GRU(4, return_sequences=True, go_backwards=True), ["aten::gru"]),
+    "lstm": (lambda: layers.LSTM(4, return_sequences=True, return_state=True), ["lstm"]),
+    "both ways": (lambda: layers.Bidirectional(layers.LSTM(4)), ["lstm"] * 2),
+    "gru": (lambda: layers.GRU(4, return_sequences=True, go_backwards=True), ["gru"]),
     "reset first": (lambda: layers.GRU(4, reset_after=False), []),
     "other gates": (lambda: layers.LSTM(4, recurrent_activation="tanh"), []),
     "other cell": (lambda: layers.GRU(4, activation="sigmoid"), []),
@@ -98,6 +103,25 @@ def test_a_grus_backward_runs_twice_batched_and_under_autocast():
         assert_near(torch.autograd.grad(out, x, seeds[0])[0], wanted[0, 0])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_selective_checkpoint_saves_the_products(kind, dtype):
+    layer = getattr(tf_keras.layers, kind)(4, return_sequences=True, dtype=dtype)
+    model = tf_keras.Sequential([tf_keras.Input([None, 3], dtype=dtype), layer])
+    module, x = (
+        convert.from_keras(model, check=False),
+        torch.randn(2, 5, 3).to(getattr(torch, dtype)),
+    )
+    theirs = tf.constant(x.numpy())
+    with tf.GradientTape() as tape:
+        tape.watch(theirs)
+        out = model(theirs)
+    saved = [torch.ops.aten.addmm.default, torch.ops.aten.mm.default]
+    policy = partial(create_selective_checkpoint_contexts, saved)
+    checkpoint(module, x.requires_grad_(), use_reentrant=False, context_fn=policy).sum().backward()
+    assert_near(x.grad, tape.gradient(out, theirs))
+
+
 def test_a_cell_with_its_gates_in_another_order_keeps_its_loop():
     class Cell(layers.LSTMCell):
         def _compute_carry_and_output_fused(self, z, c):
@@ -134,7 +158,7 @@ def masked(library, kind, form):
 @pytest.mark.parametrize(("library", "kind"), [(keras, "LSTM"), (keras, "GRU"), (tf_keras, "LSTM")])
 def test_any_mask(library, kind, form):
     model, module, inputs = masked(library, kind, form)
-    assert set(kernels_of(module, *inputs)) == {f"aten::{kind.lower()}"}
+    assert set(kernels_of(module, *inputs)) == {kind.lower()}
     assert_same_model(model, inputs, module=module)
     inputs[0][~inputs[1]] = torch.nan
     wanted = tf.nest.flatten(model([x.numpy() for x in inputs]))
@@ -159,14 +183,14 @@ def test_for_cudnn_the_weights_lie_side_by_side(kind):
 
 def test_one_step_of_a_large_cell_copies_no_weights():
     model, module, x = converted(layers.LSTM(128), 1, 1)
-    assert kernels_of(module, x) == [] and kernels_of(module, x.repeat(1, 9, 1)) == ["aten::lstm"]
+    assert kernels_of(module, x) == [] and kernels_of(module, x.repeat(1, 9, 1)) == ["lstm"]
     assert_same_model(model, [x], module=module)
 
 
 def test_dropout_of_the_inputs_is_one_mask_for_all_steps():
     model = keras.Sequential([keras.Input([None, 40]), layers.GRU(4, dropout=0.5)])
     module, x = convert.from_keras(model, training=True), torch.randn(2, 5, 40, requires_grad=True)
-    assert kernels_of(module, x) == ["aten::gru"]
+    assert kernels_of(module, x) == ["gru"]
     (out := module(x)).sum().backward()
     is_kept = x.grad != 0
     assert (is_kept == is_kept[:, :1]).all() and 20 < is_kept[:, 0].sum() < 60

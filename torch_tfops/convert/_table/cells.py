@@ -42,7 +42,7 @@ def rnn(x: Tensor, weights: Any, state: Any, mask: Any = None, repeats: bool = F
     is_fusable = (
         are_plain(tensors if mask is None else [*tensors, mask])
         and all(y.shape[0] == x.shape[1] for y in state)
-        and (x.is_cuda or x.dtype in (torch.float32, torch.float64))
+        and (x.is_cuda or x.dtype == torch.float32)
         and not torch.is_autocast_enabled(x.device.type)
         # The CPU's kernel copies the weights first. A step of the loop costs as much as 2**15 do.
         and (x.is_cuda or x.shape[0] * 2**15 > weights[0].numel() + weights[1].numel())
@@ -95,12 +95,22 @@ def torchs_rnn(x: Tensor, weights: Any, state: Any) -> Any:
 
 
 class GruOnCpu(torch.autograd.Function):
-    """Torch's backward runs a dozen ops for each step. This one does most for all steps at once."""
+    """Its backward does most of its work for all steps at once, where torch's goes step by step.
+
+    Torch's forward also overwrites the products that a selective checkpoint saves, unnoticed.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, first: Tensor, *weights: Tensor) -> Tensor:
-        rows = torch.gru(x, first, weights, True, 1, 0.0, False, False, False)[0]
-        ctx.save_for_backward(x, first, rows, *weights)
+        kernel, recurrent, bias, recurrent_bias = weights
+        steps, sizes = [first[0]], [2 * first.shape[2], first.shape[2]]
+        for xrz, xn in zip(*functional.linear(x, kernel, bias).split(sizes, 2), strict=True):
+            hrz, hn = functional.linear(steps[-1], recurrent, recurrent_bias).split_with_sizes(
+                sizes, 1
+            )
+            r, z = (xrz + hrz).sigmoid().chunk(2, 1)
+            steps.append(xn.addcmul(r, hn).tanh().lerp(steps[-1], z))
+        ctx.save_for_backward(x, first, rows := torch.stack(steps[1:]), *weights)
         ctx.set_materialize_grads(False)
         return rows
 

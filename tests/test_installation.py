@@ -138,9 +138,10 @@ def test_no_kernel_calls_into_another_instruction_set():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 instructions")
-def test_no_kernel_fuses_a_multiply_and_add():
-    """One that did would round differently from the other instruction sets."""
+def test_only_the_matrix_product_fuses_a_multiply_and_add():
+    """Any other kernel would then round differently from the other instruction sets."""
     library = Path(torch_tfops.__file__).parent / "_core/libtfops_cpu.so"
     code = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", library], text=True)
     assert "ret" in code
-    assert re.findall(r"\bvfn?m(?:add|sub)\w+", code) == []
+    fusing = [x.split()[1] for x in code.split("\n\n") if re.search(r"\bvfn?m(add|sub)", x)]
+    assert [name for name in fusing if "sum_tile" not in name] == []

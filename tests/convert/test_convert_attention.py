@@ -136,8 +136,12 @@ def test_large_scores_keep_their_gradient():
     def attend(x):
         return tf.nn.softmax(tf.matmul(x, x, transpose_b=True)) @ x
 
-    inputs = [torch.rand(2, 20, 64) * 255]
-    assert_same_function(converted(attend, inputs), attend, inputs)
+    # With AVX2, TensorFlow's largest weight is just under 1, which spoils its own gradient.
+    x, grad = (torch.rand(2, 20, 64) * 255).requires_grad_(), torch.randn(2, 20, 64)
+    exact = (x.double() @ x.double().mT).softmax(-1) @ x.double()
+    found = converted(attend, [x.detach()])(x)
+    assert_near(found, exact.float())
+    assert_near(*(torch.autograd.grad(out, x, grad.to(out.dtype))[0] for out in (found, exact)))
 
 
 @pytest.mark.parametrize(

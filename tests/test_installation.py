@@ -144,4 +144,4 @@ def test_only_the_matrix_product_fuses_a_multiply_and_add():
     code = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", library], text=True)
     assert "ret" in code
     fusing = [x.split()[1] for x in code.split("\n\n") if re.search(r"\bvfn?m(add|sub)", x)]
-    assert [name for name in fusing if "sum_tile" not in name] == []
+    assert [name for name in fusing if "multiply_tile" not in name] == []

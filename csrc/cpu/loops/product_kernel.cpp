@@ -69,10 +69,11 @@ void pack(const Matrix y, int64_t depth, int64_t width, float* panel) {
 
 // Writes min(rows, kRows) whole rows of a tile, or with `continues` adds to them.
 template <int kRows = kTileRows>
-TFOPS_FUSES void sum_tile(const Matrix x, int64_t rows, int64_t depth, const Matrix panel,
-                          float* out, int64_t stride, bool continues) {
+TFOPS_FUSES void multiply_tile(const Matrix x, int64_t rows, int64_t depth, const Matrix panel,
+                               float* out, int64_t stride, bool continues) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return sum_tile<kRows - 1>(x, rows, depth, panel, out, stride, continues);
+    if (rows < kRows)
+      return multiply_tile<kRows - 1>(x, rows, depth, panel, out, stride, continues);
   }
   Floats sums[2 * kRows];
   const auto place = [=](int sum) { return out + sum / 2 * stride + sum % 2 * kLanes; };
@@ -112,13 +113,13 @@ void multiply(const ProductCall& call, Range own_rows, Range columns) {
         const int64_t rows = std::min<int64_t>(own_rows.end - row, kTileRows);
         float* out = call.out + row * call.columns + column;
         if (width == kPanelWidth) {
-          sum_tile(x, rows, depth, panel, out, call.columns, k > 0);
+          multiply_tile(x, rows, depth, panel, out, call.columns, k > 0);
           continue;
         }
         for (int64_t i = 0; k > 0 && i < rows; ++i) {
           std::copy_n(out + i * call.columns, width, edge + i * kPanelWidth);
         }
-        sum_tile(x, rows, depth, panel, edge, kPanelWidth, k > 0);
+        multiply_tile(x, rows, depth, panel, edge, kPanelWidth, k > 0);
         for (int64_t i = 0; i < rows; ++i) {
           std::copy_n(edge + i * kPanelWidth, width, out + i * call.columns);
         }

@@ -103,14 +103,15 @@ class GruOnCpu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, first: Tensor, *weights: Tensor) -> Tensor:
         kernel, recurrent, bias, recurrent_bias = weights
-        steps, sizes = [first[0]], [2 * first.shape[2], first.shape[2]]
-        for xrz, xn in zip(*functional.linear(x, kernel, bias).split(sizes, 2), strict=True):
-            hrz, hn = functional.linear(steps[-1], recurrent, recurrent_bias).split_with_sizes(
-                sizes, 1
-            )
-            r, z = (xrz + hrz).sigmoid().chunk(2, 1)
-            steps.append(xn.addcmul(r, hn).tanh().lerp(steps[-1], z))
-        ctx.save_for_backward(x, first, rows := torch.stack(steps[1:]), *weights)
+        h, matrix, units = first[0], recurrent.T, first.shape[2]
+        rows, gates = x.new_empty(len(x), *h.shape), x.new_empty(len(h), 3 * units)
+        rz, (r, z, hn) = gates[:, : 2 * units], gates.chunk(3, 1)
+        from_input = functional.linear(x.contiguous(), kernel, bias).split(2 * units, 2)
+        for xrz, xn, row in zip(*from_input, rows, strict=True):
+            torch.addmm(recurrent_bias, h, matrix, out=gates)
+            rz.add_(xrz).sigmoid_()
+            h = torch.addcmul(xn, r, hn, out=row).tanh_().lerp_(h, z)
+        ctx.save_for_backward(x, first, rows, *weights)
         ctx.set_materialize_grads(False)
         return rows
 

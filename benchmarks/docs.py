@@ -70,9 +70,20 @@ def _stock_layers(tables: Tables) -> list[list[str]]:
     ]
 
 
+def _first_calls(tables: Tables) -> list[list[str]]:
+    rows = tables["First call of a compiled model"]
+    return [
+        ["First call, with an empty cache", "`torch.compile`, s", "`tf.function`, s"],
+        *([x.case, f"{x.ours:.0f}", f"{x.theirs:.1f}"] for x in rows),
+    ]
+
+
+_MAKERS = {"summary": _summary, "stock layers": _stock_layers, "first calls": _first_calls}
+
+
 def filled(page: str, tables: Tables) -> str:
     def fill(match: re.Match[str]) -> str:
-        make = {"summary": _summary, "stock layers": _stock_layers}.get(match[2])
+        make = _MAKERS.get(match[2])
         head, *body = make(tables) if make else _pyg(tables, match[2])
         lines = [head, ["---", *["--:"] * (len(head) - 1)], *body]
         return match[1] + "".join(f"| {' | '.join(line)} |\n" for line in lines) + match[3]

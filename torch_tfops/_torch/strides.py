@@ -49,8 +49,8 @@ def _compare_directly(compare: Any, left: Any, right: Any) -> bool:
 
     If they multiply sizes that an earlier strided op derived, that raises ValueRangeError.
     """
-    import sympy  # slow to import
-    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+    import sympy  # type: ignore[import-untyped]
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols  # slow to import
 
     sizes = lazy.V.graph.sizevars
     # Only a size that depends on data can leave the direct comparison open.

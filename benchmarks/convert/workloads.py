@@ -14,8 +14,8 @@ WIDTH, HEADS, BLOCKS, VOCABULARY = 128, 4, 2, 1000
 Workload = tuple[Callable[[], Any], Callable[[], Tensor]]
 
 
-def transformer(width: int = 256) -> Any:
-    inputs = keras.Input([None], dtype="int32")
+def transformer() -> Any:
+    inputs, width = keras.Input([None], dtype="int32"), 256
     x = layers.Embedding(VOCABULARY, width, name="table")(inputs)
     for block in range(BLOCKS):
         y = layers.MultiHeadAttention(HEADS, width // HEADS, name=f"attend{block}")(x, x)

@@ -38,8 +38,8 @@ def _lower_as_traced(lower: Any, *args: Any, **kwargs: Any) -> Any:
 
 @run_while_tracing
 def mend_traced_graph() -> None:
-    if patches.is_needed("stride products") and (output := dynamo_output()) is not None:
-        rewriting.WITH_CONVOLUTIONS.add(output.shape_env)
+    """Applies to the graphs that `keep_layouts` has noticed."""
+    if patches.is_needed("stride products") and dynamo_output() is not None:
         _compare_directly()
 
 

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_tfops._core.dtypes import FLOATS
+from torch_tfops._core.dtypes import FLOATS, FULL_FLOATS
 from torch_tfops._core.windows import exact_steps
 from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops.convolution._arguments import DEPTHWISE, as_call, as_grouped
 from torch_tfops.convolution._convolve import as_weight, plan
 
-_FULL_FLOATS = torch.float32, torch.float64
 # oneDNN reorders the filters in each call, which takes as long as applying them to this many.
 _FEW_PIXELS = 256
 _AS_PRODUCT = "a 1x1 filter is a matrix"
@@ -28,16 +27,15 @@ def attempt(op: str, input: Any, filters: Any, bias: Any, *options: Any) -> Tens
     if dilations is not None or not (data_format is None or data_format == "NHWC"):
         return None
     dtype, device = input.dtype, input.device
+    if dtype not in FLOATS:
+        return None
     for tensor in (filters,) if bias is None else (filters, bias):
         if not is_ordinary(tensor) or tensor.dtype != dtype or tensor.device != device:
             return None
-    if input.is_cpu and (dtype not in _FULL_FLOATS or torch.is_autocast_enabled("cpu")):
+    if input.is_cpu and (dtype not in FULL_FLOATS or torch.is_autocast_enabled("cpu")):
         return None
     shapes = input.shape, filters.shape, None if bias is None else bias.shape
-    if (
-        dtype not in FLOATS
-        or (found := _remembered(op, shapes, steps, padding, input.is_cpu)) is None
-    ):
+    if (found := _remembered(op, shapes, steps, padding, input.is_cpu)) is None:
         return None
     if found is _AS_PRODUCT:
         return functional.linear(input, filters.flatten(0, 2).T, bias)

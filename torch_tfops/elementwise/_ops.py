@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_tfops._core import dtypes
 from torch_tfops._core.checks import check_tensor
 from torch_tfops._core.composite import composite
-from torch_tfops._core.dtypes import FLOATS, INEXACT, INTEGERS, NUMBERS, REALS, SIGNED
+from torch_tfops._core.dtypes import FLOATS, FULL_FLOATS, INEXACT, INTEGERS, NUMBERS, REALS, SIGNED
 from torch_tfops._core.windows import channel_dim
 from torch_tfops._torch.autograd import is_ordinary
 from torch_tfops.batch_norm._internal import Total, total
@@ -92,7 +92,7 @@ def _bias_add_grad(x: Tensor, data_format: str = "NHWC") -> Tensor:
 
 def attempt_bias_add_grad(x: Any) -> Tensor | None:
     """With the channels last, in a dtype that the sums keep."""
-    is_usual = is_ordinary(x) and x.ndim > 1 and x.dtype in (torch.float32, torch.float64)
+    is_usual = is_ordinary(x) and x.ndim > 1 and x.dtype in FULL_FLOATS
     return Total.attempt(x, [x.ndim - 1]) if is_usual else None
 
 
